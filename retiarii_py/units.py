@@ -1,0 +1,66 @@
+"""Sizes, counts and durations as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from numbers import Real
+
+_PREFIXES = list(enumerate('kmgt', start=1))
+_BYTES = {
+    '': 1,
+    'b': 1,
+    **{f'{prefix}b': 1000**power for power, prefix in _PREFIXES},
+    **{prefix + suffix: 1024**power for power, prefix in _PREFIXES for suffix in ('', 'i', 'ib')},
+}
+_COUNTS = {'': 1, 'b': 10**9, **{prefix: 1000**power for power, prefix in _PREFIXES}}
+_SECONDS = {'': 1, 'ms': 0.001, 's': 1, 'm': 60, 'min': 60, 'h': 3600, 'd': 86400}
+_QUANTITY = re.compile(r'\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*')
+
+
+def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
+    amount = math.nan
+    if isinstance(value, Real) and not isinstance(value, bool):
+        amount = float(value)
+    elif isinstance(value, str) and (match := _QUANTITY.fullmatch(value.lower())) and match[2] in units:
+        amount = float(match[1]) * units[match[2]]
+    if not 0 < amount < math.inf:
+        raise ValueError(f'{value!r} is not {expected}')
+    return amount
+
+
+def parse_bytes(value: int | float | str) -> int:
+    """Bytes in `value`. `GB` is 10^9; `GiB` and a bare `G` are 2^30."""
+    return int(_parse(value, _BYTES, "a positive size such as '8GiB', '500MB' or a number of bytes"))
+
+
+def parse_count(value: int | float | str) -> int:
+    """A count such as `'3.5M'` or `'2G'`."""
+    return round(_parse(value, _COUNTS, "a positive count such as 5_000_000, '5M' or '1.2G'"))
+
+
+def parse_duration(value: int | float | str | timedelta) -> float:
+    """Seconds in `value`."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    return _parse(value, _SECONDS, "a positive duration such as '45s', '30m', '2h' or a number of seconds")
+
+
+def _format(amount: float, step: int, units: list[str]) -> str:
+    power = 0
+    while abs(amount) >= step and power < len(units) - 1:
+        amount /= step
+        power += 1
+    return f'{amount:.{2 if power else 0}f}{units[power]}'
+
+
+def format_bytes(amount: float) -> str:
+    """`1536` gives `'1.50 KiB'`."""
+    return _format(amount, 1024, [' B', ' KiB', ' MiB', ' GiB', ' TiB'])
+
+
+def format_count(amount: float) -> str:
+    """`1500` gives `'1.50K'`."""
+    return _format(amount, 1000, ['', 'K', 'M', 'G', 'T', 'P'])

@@ -1,0 +1,59 @@
+"""What a module costs on a GPU, worked out without one.
+
+Names are imported on first use, so importing this package does not import torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .batch import largest_batch
+    from .construction import on_meta
+    from .log import Phase
+    from .measurement import Measurement, measure
+    from .result import Profile
+    from .step import MemoryProfiler, profile
+    from .support import UnsupportedOperation, compatibility, is_compatible_with_meta
+
+__all__ = [
+    'Measurement',
+    'MemoryProfiler',
+    'Phase',
+    'Profile',
+    'UnsupportedOperation',
+    'compatibility',
+    'is_compatible_with_meta',
+    'largest_batch',
+    'measure',
+    'on_meta',
+    'profile',
+]
+
+_HOMES = {
+    'Measurement': 'measurement',
+    'MemoryProfiler': 'step',
+    'Phase': 'log',
+    'Profile': 'result',
+    'UnsupportedOperation': 'support',
+    'compatibility': 'support',
+    'is_compatible_with_meta': 'support',
+    'largest_batch': 'batch',
+    'measure': 'measurement',
+    'on_meta': 'construction',
+    'profile': 'step',
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == 'fx':
+        return importlib.import_module('.fx', __name__)
+    if name not in _HOMES:
+        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+    globals()[name] = getattr(importlib.import_module(f'.{_HOMES[name]}', __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, 'fx'})

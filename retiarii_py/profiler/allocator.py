@@ -1,0 +1,147 @@
+"""A model of PyTorch's CUDA caching allocator with its default settings."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+MiB = 1 << 20
+GRAIN = 512  # every block is a multiple of this
+SMALL_REQUEST = MiB  # requests up to here use the small pool
+SMALL_SEGMENT = 2 * MiB
+SHARED_REQUEST = 10 * MiB  # large requests below this share a segment
+SHARED_SEGMENT = 20 * MiB
+PAGE = 2 * MiB  # other segments are a multiple of this
+
+
+def round_up(amount: int, multiple: int) -> int:
+    """The first multiple of `multiple` that holds `amount`."""
+    return -(-amount // multiple) * multiple
+
+
+class OutOfMemory(Exception):
+    """A request does not fit under the cap, even with the cache released."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """A stretch of a segment, linked to its neighbours. `requested` is `None` while it is free."""
+
+    address: int
+    size: int
+    pool: list[tuple[int, int, Block]]
+    requested: int | None = None
+    before: Block | None = None
+    after: Block | None = None
+
+
+@dataclass(slots=True)
+class Segment:
+    """One `cudaMalloc`. Its first block stays the same object through every split and merge."""
+
+    size: int
+    stream: int
+    small: bool
+    first: Block
+
+    def blocks(self) -> Iterator[Block]:
+        """Its blocks in address order."""
+        block: Block | None = self.first
+        while block is not None:
+            yield block
+            block = block.after
+
+
+class CachingAllocator:
+    """Best fit over cached segments. `allocated` and `reserved` mean what they do in `torch.cuda`."""
+
+    def __init__(self, cap: int | None = None) -> None:
+        self.cap = cap
+        self.allocated = self.reserved = self.peak_reserved = 0
+        self.segments: list[Segment] = []
+        self._pools: dict[tuple[int, bool], list[tuple[int, int, Block]]] = defaultdict(list)
+        self._next_address = 0
+
+    def malloc(self, nbytes: int, stream: int = 0) -> Block:
+        """Hand out a block for a request of at least one byte."""
+        size = (nbytes + GRAIN - 1) & -GRAIN
+        small = size <= SMALL_REQUEST
+        pool = self._pools[stream, small]
+        position = bisect_left(pool, (size,))
+        block = pool.pop(position)[2] if position < len(pool) else self._grow(size, stream, small)
+        rest = block.size - size
+        if rest > (0 if small else SMALL_REQUEST):
+            tail = Block(block.address + size, rest, pool, None, block, block.after)
+            if block.after is not None:
+                block.after.before = tail
+            block.after, block.size = tail, size
+            insort(pool, (rest, tail.address, tail))
+        block.requested = nbytes
+        self.allocated += block.size
+        return block
+
+    def free(self, block: Block) -> None:
+        """Return a block to the cache, merged with its free neighbours."""
+        self.allocated -= block.size
+        block.requested = None
+        pool, before, after = block.pool, block.before, block.after
+        if after is not None and after.requested is None:
+            del pool[bisect_left(pool, (after.size, after.address))]
+            block.size += after.size
+            after = after.after
+        if before is not None and before.requested is None:
+            del pool[bisect_left(pool, (before.size, before.address))]
+            before.size += block.size
+            block = before
+        block.after = after
+        if after is not None:
+            after.before = block
+        insort(pool, (block.size, block.address, block))
+
+    def empty_cache(self) -> None:
+        """Give every wholly free segment back to the driver."""
+        kept = []
+        for segment in self.segments:
+            block = segment.first
+            if block.requested is None and block.after is None:
+                del block.pool[bisect_left(block.pool, (block.size, block.address))]
+                self.reserved -= segment.size
+            else:
+                kept.append(segment)
+        self.segments = kept
+
+    def restore(self, stream: int, small: bool, layout: Iterable[tuple[int, int, int | None]]) -> Segment:
+        """Add a segment of a snapshot, given as the `(address, size, requested)` of its blocks."""
+        pool = self._pools[stream, small]
+        blocks = [Block(address, size, pool, requested) for address, size, requested in layout]
+        for before, block in zip([None, *blocks], blocks, strict=False):
+            block.before = before
+            if before is not None:
+                before.after = block
+            if block.requested is None:
+                insort(pool, (block.size, block.address, block))
+            else:
+                self.allocated += block.size
+        return self._add(Segment(sum(block.size for block in blocks), stream, small, blocks[0]))
+
+    def segment_address(self, size: int, stream: int) -> int:
+        """Where the driver puts a new segment. Addresses only break ties between free blocks of one size."""
+        self._next_address += size
+        return self._next_address - size
+
+    def _grow(self, request: int, stream: int, small: bool) -> Block:
+        size = SMALL_SEGMENT if small else SHARED_SEGMENT if request < SHARED_REQUEST else round_up(request, PAGE)
+        if self.cap is not None and self.reserved + size > self.cap:
+            self.empty_cache()
+            if self.reserved + size > self.cap:
+                raise OutOfMemory(f'{size} more bytes on top of {self.reserved} pass the cap of {self.cap}')
+        block = Block(self.segment_address(size, stream), size, self._pools[stream, small])
+        return self._add(Segment(size, stream, small, block)).first
+
+    def _add(self, segment: Segment) -> Segment:
+        self.segments.append(segment)
+        self.reserved += segment.size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return segment

@@ -1,0 +1,65 @@
+"""The largest batch that fits a limit."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..units import parse_bytes
+from .recorder import map_tensors
+from .settings import check_inputs, tensors_in
+from .step import profile
+
+MAX_BATCH = 1 << 30
+
+
+def with_batch(inputs: Any, batch: int) -> Any:
+    """`inputs` with `batch` rows in every tensor that has as many rows as the first."""
+    rows = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 0)
+    if not rows:
+        raise ValueError('inputs have no batch dimension: pass a function from the batch size to the inputs')
+
+    @functools.cache
+    def resize(tensor: Tensor) -> Tensor:
+        if not tensor.dim() or len(tensor) != rows:
+            return tensor
+        shape = (batch, *tensor.shape[1:])
+        if not tensor.is_floating_point():
+            return tensor[:1].expand(shape)
+        return torch.empty_like(tensor.detach().to('meta')[:1].expand(shape)).requires_grad_(tensor.requires_grad)
+
+    return map_tensors(resize, inputs)
+
+
+def largest_batch(model: nn.Module, inputs: Any, limit: int | float | str, **keywords: Any) -> int:
+    """The largest batch size at which `profile(model, inputs, **keywords).fits(limit)`; 0 if there is none.
+
+    `inputs` are those of any one batch, whose first dimension is varied, or a function from the batch size to the
+    inputs. The answer fits and the next size does not; fragmentation can let a still larger one fit by luck.
+    """
+    cap = parse_bytes(limit)
+    if not callable(inputs):
+        check_inputs(inputs)
+    make: Callable[[int], Any] = inputs if callable(inputs) else functools.partial(with_batch, inputs)
+
+    def fits(batch: int) -> bool:
+        return profile(model, make(batch), **keywords).fits(cap)
+
+    if not fits(2):  # batch norm cannot train on a single value, so start at two
+        try:
+            return int(fits(1))
+        except ValueError:
+            return 0
+    low, high = 2, 8
+    while fits(high):
+        if high >= MAX_BATCH:
+            raise ValueError('memory does not grow with the batch size: check that the model uses these inputs')
+        low, high = high, high * 4
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

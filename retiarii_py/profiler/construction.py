@@ -1,0 +1,106 @@
+"""Build a model without allocating its weights."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .memo import META
+from .placement import FACTORIES, FROM_DATA, moved
+from .support import unsupported
+
+SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
+SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
+
+_CPU = torch.device('cpu')
+_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
+_FILLS = {
+    *(getattr(nn.init, name) for name in ('uniform_', 'normal_', 'constant_', 'kaiming_uniform_')),
+    *(getattr(Tensor, name) for name in ('uniform_', 'normal_', 'fill_', 'zero_', 'erfinv_', 'clamp_', 'bernoulli_')),
+}
+_READS = {
+    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+}
+_GROWS = {
+    *(Tensor.repeat, Tensor.expand, Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
+    *(Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.mm, torch.outer, torch.kron),
+}
+
+
+def _is_small(count: int, dtype: torch.dtype | None) -> bool:
+    return count <= (SMALL if dtype is None or dtype.is_floating_point or dtype.is_complex else SMALL_DISCRETE)
+
+
+def _all_meta(arguments: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(META), arguments)
+
+
+class _ConstructionMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in FACTORIES and not (func is torch.normal and isinstance(args[0] if args else None, Tensor)):
+            return self._create(func, args, kwargs)
+        if func in _FILLS and (target := args[0] if args else kwargs['tensor']).is_meta:
+            return target
+        if func in (Tensor.to, Tensor.cuda, Tensor.cpu):
+            return moved(func, args, kwargs, args[0].device)
+        if func in _READS and args[0].is_meta:
+            raise unsupported(f'Tensor.{func.__name__}', 'the constructor reads a weight or a large tensor')
+        if func in FROM_DATA and kwargs.get('device') not in (None, META):
+            kwargs = {**kwargs, 'device': getattr(args[0], 'device', _CPU) if args else _CPU}
+        if func in _GROWS:
+            meta_args, meta_kwargs = _all_meta((args, kwargs))
+            result = func(*meta_args, **meta_kwargs)
+            if not _is_small(result.numel(), result.dtype):
+                return result
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:
+            if len({leaf.is_meta for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}) < 2:
+                raise
+        return self._mixed(func, args, kwargs)
+
+    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        # torch's layers make their weights with `torch.empty(..., device=None)`.
+        if (func is torch.empty and 'device' in kwargs) or str(kwargs.get('device')) == 'meta':
+            return func(*args, **{**kwargs, 'device': META})
+        shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+        if func in _SIZED and args:
+            small = _is_small(math.prod(shape), kwargs.get('dtype'))
+        else:
+            trial = func(*args, **{**kwargs, 'device': META})
+            small = _is_small(trial.numel(), trial.dtype)
+        return func(*args, **{**kwargs, 'device': _CPU if small else META})
+
+    def _mixed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Real and meta tensors met: the result is meta, and so is a real tensor that the call writes to."""
+        name = getattr(func, '__name__', '')
+        writes = name in ('__set__', '__setitem__') or name.startswith('__i') or name.rstrip('_') + '_' == name
+        if writes and isinstance(args[0], Tensor) and not args[0].is_meta and not args[0]._is_view():
+            stand_in = Tensor._make_subclass(type(args[0]), args[0].detach().to(META), args[0].requires_grad)
+            torch.utils.swap_tensors(args[0], stand_in)
+        args, kwargs = _all_meta((args, kwargs))
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def on_meta() -> Iterator[None]:
+    """Construct modules with their weights on the meta device, where they take no memory.
+
+    Unlike under `torch.device('meta')`, small tensors that a constructor makes stay real, so it can read them.
+    Torch's random state is left as it was.
+    """
+    state = torch.get_rng_state()
+    try:
+        with _ConstructionMode():
+            yield
+    finally:
+        torch.set_rng_state(state)

@@ -1,0 +1,1 @@
+"""Where a CUDA device differs from the meta device: kernel choices, autocast and hidden temporaries."""

@@ -1,0 +1,94 @@
+"""LSTM, GRU and plain RNN layers as one cuDNN call, where the meta device would unroll them.
+
+cuDNN does not publish the sizes of its reserve and workspace. They are taken to be what the algorithm needs: the
+reserve holds each step's gates and states for backward, and the workspace one layer's gates for all steps.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+# Vectors of the hidden size kept for each step: the gates, and the LSTM's cell or the GRU's recurrent candidate.
+_KEPT = {'lstm': 5, 'gru': 4, 'rnn_tanh': 1, 'rnn_relu': 1}
+_GATES = {'lstm': 4, 'gru': 3, 'rnn_tanh': 1, 'rnn_relu': 1}
+MODES = tuple(_GATES)
+
+
+@dataclass
+class _Call:
+    recorder: Recorder
+    states: int
+    width: int
+    reserve: int
+    workspace: int
+    flops: int
+    copies_weights: bool
+
+
+class _CudnnRnn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.shapes = call, [tensor.shape for tensor in rest]
+        ctx.set_materialize_grads(False)
+        states, weights = rest[: call.states], rest[call.states :]
+        flat = x.new_empty(sum(weight.numel() for weight in weights) if call.copies_weights else 0)
+        dense = x.contiguous()
+        outputs = (x.new_empty(*x.shape[:-1], call.width), *(x.new_empty(state.shape) for state in states))
+        workspace = x.new_empty(call.workspace)
+        ctx.save_for_backward(x, outputs[0], x.new_empty(call.reserve), flat, *states)
+        call.recorder.note_kernel('aten._cudnn_rnn', call.flops)
+        del dense, workspace
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, (x, output, *_) = ctx.call, ctx.saved_tensors
+        held = (x.contiguous(), output.new_empty(output.shape) if grad is None else grad.contiguous())
+        grads: list[Tensor | None] = [x.new_empty(shape) for shape in (x.shape, *ctx.shapes[: call.states])]
+        workspace = x.new_empty(call.workspace)
+        shapes, learns = ctx.shapes[call.states :], any(ctx.needs_input_grad[2 + call.states :])
+        if learns:
+            sizes = [shape.numel() for shape in shapes]
+            grads += [
+                part.view(shape) for part, shape in zip(x.new_empty(sum(sizes)).split(sizes), shapes, strict=True)
+            ]
+        else:
+            grads += [None] * len(shapes)
+        call.recorder.note_kernel('aten._cudnn_rnn_backward', call.flops * (1 + learns))
+        del held, workspace
+        return None, *grads
+
+
+def recurrent(recorder: Recorder, mode: str, packed: bool, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Stands in for `aten.lstm`, `aten.gru`, `aten.rnn_tanh` and `aten.rnn_relu`, padded or packed."""
+    hidden, weights, _, layers, dropout, train, bidirectional = args[1:] if packed else args[:-1]
+    batch_first = not packed and args[-1]
+    states = list(hidden) if mode == 'lstm' else [hidden]
+    if x.shape[-1] != weights[0].shape[1]:
+        raise RuntimeError(f'input.size(-1) must be equal to input_size: {x.shape[-1]} and {weights[0].shape[1]}')
+    if torch.is_autocast_enabled('cuda') and x.dtype != torch.float64:
+        x, *states = (tensor.to(torch.get_autocast_dtype('cuda')) for tensor in (x, *states))
+    elif x.dtype != weights[0].dtype:
+        raise RuntimeError(f'Input type ({x.dtype}) and weight type ({weights[0].dtype}) should be the same')
+    steps, directions = x.numel() // x.shape[-1], 1 + bidirectional
+    size, width = states[-1].shape[-1], states[0].shape[-1] * directions
+    between_layers = (layers - 1) * width * (2 if dropout else 1)
+    call = _Call(
+        recorder,
+        states=len(states),
+        width=width,
+        reserve=steps * (layers * directions * size * _KEPT[mode] + between_layers) if train else 0,
+        workspace=steps * (directions * size * _GATES[mode] + min(layers - 1, 2) * width),
+        flops=2 * steps * sum(weight.numel() for weight in weights if weight.dim() == 2),
+        copies_weights=x.dtype != weights[0].dtype,
+    )
+    recorder.note("cuDNN's reserve and workspace for recurrent layers are estimated from the gates they must hold")
+    output, *last = _CudnnRnn.apply(call, x.transpose(0, 1) if batch_first else x, *states, *weights)
+    return output.transpose(0, 1) if batch_first else output, *last

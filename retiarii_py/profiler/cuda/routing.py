@@ -1,0 +1,100 @@
+"""Route operators to their CUDA behaviour before autograd sees them.
+
+Autocast and kernel choice happen above autograd, also for calls made from C++ (`cross_entropy` calls `nll_loss`).
+So the stand-ins are registered with the dispatcher, under an autocast key of a device that torch does not ship.
+The key is on only in a thread that is recording, and autograd carries it into the backward pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import attention, autocast, layers, recurrent
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+_KEY_NAME = 'AutocastIPU'
+_thread = threading.local()
+
+
+def _recorder() -> Recorder:
+    return _thread.recorder
+
+
+def _recurrent(mode: str, packed: bool) -> Callable[..., Any]:
+    return lambda *args: recurrent.recurrent(_recorder(), mode, packed, *args)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    'dropout': layers.dropout,
+    'batch_norm': layers.batch_norm,
+    'rms_norm': layers.rms_norm,
+    'softmax.int': layers.softmax,
+    'log_softmax.int': layers.log_softmax,
+    'scaled_dot_product_attention': lambda *args, **kwargs: attention.attention(_recorder().gpu, *args, **kwargs),
+    **{f'{mode}.input': _recurrent(mode, packed=False) for mode in recurrent.MODES},
+    **{f'{mode}.data': _recurrent(mode, packed=True) for mode in recurrent.MODES},
+}
+
+
+def _kernel(name: str, key: Any) -> Callable[..., Any]:
+    packet, _, overload = name.partition('.')
+    run = _STAND_INS.get(name) or getattr(getattr(torch.ops.aten, packet), overload or 'default')
+    casts, is_enabled = name in autocast.POLICIES, torch.is_autocast_enabled
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(key, True), torch._C.DisableTorchFunction():
+            if casts and is_enabled('cuda'):
+                args, kwargs = _recorder().casts.arguments(name, args, kwargs)
+            return run(*args, **kwargs)
+
+    return kernel
+
+
+@functools.cache
+def _register() -> tuple[Any, ...]:
+    """The dispatch key, followed by the libraries that keep its kernels registered."""
+    key = torch._C._parse_dispatch_key(_KEY_NAME)
+    others, aten = torch.library.Library('_', 'IMPL'), torch.library.Library('aten', 'IMPL')
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    for name in {*_STAND_INS, *autocast.POLICIES}:
+        aten.impl(name, _kernel(name, key), _KEY_NAME)
+    return key, others, aten
+
+
+@contextlib.contextmanager
+def patched(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Set each `(owner, attribute, value)` for the length of the block."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in replacements:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def _current_casts() -> autocast.Autocast | None:
+    recorder = getattr(_thread, 'recorder', None)
+    return recorder and recorder.casts
+
+
+@contextlib.contextmanager
+def as_on_cuda(recorder: Recorder) -> Iterator[None]:
+    """Make this thread's operators choose kernels and cast as they would on the recorder's GPU."""
+    key, outer = _register()[0], getattr(_thread, 'recorder', None)
+    _thread.recorder = recorder
+    try:
+        with (
+            patched(autocast.patches(_current_casts)),
+            torch._C._IncludeDispatchKeyGuard(key),
+            torch._C._SetExcludeDispatchKeyGuard(key, False),
+        ):
+            yield
+    finally:
+        _thread.recorder = outer

@@ -1,0 +1,41 @@
+"""Floating-point operations of an operator: 2 per multiply-add in products, convolutions and attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .cuda import convolution
+
+aten = torch.ops.aten
+
+
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scores: int, values: int) -> int:
+    """`scores` products as large as the query's with the keys, and `values` as large as that with the values."""
+    return 2 * query.shape[:3].numel() * key.shape[2] * (scores * query.shape[3] + values * value.shape[3])
+
+
+_FUSED_ATTENTION = [f'_scaled_dot_product_{kernel}_attention' for kernel in ('flash', 'efficient', 'cudnn')]
+
+# Those that torch's counter lacks, or counts without regard to groups.
+_FORMULAS: dict[Any, Any] = {
+    aten.convolution: lambda args, y: convolution.flops(args[0], args[1], y, args[6]),
+    aten.convolution_backward: lambda args, _: convolution.flops(*args[1:3], args[0], args[7]) * sum(args[10][:2]),
+    aten.mv: lambda args, _: 2 * args[0].numel(),
+    aten.dot: lambda args, _: 2 * args[0].numel(),
+    aten.addmv: lambda args, _: 2 * args[1].numel(),
+    aten.addbmm: lambda args, _: 2 * args[1].numel() * args[2].shape[-1],
+    **{getattr(aten, name): lambda args, _: _attention(*args[:3], 1, 1) for name in _FUSED_ATTENTION},
+    **{getattr(aten, f'{name}_backward'): lambda args, _: _attention(*args[1:4], 3, 2) for name in _FUSED_ATTENTION},
+}
+
+
+def count_flops(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """The FLOPs of one call. Formulas registered with `torch.utils.flop_counter` cover custom operators."""
+    from torch.utils.flop_counter import flop_registry
+
+    packet = op.overloadpacket
+    if packet in _FORMULAS:
+        return _FORMULAS[packet](args, result)
+    return int(flop_registry[packet](*args, **kwargs, out_val=result)) if packet in flop_registry else 0

@@ -1,0 +1,139 @@
+"""Run the step that `profile` predicts on a real CUDA device."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ..units import format_bytes
+from .cuda.gpus import find_gpu
+from .recorder import PRECISIONS, map_tensors
+from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model
+
+_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The peaks of `torch.cuda`'s counters in bytes, less what the process held before, and the GPU's name."""
+
+    peak_allocated: int
+    peak_reserved: int
+    gpu: str
+
+    def __str__(self) -> str:
+        allocated, reserved = format_bytes(self.peak_allocated), format_bytes(self.peak_reserved)
+        return f'Measured on {self.gpu}: peak allocated {allocated}, peak reserved {reserved}'
+
+
+def _materialize(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device`. Meta tensors get small random numbers, or ones if they are discrete."""
+    if not tensor.is_meta:
+        real = tensor.detach().to(device, copy=True)
+    elif tensor.is_floating_point() or tensor.is_complex():
+        real = torch.empty_like(tensor, device=device).uniform_(0, 0.01)
+    else:
+        real = torch.ones_like(tensor, device=device)
+    return real.requires_grad_(tensor.requires_grad)
+
+
+def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
+    """A copy of `model` whose tensors go straight to `device`, ties kept."""
+    copies: dict[int, Any] = {}
+    loose = [value for module in model.modules() for value in vars(module).values() if type(value) is Tensor]
+    for tensor in (*model.parameters(), *model.buffers(), *loose):
+        if is_lazy(tensor):
+            copies[id(tensor)] = type(tensor)(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)
+        else:
+            real = _materialize(tensor, device)
+            copies[id(tensor)] = nn.Parameter(real, real.requires_grad) if isinstance(tensor, nn.Parameter) else real
+    return copy.deepcopy(model, copies).to(device)  # `.to` also flattens the weights of recurrent layers
+
+
+class _TargetsTo(TorchFunctionMode):
+    """Brings the tensors that a loss closes over to the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def bring(tensor: Tensor) -> Tensor:
+            stays = tensor.device.type == self.device.type or not (tensor.dim() or tensor.is_meta)
+            return tensor if stays else _materialize(tensor, self.device)
+
+        args, kwargs = tree_map_only(Tensor, bring, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def run_steps(model: nn.Module, inputs: Any, settings: Settings, device: torch.device, steps: int) -> None:
+    """Train a copy of `model` on `device` for a few steps."""
+    model = _copy_to(model, device)
+    if not (settings.training and model.training):
+        model.train(settings.training)
+    dtype, optimizer = PRECISIONS[settings.precision], None
+    # A scale of 1 does not overflow, which would skip the update and leave the optimizer without state.
+    scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=dtype == torch.float16)
+    for _ in range(steps):
+        batch = map_tensors(functools.cache(functools.partial(_materialize, device=device)), inputs)
+        with torch.set_grad_enabled(settings.training), torch.autocast(device.type, dtype, enabled=dtype is not None):
+            output = call_model(model, batch)
+            with _TargetsTo(device):
+                loss = settings.compute_loss(output) if settings.training or settings.loss else None
+            del output
+        if loss is not None and loss.requires_grad:
+            scaler.scale(loss).backward()
+            if any(parameter.grad is not None for parameter in model.parameters()):
+                optimizer = optimizer or settings.build_optimizer(list(model.parameters()))
+                scaler.step(optimizer)
+                scaler.update()
+                model.zero_grad()
+        del batch, loss
+
+
+def measure(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    loss: Loss | None = None,
+    optimizer: Optimizer = 'adam',
+    precision: str = 'fp32',
+    gpu: str | None = None,
+    training: bool = True,
+) -> Measurement:
+    """Run a few steps of a copy of `model` on the current CUDA device, and report its peaks.
+
+    The arguments are those of `profile`. This empties the CUDA cache and resets its peak counters.
+    """
+    settings = Settings(loss, optimizer, precision, gpu, training)
+    check_model(model)
+    check_inputs(inputs)
+    if not torch.cuda.is_available():
+        raise RuntimeError('measure() needs a CUDA device and none is available; profile() works without one')
+    local = find_gpu(None)
+    if gpu is not None and find_gpu(gpu).capability != local.capability:
+        raise ValueError(f'cannot measure for gpu={gpu!r}: the CUDA device here is a {local.name}')
+    device = torch.device('cuda', torch.cuda.current_device())
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # the step should pay for its own
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    try:
+        with torch.random.fork_rng([device]):
+            run_steps(model, inputs, settings, device, _STEPS)
+        torch.cuda.synchronize()
+        peaks = torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+    return Measurement(*peaks, local.name)

@@ -1,0 +1,69 @@
+"""The results of one operator on meta tensors: what CUDA would return, and the errors that it would raise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cuda import convolution
+from .cuda.scratch import memory_format
+
+aten = torch.ops.aten
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device='meta', memory_format=memory_format(x))
+
+
+def _statistics(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(x), _statistics(x), _statistics(x)
+
+
+def _cudnn_batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _dense_like(x), _statistics(x), _statistics(x), x.new_empty(0, dtype=torch.uint8)
+
+
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _dense_like(x), weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    _, mean, _ = aten.native_layer_norm.default(x, shape, weight, bias, eps)
+    statistic = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape), x.new_empty(mean.shape, dtype=statistic), x.new_empty(mean.shape, dtype=statistic)
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *_, weight, bias, wanted = rest
+    return tuple(t.new_empty(t.shape) if needed else None for t, needed in zip((x, weight, bias), wanted, strict=True))
+
+
+def _same_dtype(op: Any) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)]
+        if len(set(dtypes)) > 1:
+            raise RuntimeError(f'{op} expected operands of the same dtype, but got {", ".join(map(str, dtypes))}')
+        return op(*args, **kwargs)
+
+    return checked
+
+
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv)
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: convolution.forward,
+    aten.convolution_backward.default: convolution.backward,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    **{op.default: _same_dtype(op.default) for op in _PRODUCTS},
+}

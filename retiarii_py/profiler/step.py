@@ -1,0 +1,137 @@
+"""Take a model through one step on meta tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from .log import Kind, Phase
+from .recorder import Recorder
+from .replay import Loop
+from .result import Profile
+from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
+from .support import compatibility
+from .updates import record_updates
+
+
+@compatibility(is_backward_compatible=False)
+def profile(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    loss: Loss | None = None,
+    optimizer: Optimizer = 'adam',
+    precision: str = 'fp32',
+    gpu: str | None = None,
+    training: bool = True,
+) -> Profile:
+    """Predict the GPU memory, parameters and FLOPs of a step, with no GPU and no data.
+
+    Args:
+        model: A real or meta module. It is left as it was.
+        inputs: A tensor, a tuple of arguments or a dict of keyword arguments, real or meta.
+            Floating-point values are never read.
+        loss: From the model's output to a scalar. By default the output's own `loss`, else the mean of its tensors.
+        optimizer: 'sgd' (momentum 0.9), 'adam', 'adamw', or a function from parameters to an optimizer.
+        precision: 'fp32', or 'fp16' or 'bf16' for autocast.
+        gpu: A name such as 'A100' or a capability such as 'sm_80'. By default the local GPU, else an L40S.
+        training: False profiles a forward pass in eval mode without gradients.
+
+    Raises:
+        UnsupportedOperation: The model reads a value that only real data would give, or uses an operator that has
+            no meta kernel. The model's own errors, such as shapes that do not fit, pass through unchanged.
+    """
+    settings = Settings(loss, optimizer, precision, gpu, training)
+    check_model(model)
+    check_inputs(inputs)
+    with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
+        loop, counts = _record(recorder, model, inputs, settings)
+    title = f'{"Training step" if training else "Inference"} of {type(model).__name__}'
+    detail = [optimizer] if training and isinstance(optimizer, str) else []
+    return Profile(loop, counts, f'{title} ({", ".join([recorder.gpu.name, precision, *detail])})', recorder.notes)
+
+
+def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Settings) -> tuple[Loop, dict[str, int]]:
+    """Log a step. Returns it with the number of parameters that each module owns."""
+    log, loop = recorder.log, Loop(recorder.log)
+    batch = recorder.adopt(inputs)
+    recorder.phase = Phase.FORWARD
+    with torch.set_grad_enabled(settings.training), recorder.autocast():
+        output = call_model(model, batch)
+        recorder.phase = Phase.LOSS
+        loss = settings.compute_loss(output) if settings.training or settings.loss else None
+        del output
+    if loss is not None and loss.requires_grad:
+        for storage in log.storages:  # only what backward needs counts as an activation
+            if storage.kind is Kind.ACTIVATIONS and not storage.alive:
+                storage.kind = Kind.TEMPORARIES
+        recorder.phase = Phase.BACKWARD
+        recorder.backward([loss], [torch.ones_like(loss)])
+
+    with torch._C.DisableTorchFunction():
+        parameters, counts = _label_parameters(recorder, model)
+        learns = any(parameter.grad is not None for parameter in parameters)
+    if learns:
+        loop.first_update, loop.later_update = record_updates(recorder, settings, parameters)
+    with torch._C.DisableTorchFunction():
+        for parameter in parameters:
+            parameter.grad = None
+    del loss, batch
+    recorder.ledger.release(Kind.INPUTS)
+    recorder.ledger.close()
+    return loop, counts
+
+
+def _label_parameters(recorder: Recorder, model: nn.Module) -> tuple[list[nn.Parameter], dict[str, int]]:
+    """Mark the storages of weights and gradients, now that lazy layers have theirs."""
+    parameters, counts = [], Counter[str]()
+    for name, parameter in model.named_parameters():
+        if not is_lazy(parameter):
+            module = name.rpartition('.')[0]
+            counts[module] += parameter.numel()
+            parameters.append(parameter)
+            for tensor, kind in ((parameter, Kind.WEIGHTS), (parameter.grad, Kind.GRADIENTS)):
+                if tensor is not None and (storage := recorder.storage(tensor)):
+                    storage.kind, storage.module = kind, module
+    return parameters, counts
+
+
+class MemoryProfiler:
+    """The settings of `profile`, to be applied to every candidate of a search: `profiler(model)`.
+
+    `inputs` may also be a function from a sample to inputs, for a space that chooses its batch size or resolution.
+    Floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
+    """
+
+    def __init__(self, inputs: Any, **keywords: Any) -> None:
+        known = [field.name for field in dataclasses.fields(Settings)]
+        for name in keywords.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f'did you mean {close[0]!r}?' if close else f'it takes {", ".join(known)}'
+            raise TypeError(f'MemoryProfiler got an unexpected keyword {name!r}: {hint}')
+        Settings(**keywords)
+        if not callable(inputs):
+            check_inputs(inputs)
+        self.inputs = inputs if callable(inputs) else without_data(inputs)
+        self.keywords = keywords
+
+    def __call__(self, model: nn.Module) -> Profile:
+        """What `profile` returns for `model`."""
+        if callable(self.inputs):
+            raise TypeError('these inputs depend on a sample: call profiler.for_sample(sample)(model)')
+        return profile(model, self.inputs, **self.keywords)
+
+    def for_sample(self, sample: Mapping[str, Any]) -> MemoryProfiler:
+        """The profiler with the inputs of this sample; itself if they do not depend on one."""
+        return type(self)(self.inputs(dict(sample)), **self.keywords) if callable(self.inputs) else self
+
+    def __repr__(self) -> str:
+        keywords = ''.join(f', {name}={value!r}' for name, value in self.keywords.items())
+        return f'MemoryProfiler({self.inputs!r}{keywords})'

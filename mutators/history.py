@@ -1,0 +1,42 @@
+"""From a space to its mutators, and from a history back to networks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..space.errors import SampleError
+from .model import Model
+from .mutation import Mutation
+from .mutator import ManyChooseManyMutator, Mutator
+from .search_space import SearchSpace
+
+
+def extract_mutation_from_pt_module(space: Any, evaluator: Any = None) -> tuple[Model, list[Mutator]]:
+    """The model with nothing decided, and one mutator for each label of the unfixed build.
+
+    `ModelParameterChoice`s come first, since they can change the candidates of the rest.
+    """
+    search_space = SearchSpace(space, evaluator)
+    decisions = sorted(search_space.decisions.values(), key=lambda decision: decision.kind != 'parameter')
+    return Model(search_space), [ManyChooseManyMutator(decision.label) for decision in decisions]
+
+
+def replay(
+    space: Any, history: Iterable[Mutation | Mapping[str, Any]], applied_mutators: Iterable[Mutator] | None = None
+) -> Iterator[Model]:
+    """The model after each mutation of `history`, with undecided choices at their first candidate.
+
+    `space` is the base model, with the experiment's `applied_mutators` if it had any, or `experiment.space`.
+    """
+    mutations = [each if isinstance(each, Mutation) else Mutation.from_json(dict(each)) for each in history]
+    edit = next((each for each in mutations if each.mutator.kind == 'module'), None)
+    if not isinstance(space, SearchSpace):
+        if edit and not applied_mutators:
+            raise SampleError(f'{edit.label!r} was decided by a ModuleMutator: pass applied_mutators to replay().')
+        space = SearchSpace(space, applied_mutators=applied_mutators)
+    space.check(Model(space, mutations).decided)
+    for count in range(1, len(mutations) + 1):
+        model = Model(space, mutations[:count])
+        space.nearest(model.decided)  # makes the labels of this step's branch known to the space
+        yield model

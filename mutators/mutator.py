@@ -1,0 +1,124 @@
+"""Mutators draw from a sampler and write the draw into a model's history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from ..space.decision import Decision, InputDecision
+from ..space.values import is_plain
+from .model import Model, ModelStatus
+from .mutation import Mutation, MutatorRecord
+
+
+class Sampler:
+    """Decides for a mutator. Subclasses implement `choice`."""
+
+    def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
+        """One of `candidates`. `index` counts the mutator's draws on this model from 0."""
+        raise NotImplementedError(f'{type(self).__name__} must implement choice().')
+
+    def mutation_start(self, mutator: Mutator, model: Model) -> None:
+        """Called before a mutator's first draw."""
+
+    def mutation_end(self, mutator: Mutator, model: Model) -> None:
+        """Called after its last."""
+
+
+class _FirstCandidates(Sampler):
+    def __init__(self) -> None:
+        self.offered: list[list[Any]] = []
+
+    def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
+        self.offered.append(candidates)
+        return candidates[0]
+
+
+class Mutator:
+    """One step from a model towards a candidate. Subclasses implement `mutate`, and draw with `choice`."""
+
+    def __init__(self, sampler: Sampler | None = None, label: str | None = None) -> None:
+        self.sampler = sampler
+        self.label = label or type(self).__name__
+        self._model: Model | None = None
+        self._draws: list[Any] = []
+
+    def bind_sampler(self, sampler: Sampler) -> Self:
+        """Set the sampler, and return the mutator."""
+        self.sampler = sampler
+        return self
+
+    def apply(self, model: Model) -> Model:
+        """A new model with this mutator's draw at the end of its history."""
+        if self.sampler is None:
+            raise RuntimeError(f'The mutator {self.label!r} has no sampler: call bind_sampler() first.')
+        self._model = mutated = model.fork()
+        self._draws = []
+        mutated.status = ModelStatus.Mutating
+        try:
+            self.sampler.mutation_start(self, mutated)
+            self.mutate(mutated)
+            self.sampler.mutation_end(self, mutated)
+            mutated.history.extend(self._mutations(mutated))
+        finally:
+            self._model = None
+        mutated.status = ModelStatus.Frozen
+        return mutated
+
+    def dry_run(self, model: Model) -> tuple[list[list[Any]], Model]:
+        """The candidates of each draw, and the model that taking the first of each gives."""
+        bound, self.sampler = self.sampler, (recorder := _FirstCandidates())
+        try:
+            return recorder.offered, self.apply(model)
+        finally:
+            self.sampler = bound
+
+    def mutate(self, model: Model) -> None:
+        """Make this mutator's draws."""
+        raise NotImplementedError(f'{type(self).__name__} must implement mutate().')
+
+    def choice(self, candidates: Iterable[Any]) -> Any:
+        """Ask the sampler for one of `candidates`."""
+        offered = list(candidates)
+        chosen = self._ask(offered)
+        if not is_plain(chosen):
+            self._draws[-1] = Decision(self.label, 'value', offered).stored(chosen)
+        return chosen
+
+    def _ask(self, offered: list[Any]) -> Any:
+        if self.sampler is None or self._model is None:
+            raise RuntimeError('choice() can only be called while the mutator is being applied.')
+        self._draws.append(self.sampler.choice(offered, self, self._model, len(self._draws)))
+        return self._draws[-1]
+
+    def _mutations(self, model: Model) -> list[Mutation]:
+        return [Mutation(MutatorRecord(self.label, 'custom'), self._draws)]
+
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}(label={self.label!r})'
+
+
+class ManyChooseManyMutator(Mutator):
+    """Decides one label, for every choice that carries it.
+
+    A layer or a value takes one draw, `n_chosen` inputs take that many, and "any subset" takes a yes or no per input.
+    """
+
+    def __init__(self, label: str, decision: Decision | None = None) -> None:
+        super().__init__(label=label)
+        self._decision = decision
+        self._made: list[Mutation] = []
+
+    def mutate(self, model: Model) -> None:
+        decision = self._decision or model.space.decision(self.label, model.decided)
+        value: Any
+        if not isinstance(decision, InputDecision):
+            value = self._ask([decision.option(index) for index in range(decision.size)])
+        elif decision.n_chosen is None:
+            value = [each for each in decision.candidates if self.choice([False, True])]
+        else:
+            value = [self.choice(decision.candidates) for _ in range(decision.n_chosen)]
+        self._made = [Mutation.of(decision, value)]
+
+    def _mutations(self, model: Model) -> list[Mutation]:
+        return self._made

@@ -1,0 +1,231 @@
+"""Everything that is searched: a network's inline choices, the module mutators' and the evaluator's."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ..space.blueprint import Blueprint, Picks, without_weights
+from ..space.construction import add_decision, missing_label
+from ..space.decision import Chooser, Decision, InputDecision, Sample
+from ..space.errors import InvalidMutation, SampleError, SpaceError
+from ..space.expressions import ValueChoiceX, relabelled, resolve
+from ..space.labels import UnscopedLabel
+from ..space.scan import decisions_in
+from ..space.structure import substitute
+from ..space.values import is_stand_in
+from .model import Model
+from .module_mutator import ModuleMutator
+from .mutator import ManyChooseManyMutator, Mutator, Sampler
+from .sources import source_of
+
+if TYPE_CHECKING:
+    import torch
+
+
+class SearchSpace:
+    """The candidates of one experiment. They are walked, one decision at a time, and never listed."""
+
+    def __init__(self, model: Any, evaluator: Any = None, applied_mutators: Iterable[Mutator] | None = None) -> None:
+        self.mutators = [_checked(mutator) for mutator in applied_mutators or ()]
+        self.source = source_of(model, bool(self.mutators))
+        self.evaluator, self._evaluator_choices = _read_evaluator(evaluator, self.source.blueprint)
+        self.decisions: dict[str, Decision] = dict(self.source.blueprint.decisions)
+        """Every decision met so far, by label. It grows as walks reach new branches."""
+        for decision in self._evaluator_choices.decisions.values():
+            add_decision(self.decisions, decision)
+        if self.mutators:
+            self._walk(lambda decision: decision.default, must_match=True)
+
+    def walk(self, choose: Chooser) -> Sample:
+        """One candidate. `choose(decision)` is asked once per label, and answers with the number of an option.
+
+        Which labels are asked for can depend on the earlier answers. The sample is plain data.
+        """
+        return {label: decision.stored_option(index) for label, (decision, index) in self._walk(choose).items()}
+
+    def _walk(self, choose: Chooser, must_match: bool = False) -> Picks:
+        picks = self.source.walk(choose)
+
+        def pick(decision: Decision) -> int:
+            if decision.label in picks:
+                add_decision({decision.label: picks[decision.label][0]}, decision)
+            else:
+                picks[decision.label] = decision, choose(decision)
+            return picks[decision.label][1]
+
+        if self.mutators:
+            with suppress(InvalidMutation):  # the candidate is rejected when it is built
+                self._walk_mutators(picks, pick, must_match)
+        self._evaluator_choices.walk(pick)
+        self.decisions.update((label, decision) for label, (decision, _) in picks.items())
+        return picks
+
+    def _walk_mutators(self, picks: Picks, pick: Chooser, must_match: bool) -> None:
+        sample = {label: decision.option(index) for label, (decision, index) in picks.items()}
+
+        def edit() -> None:
+            try:
+                network = self.source.outline(sample)
+            except (ValueError, AssertionError, RuntimeError) as error:
+                if must_match or isinstance(error, SpaceError):
+                    raise
+                return  # the candidate fails with this error in its turn
+            for mutator in self.mutators:
+                if not mutator._edit(network, pick) and must_match and not self.source.blueprint.decisions:
+                    raise SpaceError(
+                        f'The mutator {mutator.label!r} matches no module of {self.source.cls.__name__}: it looks '
+                        f'for {mutator.types} under the names {mutator.patterns}.'
+                    )
+
+        without_weights(edit)
+
+    def _follow(self, sample: Mapping[str, Any], lenient: bool) -> list[tuple[Decision, Any]]:
+        """The decisions that `sample` leads through, each with its value as plain data."""
+        given: Sample = {}
+
+        def choose(decision: Decision) -> int:
+            try:
+                if decision.label in sample:
+                    given[decision.label] = decision.stored(sample[decision.label])  # keeps the order of inputs
+                    return decision.index(sample[decision.label])
+            except SampleError:
+                if not lenient:
+                    raise
+            return decision.default
+
+        picks = self._walk(choose).values()
+        return [(each, given.get(each.label, each.stored_option(index))) for each, index in picks]
+
+    def nearest(self, sample: Mapping[str, Any]) -> Sample:
+        """The candidate that follows `sample` where it can, and takes the first candidate elsewhere."""
+        return {decision.label: value for decision, value in self._follow(sample, lenient=True)}
+
+    def check(self, sample: Mapping[str, Any]) -> None:
+        """Raise `SampleError` if a label that `sample` has, and uses, is set to no candidate."""
+        self._follow(sample, lenient=False)
+
+    def mutate(self, sample: Mapping[str, Any]) -> tuple[Sample, Model]:
+        """Apply one mutator per label that `sample` uses. Raises `SampleError` if it is no candidate.
+
+        Returns the sample without its unused labels, and the model whose history leads to it.
+        """
+        used = self._follow(sample, lenient=False)
+        model = Model(self)
+        for decision, value in used:
+            if decision.label not in sample:
+                raise missing_label(decision, sample, self.decisions)
+            model = ManyChooseManyMutator(decision.label, decision).bind_sampler(_Script(decision, value)).apply(model)
+        return {decision.label: value for decision, value in used}, model
+
+    def revived(self, sample: Mapping[str, Any]) -> Sample:
+        """`sample` with the classes, functions and dtypes that its plain data stands for."""
+        if not any(map(is_stand_in, sample.values())):
+            return dict(sample)
+        used = {each.label: each for each, value in self._follow(sample, lenient=True) if is_stand_in(value)}
+        return {
+            label: used[label].option(used[label].index(value)) if label in used else value
+            for label, value in sample.items()
+        }
+
+    def decision(self, label: str, decided: Mapping[str, Any]) -> Decision:
+        """The meaning of `label`, given what has been decided."""
+        blueprint = self.source.blueprint_for(
+            lambda each: each.index(decided[each.label]) if each.label in decided else each.default
+        )
+        if (decision := blueprint.decisions.get(label) or self.decisions.get(label)) is None:
+            raise SpaceError(f'{self.source.cls.__name__} has no choice {label!r}. It has {list(self.decisions)}.')
+        return decision
+
+    @staticmethod
+    def key(sample: Mapping[str, Any]) -> bytes:
+        """A short digest that is equal for equal samples from `walk` or a store."""
+        return hashlib.blake2b(json.dumps(sample, sort_keys=True).encode(), digest_size=12).digest()
+
+    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+        """A new, untrained network for `sample`."""
+        return self._edited(self.source.build(sample, **overrides), sample, self.mutators)
+
+    def build_before(self, mutator: ModuleMutator, sample: Mapping[str, Any]) -> torch.nn.Module:
+        """The network as `mutator` receives it."""
+        return self._edited(self.source.build(sample), sample, self.mutators[: self.mutators.index(mutator)])
+
+    @staticmethod
+    def _edited(network: torch.nn.Module, sample: Mapping[str, Any], mutators: list[ModuleMutator]) -> torch.nn.Module:
+        for mutator in mutators:
+            mutator._edit(network, _strictly(sample))
+        return network
+
+    def including(self, mutator: ModuleMutator) -> SearchSpace:
+        """This space, with `mutator` after the others unless it is among them."""
+        if mutator in self.mutators:
+            return self
+        space = copy.copy(self)
+        space.mutators, space.decisions = [*self.mutators, mutator], dict(self.decisions)
+        return space
+
+    def evaluator_for(self, sample: Mapping[str, Any]) -> Any:
+        """The evaluator, with the values of `sample` for its choices."""
+        return resolve(self.evaluator, _strictly(sample)) if self._evaluator_choices.decisions else self.evaluator
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """The tree of choices as JSON, as far as it can be seen before anything is decided."""
+        tree = {**self._evaluator_choices.describe(), **self.source.blueprint.describe()}
+        first = self._walk(lambda decision: decision.default)
+        ordered = [*self.source.blueprint.decisions, *first, *tree]
+        return {label: tree.get(label) or {**first[label][0].describe(), 'when': [], 'places': []} for label in ordered}
+
+
+class _Script(Sampler):
+    """Answers a `ManyChooseManyMutator` with a value that a strategy has already picked."""
+
+    def __init__(self, decision: Decision, value: Any) -> None:
+        self.answers = [value]
+        if isinstance(decision, InputDecision):
+            inputs = decision.inputs(value)
+            self.answers = [each in inputs for each in decision.candidates] if decision.n_chosen is None else inputs
+
+    def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
+        return self.answers[index]
+
+
+def _strictly(sample: Mapping[str, Any]) -> Chooser:
+    def choose(decision: Decision) -> int:
+        if decision.label not in sample:
+            raise missing_label(decision, sample)
+        return decision.index(sample[decision.label])
+
+    return choose
+
+
+def _checked(mutator: object) -> ModuleMutator:
+    if not isinstance(mutator, ModuleMutator):
+        raise SpaceError(
+            f'{type(mutator).__name__} cannot be one of applied_mutators: this engine has no graph to edit. Subclass '
+            'retiarii_py.ModuleMutator, which edits modules, or put a LayerChoice in the model.'
+        )
+    if not hasattr(mutator, 'patterns'):
+        raise SpaceError(f'{type(mutator).__name__}.__init__ must call super().__init__().')
+    return mutator
+
+
+def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]:
+    """Number the evaluator's unlabelled choices within it, so that they are the same in every process."""
+    found = decisions_in(evaluator)
+    if not found:
+        return evaluator, Blueprint({})
+    unlabelled = [label for label in found if isinstance(label, UnscopedLabel) and label not in network.decisions]
+    if unlabelled:
+        labels = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
+        evaluator = substitute(evaluator, ValueChoiceX, lambda expression: relabelled(expression, labels))
+    if stuck := decisions_in(resolve(evaluator, lambda decision: 0)):
+        raise SpaceError(
+            f'The evaluator holds {next(iter(stuck.values()))} where no trial could fill in its value. Pass it as an '
+            'argument of the evaluator: directly, in a list, dict or dataclass, or to a class wrapped in '
+            'retiarii_py.trace.'
+        )
+    return evaluator, Blueprint.of(evaluator)

@@ -1,0 +1,65 @@
+"""How a candidate is trained."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..space.tracing import remember_call
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..profiler import MemoryProfiler
+
+
+class Evaluator:
+    """Trains one candidate and reports its metric.
+
+    The constructor's arguments are kept in `trace_kwargs`. If there are `ValueChoice`s among them, each trial calls
+    the constructor again with the chosen values, so a constructor should only store what it is given.
+    """
+
+    trace_kwargs: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        evaluator = super().__new__(cls)
+        remember_call(evaluator, cls, cls.__init__, args, kwargs)
+        return evaluator
+
+    def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
+        """Train `model_cls()`. Report the result with `report_final_result`, or return it."""
+        raise NotImplementedError(f'{type(self).__name__} must implement evaluate(model_cls).')
+
+    def profile_target(self, model: torch.nn.Module) -> tuple[torch.nn.Module, MemoryProfiler]:
+        """The module and the profiler that stand for one training step of `model` under this evaluator.
+
+        An evaluator that implements this needs no `config.profiler`. The module must share `model`'s parameters.
+        """
+        raise NotImplementedError
+
+    @property
+    def knows_its_step(self) -> bool:
+        """Whether `profile_target` is implemented."""
+        return type(self).profile_target is not Evaluator.profile_target
+
+
+class FunctionalEvaluator(Evaluator):
+    """Calls `function(model_cls, **kwargs)`. `model_cls()` builds the candidate."""
+
+    def __init__(self, function: Callable[..., Any], **kwargs: Any) -> None:
+        if not callable(function):
+            raise TypeError(f'FunctionalEvaluator takes a function of the model class, not {function!r}.')
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(None, **kwargs)
+        except TypeError as error:
+            name = getattr(function, '__name__', function)
+            raise TypeError(f'{name} cannot be called as {name}(model_cls, **{list(kwargs)}): {error}.') from None
+        except ValueError:  # a built-in without a signature
+            pass
+        self.function = function
+        self.arguments = kwargs
+
+    def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
+        return self.function(model_cls, **self.arguments)

@@ -1,0 +1,70 @@
+"""The layers of `torch.nn`, made to take `ValueChoice` arguments. Calling one gives an instance of the torch class."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+
+from ..space import construction
+from ..space.errors import SampleError
+from ..space.expressions import has_choices
+from ..space.tracing import by_name, call_with_values, proxy, remember_call
+from ..space.wrapper import Unbuilt
+
+# Containers take modules, not sizes, and are subclassed and compared by identity everywhere.
+_CONTAINERS = ('Module', 'Sequential', 'ModuleList', 'ModuleDict', 'ParameterList', 'ParameterDict', 'Container')
+
+
+class _UnbuiltLayer(Unbuilt, torch.nn.Module):
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self.error = error
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith('_') or name.startswith('trace_'):
+            raise AttributeError(name)
+        raise self.error
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.error
+
+
+def _note_choices(layer: torch.nn.Module, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Keep the undecided arguments in `_layer_arguments`, as `(args, kwargs)`, by name where possible."""
+    if construction.is_fixed() or not has_choices((args, kwargs)):
+        return False
+    vars(layer)['_layer_arguments'] = by_name(real.__init__, args, kwargs, skip=1)
+    return True
+
+
+def _accepting_choices(real: Any) -> Any:
+    def make(*args: Any, **kwargs: Any) -> torch.nn.Module:
+        try:
+            layer = call_with_values(real, args, kwargs)
+        except (ValueError, AssertionError) as error:
+            # Chosen values can clash in a candidate that was not chosen, which Python builds all the same.
+            if isinstance(error, SampleError) or not (construction.is_fixed() and construction.current()):
+                raise
+            return _UnbuiltLayer(error)
+        if _note_choices(layer, real, args, kwargs):
+            remember_call(layer, layer_class, real.__init__, args, kwargs)
+        return layer
+
+    @functools.wraps(real.__init__)
+    def __init__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        call_with_values(functools.partial(real.__init__, self), args, kwargs)
+        _note_choices(self, real, args, kwargs)
+
+    layer_class = proxy(real, 'retiarii_py.nn', make, __init__)
+    return layer_class
+
+
+def torch_names() -> dict[str, Any]:
+    """Every public name of `torch.nn`, with its layers replaced."""
+    names = {name: value for name, value in vars(torch.nn).items() if not name.startswith('_')}
+    for name, value in names.items():
+        if isinstance(value, type) and issubclass(value, torch.nn.Module) and name not in _CONTAINERS:
+            names[name] = _accepting_choices(value)
+    return names

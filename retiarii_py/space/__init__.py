@@ -1,0 +1,28 @@
+"""The description of a search space: contexts, labels, decisions and value expressions."""
+
+from .context import ContextStack, NoContextError, get_current_context
+from .decision import Decision
+from .errors import InvalidMutation, SampleError, SpaceError
+from .expressions import ValueChoice
+from .fixing import fixed_arch, no_fixed_arch
+from .labels import ModelNamespace
+from .parameter import ModelParameterChoice
+from .tracing import trace
+from .wrapper import model_wrapper
+
+__all__ = [
+    'ContextStack',
+    'Decision',
+    'InvalidMutation',
+    'ModelNamespace',
+    'ModelParameterChoice',
+    'NoContextError',
+    'SampleError',
+    'SpaceError',
+    'ValueChoice',
+    'fixed_arch',
+    'get_current_context',
+    'model_wrapper',
+    'no_fixed_arch',
+    'trace',
+]

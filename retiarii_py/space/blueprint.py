@@ -1,0 +1,196 @@
+"""What an unfixed build reveals: the decisions of a space, and when each one is in use."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+from .construction import CONSTRUCTION, FIXED, Construction, Reservations, add_decision
+from .context import ContextStack, hidden
+from .decision import Chooser, Decision
+from .errors import SpaceError, UndecidedChoiceError
+from .labels import NAMESPACE
+from .scan import Condition, scan
+from .structure import fresh
+
+Picks: TypeAlias = dict[str, tuple[Decision, int]]
+"""The decisions that a candidate uses, by label, each with the number of its option."""
+
+REQUEST = 'unfixed construction'
+_CACHED_BRANCHES = 1024
+_T = TypeVar('_T')
+
+
+@dataclass
+class Blueprint:
+    """One unfixed build, without its modules."""
+
+    decisions: dict[str, Decision]
+    conditions: dict[str, list[Condition]] = field(default_factory=dict)
+    """When a label is in use: if any of its conditions holds. A label that is not listed always is."""
+    places: dict[str, list[str]] = field(default_factory=dict)
+    reservations: Reservations = field(default_factory=dict)
+    finished: bool = True
+    """False if the constructor raised; then only the `ModelParameterChoice`s before that are known."""
+
+    @classmethod
+    def of(cls, root: object, construction: Construction | None = None) -> Blueprint:
+        """Read an unfixed object. `construction` adds the choices that cannot be reached from it."""
+        found = scan(root)
+        decisions = dict(construction.decisions) if construction else {}
+        for decision in found.decisions.values():
+            add_decision(decisions, decision)
+        conditions = {}
+        for label, decision in decisions.items():
+            uses = found.conditions.get(label, [])
+            if not uses or decision.kind == 'parameter':  # a plain value leaves no trace of where it went
+                uses = uses + found.owners.get(label, [()])
+            if () not in uses:
+                conditions[label] = uses
+        return cls(decisions, conditions, found.places, construction.reservations if construction else {})
+
+    def walk(self, choose: Chooser) -> Picks:
+        """Ask `choose` once for each decision in use, and for a condition before what it guards."""
+        picks: Picks = {}
+
+        def pick(decision: Decision) -> int:
+            label = decision.label
+            if label not in picks:
+                picks[label] = self.decisions[label], choose(self.decisions[label])
+            return picks[label][1]
+
+        for label, decision in self.decisions.items():
+            uses = self.conditions.get(label)
+            if uses is None or any(all(guard.holds(pick) for guard in condition) for condition in uses):
+                pick(decision)
+        return picks
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """The tree of choices as JSON."""
+        return {
+            label: {
+                **decision.describe(),
+                'when': [[guard.describe() for guard in condition] for condition in self.conditions.get(label, [])],
+                'places': self.places.get(label, []),
+            }
+            for label, decision in self.decisions.items()
+        }
+
+
+class Blueprints:
+    """The unfixed builds of one class and its arguments: one for each assignment of its `ModelParameterChoice`s."""
+
+    def __init__(
+        self, cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any], default: Blueprint | None = None
+    ) -> None:
+        self.cls, self.args, self.kwargs = cls, args, kwargs
+        self._default = default
+        self._branches: dict[tuple[tuple[str, int], ...], Blueprint] = {}
+
+    @property
+    def default(self) -> Blueprint:
+        """The build in which every `ModelParameterChoice` has its default."""
+        if self._default is None:
+            self._default = self._build({})
+        return self._default
+
+    def select(self, choose: Chooser) -> tuple[Blueprint, Picks]:
+        """Settle the `ModelParameterChoice`s in creation order, since each can change what comes after it."""
+        blueprint = self.default
+        settled: Picks = {}
+        structure: dict[str, int] = {}
+        while decision := next(
+            (each for each in blueprint.decisions.values() if each.kind == 'parameter' and each.label not in settled),
+            None,
+        ):
+            index = choose(decision)
+            settled[decision.label] = decision, index
+            if index != decision.default:
+                structure[decision.label] = index
+                blueprint = self._branch(structure)
+        return blueprint, settled
+
+    def walk(self, choose: Chooser) -> Picks:
+        """Ask `choose` for each decision of one candidate, and return those that it uses."""
+        blueprint, settled = self.select(choose)
+        picks = blueprint.walk(lambda each: settled[each.label][1] if each.label in settled else choose(each))
+        if not settled:
+            return picks
+        unused = any(label not in picks and index != each.default for label, (each, index) in settled.items())
+        if unused and not self._rebuilds_from(picks):
+            # An unused parameter moved the automatic labels of what is used, so the candidate depends on it after all.
+            return {**settled, **picks}
+        return {**{label: pick for label, pick in settled.items() if label in picks}, **picks}
+
+    def _rebuilds_from(self, picks: Picks) -> bool:
+        def recall(decision: Decision) -> int:
+            known, index = picks.get(decision.label, (decision, decision.default))
+            return index if known.describe() == decision.describe() else decision.default
+
+        def outline(chosen: Picks) -> dict[str, Any]:
+            return {label: (decision.describe(), index) for label, (decision, index) in chosen.items()}
+
+        return outline(self.select(recall)[0].walk(recall)) == outline(picks)
+
+    def _branch(self, structure: dict[str, int]) -> Blueprint:
+        key = tuple(structure.items())
+        if key not in self._branches:
+            if len(self._branches) >= _CACHED_BRANCHES:
+                del self._branches[next(iter(self._branches))]
+            self._branches[key] = self._build(dict(structure))
+        return self._branches[key]
+
+    def _build(self, structure: dict[str, int]) -> Blueprint:
+        attempts: list[Construction] = []
+
+        def build() -> Blueprint:
+            attempts.append(Construction(None, structure))
+            with hidden(FIXED, CONSTRUCTION, NAMESPACE), ContextStack(REQUEST, attempts[-1]):
+                return self.cls(*fresh(self.args, {}), **fresh(self.kwargs, {}))._blueprint
+
+        try:
+            return without_weights(build)
+        except (SpaceError, UndecidedChoiceError):
+            raise
+        except Exception:
+            if not structure:
+                raise
+            # The constructor refuses this assignment. It is one candidate, which fails with that error in its turn.
+            made = attempts[-1].decisions
+            return Blueprint({label: each for label, each in made.items() if each.kind == 'parameter'}, finished=False)
+
+
+@contextmanager
+def preserved_random_state() -> Iterator[None]:
+    """Put the CPU generators of Python, NumPy and torch back afterwards."""
+    import torch
+
+    numpy = sys.modules.get('numpy')
+    states = random.getstate(), torch.get_rng_state(), numpy.random.get_state() if numpy else None
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        torch.set_rng_state(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])
+
+
+def without_weights(build: Callable[[], _T]) -> _T:
+    """Run a constructor only to look at it: on the meta device, or for real if it reads a tensor's values."""
+    import torch
+
+    with preserved_random_state():
+        try:
+            with torch.device('meta'):
+                return build()
+        except (SpaceError, UndecidedChoiceError):
+            raise
+        except Exception as error:
+            if 'meta' not in str(error).lower():
+                raise
+        return build()

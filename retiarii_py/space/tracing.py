@@ -1,0 +1,175 @@
+"""Classes and functions that take choices as arguments and remember them, so that a trial can call them again."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+from abc import ABCMeta
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from . import construction
+from .context import ContextStack, peek
+from .expressions import by_label, has_choices, resolve
+from .scan import decisions_in
+
+_T = TypeVar('_T')
+_TRACING = 'object being traced'
+_COMBINATIONS_TRIED = 256
+
+
+def by_name(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], skip: int = 0
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, by keyword where `function` allows it. Its first `skip` parameters are already bound."""
+    if not args:
+        return args, kwargs
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[skip : skip + len(args)]
+    except (TypeError, ValueError):
+        return args, kwargs
+    if len(parameters) < len(args) or any(each.kind != each.POSITIONAL_OR_KEYWORD for each in parameters):
+        return args, kwargs
+    return (), {**{each.name: value for each, value in zip(parameters, args, strict=True)}, **kwargs}
+
+
+def remember_call(
+    result: Any, symbol: Any, init: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Set `trace_symbol`, `trace_args` and `trace_kwargs` on `result`."""
+    args, kwargs = by_name(init, args, kwargs, skip=1) if init else by_name(symbol, args, kwargs)
+    vars(result).update(trace_symbol=symbol, trace_args=args, trace_kwargs=kwargs)
+
+
+def call_with_values(function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
+    """Call `function` with the chosen values or, unfixed, with the first combination of candidates that it accepts."""
+    if construction.is_fixed():
+        args, kwargs = resolve((args, kwargs), construction.fixed_index)
+    if not has_choices((args, kwargs)):
+        return function(*args, **kwargs)
+    decisions = decisions_in((args, kwargs))
+    errors = []
+    combinations = itertools.product(*(range(decision.size) for decision in decisions.values()))
+    for indices in itertools.islice(combinations, _COMBINATIONS_TRIED):
+        try:
+            values = resolve((args, kwargs), by_label(dict(zip(decisions, indices, strict=True))))
+            return function(*values[0], **values[1])
+        except (ValueError, AssertionError, ArithmeticError) as error:  # such as heads that do not divide a width
+            errors.append(error)
+    raise errors[0]
+
+
+class Proxy(ABCMeta):
+    """The metaclass of a class that stands for another, `_real`, and calls `_make` to make an instance of that.
+
+    To `isinstance`, `issubclass` and `==` the two are one class. A subclass of a proxy is an ordinary class.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return vars(cls)['_make'](*args, **kwargs) if '_real' in vars(cls) else super().__call__(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, vars(cls)['_real']) if '_real' in vars(cls) else super().__instancecheck__(instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, vars(cls)['_real']) if '_real' in vars(cls) else super().__subclasscheck__(subclass)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get('_real', cls) is other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get('_real', cls))
+
+
+def proxy(real: Any, module: str, make: Callable[..., Any], init: Callable[..., None]) -> Any:
+    """A `Proxy` of `real`, with `init` as the constructor that its subclasses inherit."""
+    meta = Proxy if issubclass(Proxy, type(real)) else type('Proxy', (Proxy, type(real)), {})
+    members = {'__module__': module, '__doc__': real.__doc__, '__signature__': _Signature(), '_real': real}
+    return meta(real.__name__, (real,), {**members, '_make': staticmethod(make), '__init__': init})
+
+
+class _Signature:
+    """Shows the constructor's signature, which `inspect` would otherwise take from `Proxy.__call__`."""
+
+    def __get__(self, instance: object, owner: Any) -> inspect.Signature:
+        if instance is not None:
+            raise AttributeError('__signature__')
+        signature = inspect.signature(owner.__init__)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def trace(target: Any) -> Any:
+    """Let a class or function take `ValueChoice`s, so that what it makes can be an argument of an evaluator.
+
+    Use it as a decorator, or around someone else's class: `trace(DataLoader)(data, batch_size=ValueChoice([8, 16]))`.
+    The object is made with first candidates, and made again for each trial with the chosen ones.
+    """
+    if not isinstance(target, type):
+        return functools.wraps(target)(lambda *args, **kwargs: _traced_call(target, None, args, kwargs))
+    real: Any = target
+    if getattr(real.__init__, '_traces', False):
+        return real
+    if getattr(sys.modules.get(real.__module__), real.__qualname__, None) is real:  # not ours to change
+        return _traced_proxy(real)
+    real.__init__ = _traced_constructor(real.__init__)
+    return real
+
+
+@functools.cache
+def _traced_proxy(real: Any) -> Any:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return _traced_call(real, real.__init__, args, kwargs)
+
+    return proxy(real, __name__, make, _traced_constructor(real.__init__))
+
+
+class _Again:
+    """`trace_symbol` of an object whose class is not traced itself: makes a traced object again."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return trace(self.target)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self.target == getattr(other, 'target', other)
+
+    def __hash__(self) -> int:
+        return hash(self.target)
+
+
+def _traced_call(target: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = call_with_values(target, args, kwargs)
+    if hasattr(result, '__dict__') and not isinstance(result, type):
+        remember_call(result, target, init, *_as_remembered(args, kwargs))
+        vars(result)['trace_symbol'] = _Again(target)
+    elif has_choices((args, kwargs)) and not construction.is_fixed():
+        raise TypeError(f'{target.__name__} returns a {type(result).__name__}, which cannot remember its choices.')
+    return result
+
+
+def _as_remembered(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return resolve((args, kwargs), construction.fixed_index) if construction.is_fixed() else (args, kwargs)
+
+
+def _traced_constructor(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        _traced_init(self, init, args, kwargs)
+
+    __init__._traces = True  # type: ignore[attr-defined]
+    return __init__
+
+
+def _traced_init(instance: Any, init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if peek(_TRACING) is instance:  # a traced subclass calling `super().__init__`
+        return init(instance, *args, **kwargs)
+    with ContextStack(_TRACING, instance):
+        call_with_values(functools.partial(init, instance), args, kwargs)
+    if inspect.unwrap(type(instance).__init__) is inspect.unwrap(init):
+        remember_call(instance, type(instance), init, *_as_remembered(args, kwargs))
+    elif has_choices((args, kwargs)) and not construction.is_fixed():
+        vars(instance)['_layer_arguments'] = args, kwargs  # of a base class: they are found, but cannot remake it

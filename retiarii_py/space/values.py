@@ -1,0 +1,78 @@
+"""Candidates as JSON."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+_ADDRESS = re.compile(r' at 0x[0-9a-fA-F]+')
+_TUPLE = '$tuple'
+_SCALARS = (type(None), bool, int, str)
+
+
+def stable_repr(value: object) -> str:
+    """`repr` without what differs from one process to the next."""
+    if isinstance(value, (set, frozenset)):
+        return '{' + ', '.join(sorted(map(stable_repr, value))) + '}'
+    return _ADDRESS.sub('', repr(value))
+
+
+def is_plain(value: object) -> bool:
+    """Whether `to_json` can hold `value` exactly."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return True
+    if isinstance(value, float):
+        return math.isfinite(value)
+    if isinstance(value, (list, tuple)):
+        return kind in (list, tuple) and all(map(is_plain, value))
+    if isinstance(value, dict):
+        return kind is dict and all(type(key) is str and key != _TUPLE and is_plain(value[key]) for key in value)
+    return False
+
+
+def stand_in(index: int, value: object) -> dict[str, Any]:
+    """What a sample holds in place of a candidate that JSON cannot."""
+    return {'index': index, 'repr': stable_repr(value)}
+
+
+def is_stand_in(value: object) -> bool:
+    """Whether `value` has the shape of a `stand_in`."""
+    return isinstance(value, dict) and value.keys() == {'index', 'repr'} and type(value['index']) is int
+
+
+def to_json(value: Any) -> Any:
+    """A plain value with its tuples tagged, so that `from_json` brings them back."""
+    if isinstance(value, tuple):
+        return {_TUPLE: [to_json(item) for item in value]}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    return value
+
+
+def from_json(value: Any) -> Any:
+    """The inverse of `to_json`."""
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if isinstance(value, dict):
+        if _TUPLE in value:
+            return tuple(from_json(item) for item in value[_TUPLE])
+        return {key: from_json(item) for key, item in value.items()}
+    return value
+
+
+def as_saved(value: Any) -> Any:
+    """`value` as it would read back from a user's own JSON file: tuples become lists."""
+    if isinstance(value, (list, tuple)):
+        return [as_saved(item) for item in value]
+    if isinstance(value, dict):
+        return {key: as_saved(item) for key, item in value.items()}
+    return value
+
+
+def from_numpy(value: Any) -> Any:
+    """A NumPy scalar or array as Python numbers; anything else as it is."""
+    return value.tolist() if type(value).__module__ == 'numpy' and hasattr(value, 'tolist') else value

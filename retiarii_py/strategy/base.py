@@ -1,0 +1,138 @@
+"""What a strategy is asked and told."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ..mutators import Model, SearchSpace
+from ..space.decision import Decision, Sample
+from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
+
+_RANDOM_TRIES = 100
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A sample that was derived from an earlier trial. Its history continues that trial's."""
+
+    sample: Sample
+    parent_id: int | None = None
+
+
+class Strategy:
+    """Decides what to try next. Subclasses implement `ask`, and `reset` and `tell` if they learn.
+
+    A resumed run calls `reset`, then `tell` for each stored trial, so a strategy saves nothing itself.
+
+    Args:
+        seed: Fixes the proposals. By default the run's seed.
+        optimize_mode: Whether a larger or a smaller metric is better.
+        model_filter: Called with each proposed `Model`; a candidate that it refuses is rejected.
+        dedup: Whether a candidate is tried at most once.
+        minimize_cost: A field of `Cost`, such as `'peak_reserved'`, as a second objective.
+    """
+
+    seed: int | None = None
+    optimize_mode: OptimizeMode = 'maximize'
+    model_filter: Callable[[Model], bool] | None = None
+    dedup = True
+    minimize_cost: str | None = None
+
+    space: SearchSpace
+    rng: random.Random
+    limits: Mapping[str, int]
+    """The run's upper limits, by field of `Cost`."""
+    pending: dict[bytes, Sample]
+    """Samples that were proposed and have not been told yet, by `space.key`."""
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        optimize_mode: OptimizeMode = 'maximize',
+        model_filter: Callable[[Model], bool] | None = None,
+        dedup: bool = True,
+        minimize_cost: str | None = None,
+    ) -> None:
+        sign_of(optimize_mode)
+        if seed is not None and not hasattr(seed, '__index__'):
+            raise TypeError(f'seed must be an integer, not {seed!r}.')
+        if model_filter is not None and not callable(model_filter):
+            raise TypeError(f'model_filter must be a function of a Model, not {model_filter!r}.')
+        self.seed = None if seed is None else int(seed)
+        self.optimize_mode = optimize_mode
+        self.model_filter = model_filter
+        self.dedup = dedup
+        self.minimize_cost = minimize_cost and check_cost_field(minimize_cost)
+
+    def reset(self) -> None:
+        """Forget all trials. Called when a run starts or resumes, with `space`, `rng` and `limits` set."""
+
+    def ask(self) -> Sample | Proposal | None:
+        """The next candidate, or `None` for none now. The run ends when that is so and nothing is in flight."""
+        raise NotImplementedError(f'{type(self).__name__} must implement ask().')
+
+    def tell(self, trial: Trial) -> None:
+        """Hear that a trial has ended, with any status. It need not have come from `ask`."""
+
+    def score(self, trial: Trial) -> float | None:
+        """The trial's metric, turned so that larger is better, or `None` if it has none."""
+        return None if trial.metric is None else sign_of(self.optimize_mode) * trial.metric
+
+    def is_new(self, sample: Sample) -> bool:
+        """Whether a sample from `space.walk` has been neither proposed nor told."""
+        return self.space.key(sample) not in self._seen
+
+    def random_sample(self) -> Sample | None:
+        """A random candidate that is new, or `None` once there is none."""
+        for _ in range(_RANDOM_TRIES):
+            sample = self.space.walk(lambda decision: decision.draw(self.rng))
+            if not self.dedup or self.is_new(sample):
+                return sample
+        return next(filter(self.is_new, self._rest), None)
+
+    def _begin(self, space: SearchSpace, seed: int, limits: Mapping[str, int], stored: int = 0) -> None:
+        """Attach to a run that holds `stored` trials."""
+        seed = seed if self.seed is None else self.seed
+        self.space, self.limits, self.pending = space, limits, {}
+        self.rng = random.Random(f'{seed}/{stored}')  # a resumed run must not draw its first samples again
+        self._seen: set[bytes] = set()
+        self._rest = grid(space, random.Random(seed))
+        self.reset()
+
+    def _proposed(self, sample: Sample) -> None:
+        key = self.space.key(sample)
+        self._seen.add(key)
+        self.pending[key] = sample
+
+    def _ended(self, trial: Trial) -> None:
+        key = self.space.key(trial.sample)
+        self._seen.add(key)
+        self.pending.pop(key, None)
+        self.tell(trial)
+
+
+def grid(space: SearchSpace, rng: random.Random | None = None) -> Iterator[Sample]:
+    """Every candidate, depth-first, in constant memory. With `rng`, each label's options start at a random one."""
+    offsets: dict[str, int] = {}
+    prefix: list[int] = []
+    path: list[tuple[int, int]] = []  # the position and size of each decision of the current walk
+
+    def choose(decision: Decision) -> int:
+        position = prefix[len(path)] if len(path) < len(prefix) else 0
+        path.append((position, decision.size))
+        if decision.label not in offsets:
+            offsets[decision.label] = rng.randrange(decision.size) if rng else 0
+        return (position + offsets[decision.label]) % decision.size
+
+    while True:
+        yield space.walk(choose)
+        while path and path[-1][0] + 1 == path[-1][1]:
+            path.pop()
+        if not path:
+            return
+        prefix[:] = [position for position, _ in path]
+        prefix[-1] += 1
+        path.clear()

@@ -1,0 +1,51 @@
+"""Runs single calls on meta twins of real tensors, to learn the shape of their results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+from torch.utils._pytree import tree_map_only
+
+_META = torch.device('meta')
+
+
+class OnTwins(TorchFunctionMode):
+    """Replaces each real tensor with a meta tensor like it, and each device with `meta`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same meta tensor each time for one `tensor`."""
+        if id(tensor) not in self._twins:
+            with torch._C.DisableTorchFunction(), torch.enable_grad():
+                twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+                twin.requires_grad_(tensor.requires_grad)
+                self._twins[id(tensor)] = (tensor, twin if tensor.is_leaf else twin.clone())
+        return self._twins[id(tensor)][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = getattr(func, '__name__', '')
+        if name == '__float__' and args[0].dtype == torch.int64:
+            return 1.0  # batch norm's count of batches, which sets a momentum and no shape
+        args, kwargs = tree_map_only(torch.Tensor, self._on_meta, (args, kwargs or {}))
+        if name in ('cuda', 'cpu', 'pin_memory'):
+            return args[0]
+        if name == 'to':
+            args = tuple(_META if isinstance(arg, (str, torch.device)) else arg for arg in args)
+        if kwargs.get('device') is not None or getattr(func, '__wrapped__', func) in _device_constructors():
+            kwargs['device'] = _META
+        return func(*args, **kwargs)
+
+    def _on_meta(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_meta else self.twin(tensor)
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether `error` says that a call cannot run without data, as opposed to being wrong."""
+    message = str(error).lower()
+    return isinstance(error, NotImplementedError) or any(word in message for word in ('meta', 'data-dependent'))

@@ -1,0 +1,202 @@
+"""Reads from the recorder's log what each call of a forward pass costs, going forward and coming back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..log import Kind, Operator, Storage
+from ..recorder import Recorder, map_tensors
+from ..settings import tensors_in
+
+
+@dataclass(eq=False)
+class Usage:
+    """What one call did with memory. Weights and buffers are left out, and sizes are in bytes."""
+
+    operators: list[Operator] = field(default_factory=list)
+    """Those of the forward pass."""
+    last_save: int | None = None
+    """How many of them had run when the call last saved a tensor for backward."""
+    reads: set[Storage] = field(default_factory=set)
+    writes: set[Storage] = field(default_factory=set)
+    outputs: set[Storage] = field(default_factory=set)
+    keeps: set[Storage] = field(default_factory=set)
+    """Those of its inputs and outputs that it saves for backward."""
+    intermediates: set[Storage] = field(default_factory=set)
+    forward_peak: int = 0
+    backward_flops: int = 0
+    backward_scratch: int = 0
+    backward_peak: int = 0
+    """The most that backward adds, less the intermediates that it has released by then."""
+    gradients: dict[Storage, int] = field(default_factory=dict)
+    """The size of the gradient of each input that gets one."""
+    handed_on: int = 0
+    parameter_gradients: int = 0
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass."""
+        return sum(operator.flops for operator in self.operators)
+
+
+def size(storages: Iterable[Storage]) -> int:
+    """Their bytes in all."""
+    return sum(storage.nbytes for storage in storages)
+
+
+class _Entry(torch.autograd.Function):
+    """Makes a tensor the start of a graph of its own, still writable, and hands its gradient to `receive`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        ctx.receive = receive
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            ctx.receive(gradient)
+        return None, None, None
+
+
+@dataclass
+class _Pending:
+    usage: Usage
+    outputs: list[Tensor]
+    received: list[tuple[Storage | None, Tensor]]
+
+
+class Meter:
+    """Runs calls one by one under a recorder, each in an autograd graph of its own, so that none hides another."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._log = recorder, recorder.log
+        self._anchor = torch.empty(0, requires_grad=True)
+        self._pending: list[_Pending] = []
+        self._learning: set[Storage] = set()  # written to by something that needs a gradient
+
+    def storages(self, value: Any) -> set[Storage]:
+        """The activations and inputs behind the tensors in `value`."""
+        found = map(self._recorder.storage, tensors_in(value))
+        return {storage for storage in found if storage is not None and storage.kind is not Kind.WEIGHTS}
+
+    def _cut_loose(self, tensor: Tensor, receive: Callable[[Tensor], None] = lambda gradient: None) -> Tensor:
+        """The same storage, with no history and its own version counter."""
+        if tensor.requires_grad or (tensor.is_floating_point() and self._recorder.storage(tensor) in self._learning):
+            return _Entry.apply(tensor.data, self._anchor, receive)
+        return tensor.data
+
+    def forward(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Any, Usage]:
+        """Calls `function`. The usage gets its backward figures from `backward`."""
+        recorder, log = self._recorder, self._log
+        usage = Usage(reads=self.storages((args, kwargs)))
+        received: list[tuple[Storage | None, Tensor]] = []
+        stand_ins: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+            if id(tensor) not in stand_ins:
+                storage = recorder.storage(tensor)
+                loose = self._cut_loose(tensor, lambda gradient: received.append((storage, gradient)))
+                stand_ins[id(tensor)] = (tensor, loose, loose._version)
+            return stand_ins[id(tensor)][1]
+
+        def save(tensor: Tensor) -> Tensor:
+            usage.keeps |= self.storages(tensor)
+            usage.last_save = len(log.operators) - first_operator
+            return tensor.detach()
+
+        args, kwargs = map_tensors(stand_in, (args, kwargs))
+        first_operator, first_event = len(log.operators), len(log.events)
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor), recorder.autocast():
+            result = function(*args, **kwargs)
+
+        usage.operators, usage.outputs = log.operators[first_operator:], self.storages(result)
+        made = self._created(first_event)
+        usage.intermediates = {storage for storage in made if storage.alive and storage not in usage.outputs}
+        usage.keeps &= usage.reads | usage.outputs
+        usage.forward_peak = self._peak(first_event, {storage for storage in made if not storage.optional})
+        outputs = tensors_in(result)
+        for tensor, loose, version in stand_ins.values():
+            if loose._version != version:
+                usage.writes |= self.storages(loose)
+                self._learning |= self.storages(loose) if loose.requires_grad else set()
+                outputs.append(loose)
+                if loose.shape != tensor.shape or loose.stride() != tensor.stride():
+                    tensor.data = loose.data
+        outputs = list({id(tensor): tensor for tensor in outputs if tensor.grad_fn is not None}.values())
+        self._pending.append(_Pending(usage, outputs, received))
+        if not outputs or isinstance(result, nn.Parameter):
+            return result, usage
+        return map_tensors(self._cut_loose, result), usage
+
+    def backward(self, wanted: set[Storage] | None) -> None:
+        """Differentiates the calls, last to first. Gradients start at the `wanted` storages, or at every output."""
+        recorder, log = self._recorder, self._log
+        counted: set[int] = set()
+        while self._pending:
+            pending = self._pending.pop()
+            usage = pending.usage
+            outputs = [
+                tensor
+                for tensor in pending.outputs
+                if wanted is None or self.storages(tensor) <= wanted  # a view of a weight has no storage here
+            ]
+            if not outputs:
+                continue
+            parameters = _parameters(outputs, self._anchor)
+            gradients = [torch.empty_like(tensor) for tensor in outputs]
+            first_operator, first_event = len(log.operators), len(log.events)
+            recorder.backward(outputs, gradients)
+
+            usage.backward_flops = sum(operator.flops for operator in log.operators[first_operator:])
+            made = self._created(first_event)
+            usage.backward_scratch = self._peak(first_event, {storage for storage in made if not storage.alive})
+            needed = {storage for storage in made if not storage.optional}
+            usage.backward_peak = self._peak(first_event, needed | usage.intermediates)
+            usage.handed_on = size(self.storages([gradient for _, gradient in pending.received]))
+            for storage, gradient in pending.received:
+                if storage is not None and storage.kind is not Kind.WEIGHTS:
+                    usage.gradients[storage] = min(storage.nbytes, gradient.numel() * gradient.element_size())
+                elif storage is not None and id(storage) not in counted:
+                    counted.add(id(storage))
+                    usage.parameter_gradients += storage.nbytes
+            if wanted is not None:
+                wanted |= usage.gradients.keys()
+            for parameter in parameters:
+                storage = recorder.storage(parameter)
+                if storage is not None and id(storage) not in counted:
+                    counted.add(id(storage))
+                    usage.parameter_gradients += storage.nbytes
+                parameter.grad = None
+
+    def _created(self, first_event: int) -> list[Storage]:
+        return [storage for storage in self._log.created(first_event) if storage.kind is not Kind.WORKSPACES]
+
+    def _peak(self, first_event: int, counted: set[Storage]) -> int:
+        level = peak = 0
+        for event in self._log.events[first_event:]:
+            storage = self._log.storages[event if event >= 0 else ~event]
+            if storage in counted:
+                level += storage.nbytes if event >= 0 else -storage.nbytes
+                peak = max(peak, level)
+        return peak
+
+
+def _parameters(outputs: list[Tensor], anchor: Tensor) -> list[Tensor]:
+    """The leaves that backward from `outputs` reaches."""
+    seen: set[Any] = set()
+    pending = [tensor.grad_fn for tensor in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if getattr(node, 'variable', anchor) is not anchor]

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import math
+from collections import defaultdict
+
+from .arguments import at_least
+
 
 class StoppingRule:
     """Judges trials while they run. Set one as `config.early_stopping`."""
@@ -12,3 +18,60 @@ class StoppingRule:
     def should_stop(self, trial_id: int, step: int, score: float) -> bool:
         """Hear a trial's intermediate result number `step` (from 0), turned so that larger is better. It may be NaN."""
         raise NotImplementedError(f'{type(self).__name__} must implement should_stop().')
+
+
+class MedianStop(StoppingRule):
+    """Stops a trial whose best result so far is below the median of the other trials' at the same step.
+
+    Args:
+        startup_trials: How many other trials must have reached a step before it stops any.
+        warmup_steps: How many results a trial reports before one can stop it.
+    """
+
+    def __init__(self, startup_trials: int = 4, warmup_steps: int = 0) -> None:
+        self.startup_trials = at_least(1, startup_trials=startup_trials)
+        self.warmup_steps = at_least(0, warmup_steps=warmup_steps)
+        self.reset()
+
+    def reset(self) -> None:
+        self._best: dict[int, float] = {}
+        self._steps: dict[int, list[float]] = defaultdict(list)
+
+    def should_stop(self, trial_id: int, step: int, score: float) -> bool:
+        if math.isnan(score):
+            return step >= self.warmup_steps
+        best = self._best[trial_id] = max(score, self._best.get(trial_id, score))
+        others = self._steps[step]
+        judged = step >= self.warmup_steps and len(others) >= self.startup_trials
+        stop = judged and best < (others[len(others) // 2] + others[(len(others) - 1) // 2]) / 2
+        bisect.insort(others, best)
+        return stop
+
+
+class SuccessiveHalving(StoppingRule):
+    """Asynchronous successive halving (Li et al., 2020): at each rung, only the best of those to reach it go on.
+
+    Args:
+        min_steps: How many results a trial reports to reach the first rung.
+        reduction_factor: One trial in this many passes a rung, and the next rung is this many times as far.
+    """
+
+    def __init__(self, min_steps: int = 1, reduction_factor: int = 3) -> None:
+        self.min_steps = at_least(1, min_steps=min_steps)
+        self.reduction_factor = at_least(2, reduction_factor=reduction_factor)
+        self.reset()
+
+    def reset(self) -> None:
+        self._rungs: dict[int, list[float]] = defaultdict(list)
+
+    def should_stop(self, trial_id: int, step: int, score: float) -> bool:
+        rung = self.min_steps
+        while rung <= step:
+            rung *= self.reduction_factor
+        if math.isnan(score):
+            return step + 1 >= self.min_steps
+        if rung != step + 1:
+            return False
+        scores = self._rungs[rung]
+        bisect.insort(scores, score)
+        return score < scores[-math.ceil(len(scores) / self.reduction_factor)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +12,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .memo import META
-from .placement import FACTORIES, FROM_DATA, moved
+from .placement import FROM_DATA, is_factory_call, moved, requested_size, writes_first_argument
 from .support import unsupported
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
 
 _CPU = torch.device('cpu')
-_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _FILLS = {
     *(getattr(nn.init, name) for name in ('uniform_', 'normal_', 'constant_', 'kaiming_uniform_')),
     *(getattr(Tensor, name) for name in ('uniform_', 'normal_', 'fill_', 'zero_', 'erfinv_', 'clamp_', 'bernoulli_')),
@@ -46,7 +44,7 @@ def _all_meta(arguments: Any) -> Any:
 class _ConstructionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in FACTORIES and not (func is torch.normal and isinstance(args[0] if args else None, Tensor)):
+        if is_factory_call(func, args):
             return self._create(func, args, kwargs)
         if func in _FILLS and (target := args[0] if args else kwargs['tensor']).is_meta:
             return target
@@ -72,19 +70,12 @@ class _ConstructionMode(TorchFunctionMode):
         # torch's layers make their weights with `torch.empty(..., device=None)`.
         if (func is torch.empty and 'device' in kwargs) or str(kwargs.get('device')) == 'meta':
             return func(*args, **{**kwargs, 'device': META})
-        shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
-        if func in _SIZED and args:
-            small = _is_small(math.prod(shape), kwargs.get('dtype'))
-        else:
-            trial = func(*args, **{**kwargs, 'device': META})
-            small = _is_small(trial.numel(), trial.dtype)
+        small = _is_small(*requested_size(func, args, kwargs))
         return func(*args, **{**kwargs, 'device': _CPU if small else META})
 
     def _mixed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Real and meta tensors met: the result is meta, and so is a real tensor that the call writes to."""
-        name = getattr(func, '__name__', '')
-        writes = name in ('__set__', '__setitem__') or name.startswith('__i') or name.rstrip('_') + '_' == name
-        if writes and isinstance(args[0], Tensor) and not args[0].is_meta and not args[0]._is_view():
+        if writes_first_argument(func) and isinstance(args[0], Tensor) and not (args[0].is_meta or args[0]._is_view()):
             stand_in = Tensor._make_subclass(type(args[0]), args[0].detach().to(META), args[0].requires_grad)
             torch.utils.swap_tensors(args[0], stand_in)
         args, kwargs = _all_meta((args, kwargs))

@@ -34,8 +34,8 @@ class OperatorMode(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.ledger, self.log = recorder, recorder.ledger, recorder.log
-        self.capability = recorder.gpu.capability
-        self.context = (self.capability, torch.get_default_dtype())
+        self.gpu = recorder.gpu
+        self.context = (self.gpu.capability, self.gpu.multiprocessors, torch.get_default_dtype())
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -86,7 +86,7 @@ class OperatorMode(TorchDispatchMode):
             result = self._log(traits, None)
         else:
             try:
-                result, outcome = memo.call(op, args, kwargs, key, tensors, self.capability)
+                result, outcome = memo.call(op, args, kwargs, key, tensors, self.gpu)
             except RuntimeError as error:
                 if isinstance(error, NotImplementedError) or any(words in str(error) for words in _NO_KERNEL):
                     raise unsupported(traits.name, 'it has no meta kernel, or one that needs data') from error

@@ -31,7 +31,7 @@ class Ledger:
     def __init__(self, log: Log, report: Callable[[str], None]) -> None:
         self.log, self._report = log, report
         self.entries: dict[int, Entry] = {}
-        self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.twins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self.pending_sum: tuple[Entry, Entry, int] | None = None
 
     def close(self) -> None:
@@ -91,13 +91,14 @@ class Ledger:
                 twin = torch.empty_like(tensor, device='meta')
             entry = self.track(twin, kind, module)
             if known and within is None and not tensor.is_meta:
-                entry.value = Value(twin, Tensor.cpu, ((tensor,), {}))
+                entry.value = Value(twin, Tensor.cpu, ((tensor.detach(),), {}))
             if isinstance(tensor, torch.nn.Parameter):
                 twin = Tensor._make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
                 twin.__dict__.update(tensor.__dict__)
             elif tensor.requires_grad:
                 twin.requires_grad_()
-        self.twins[id(tensor)] = (tensor, twin)
+        key = id(tensor)
+        self.twins[key] = (weakref.ref(tensor, lambda _: self.twins.pop(key, None)), twin)
         return twin
 
     def view(self, tensor: Tensor) -> View | None:

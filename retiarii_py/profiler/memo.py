@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .cuda import convolution
+from .cuda.gpus import Gpu
+from .cuda.reduction import staging_bytes
 from .cuda.scratch import CUBLAS, RULES, Scratch
 from .flops import count_flops
 from .shapes import KERNELS
@@ -50,10 +52,11 @@ def traits(op: Any) -> Traits:
     schema, tags = op._schema, op.tags
     written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    known = torch._C._dispatch_has_kernel(op.name())
     return Traits(
         name=str(op.overloadpacket),
         is_view=op.is_view or op is aten._unsafe_view.default,
-        is_composite=torch._C._dispatch_has_kernel(op.name()) and has_kernel('CompositeImplicitAutograd'),
+        is_composite=known and has_kernel('CompositeImplicitAutograd') and not has_kernel('CPU'),
         written=written,
         returns_nothing=not schema.returns,
         reads_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
@@ -95,11 +98,13 @@ def describe(values: Any, key: list[Any], tensors: list[Tensor]) -> None:
             key.append((kind, value))  # 1, 1.0 and True are equal, yet promote differently
 
 
-def _scratch(op: Any, args: Any, result: Any, capability: tuple[int, int]) -> Scratch | None:
+def _scratch(op: Any, args: Any, result: Any, gpu: Gpu) -> Scratch | None:
     if op is aten.convolution.default:
-        return convolution.forward_scratch(args, result, capability)
+        return convolution.forward_scratch(args, result, gpu)
     if op is aten.convolution_backward.default:
-        return convolution.backward_scratch(args, capability)
+        return convolution.backward_scratch(args, gpu)
+    if op in (aten.sum.dim_IntList, aten.mean.dim):
+        return Scratch(buffers=(staging_bytes(args[0], args[1], gpu),))
     rule = RULES.get(op.overloadpacket)
     return rule(args) if rule else None
 
@@ -133,7 +138,7 @@ def _make(outcome: Outcome, tensors: list[Tensor]) -> Any:
 
 
 def call(
-    op: Any, args: Any, kwargs: dict[str, Any], key: list[Any], tensors: list[Tensor], capability: tuple[int, int]
+    op: Any, args: Any, kwargs: dict[str, Any], key: list[Any], tensors: list[Tensor], gpu: Gpu
 ) -> tuple[Any, Outcome]:
     """The result and cost of `op`. `key` and `tensors` come from `describe`."""
     entry = tuple(key)
@@ -149,7 +154,7 @@ def call(
     reshaped = torch.Tag.inplace_view in op.tags or before != [(tensor.shape, tensor.stride()) for tensor in tensors]
     plain = not reshaped and all(t.layout == torch.strided for t in tree_leaves(result) if isinstance(t, Tensor))
     recipe = _recipe(result if container else [result], tensors) if plain else None
-    outcome = Outcome(count_flops(op, args, kwargs, result), _scratch(op, args, result, capability), container, recipe)
+    outcome = Outcome(count_flops(op, args, kwargs, result), _scratch(op, args, result, gpu), container, recipe)
     _memo[entry] = outcome
     if len(_memo) > MAX_ENTRIES:
         _memo.popitem(last=False)

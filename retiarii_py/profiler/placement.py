@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from .log import Kind, Phase
+from .log import Kind
 from .memo import META
 
 if TYPE_CHECKING:
@@ -19,8 +20,41 @@ if TYPE_CHECKING:
 
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
+_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-_FORMATS = {Tensor.__repr__, Tensor.__format__}
+_TRANSFERS = {Tensor.to, Tensor.type_as}
+_IN_PLACE_OPERATORS = {
+    f'__i{name}__' for name in ['add', 'sub', 'mul', 'truediv', 'floordiv', 'mod', 'pow', 'and', 'or', 'xor']
+}
+
+HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
+
+# What a call's arguments hold, as bits.
+_DEVICE, _HOST, _FOREIGN = 1, 2, 4
+
+
+def writes_first_argument(func: Any) -> bool:
+    """Whether a function that a `TorchFunctionMode` sees is in place."""
+    name = getattr(func, '__name__', '')
+    return name in ('__set__', '__setitem__') or name in _IN_PLACE_OPERATORS or name.rstrip('_') + '_' == name
+
+
+def requested_size(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int, torch.dtype | None]:
+    """The number of elements that a factory call asks for, and their dtype (`None` for the default)."""
+    if func in _SIZED and args:
+        return math.prod(args[0] if isinstance(args[0], tuple | list) else args), kwargs.get('dtype')
+    with torch._C._DisableTorchDispatch():
+        trial = func(*args, **{**kwargs, 'device': META})
+    return trial.numel(), trial.dtype
+
+
+def is_factory_call(func: Any, args: Any) -> bool:
+    """Whether a call makes a tensor from nothing. `torch.normal` also has a form that takes tensors."""
+    return func in FACTORIES and not (func is torch.normal and any(isinstance(arg, Tensor) for arg in args))
+
+
+def _on_host(kwargs: dict[str, Any]) -> bool:
+    return str(kwargs.get('device')) in ('None', 'cpu')
 
 
 def is_device(value: object) -> bool:
@@ -56,54 +90,68 @@ class PlacementMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._any_foreign(args) or (kwargs and self._any_foreign(kwargs.values())):
+        found = self._scan(args) | (self._scan(kwargs.values()) if kwargs else 0)
+        if found & _FOREIGN:
             args, kwargs = tree_map_only(Tensor, self._replace, (args, kwargs))
+            found = self._scan(args) | self._scan(kwargs.values())
+        if found & _DEVICE and found & _HOST and func not in _TRANSFERS:
+            args, kwargs = self._bring_over(func, args, kwargs)
         handler = self.handlers.get(func)
         if handler is not None:
             return handler(func, args, kwargs)
-        if kwargs.get('device') is not None:
+        if not _on_host(kwargs):
             kwargs = {**kwargs, 'device': META}
         return func(*args, **kwargs)
 
-    def _any_foreign(self, values: Any) -> bool:
-        """Whether there is a tensor that the step must not touch: one with a stand-in, or a real one that learns."""
-        twins = self.ledger.twins
+    def _scan(self, values: Any) -> int:
+        """A foreign tensor is one that the step must not touch: it has a stand-in, or it is real and learns."""
+        found, twins = 0, self.ledger.twins
         for value in values:
             if isinstance(value, Tensor):
-                if id(value) in twins or (not value.is_meta and value.requires_grad):
-                    return True
-            elif type(value) in (list, tuple) and self._any_foreign(value):
-                return True
-        return False
+                if id(value) in twins:
+                    found |= _FOREIGN
+                else:
+                    found |= _DEVICE if value.is_meta else _FOREIGN if value.requires_grad else _HOST
+            elif type(value) in (list, tuple):
+                found |= self._scan(value)
+        return found
 
     def _replace(self, tensor: Tensor) -> Tensor:
-        return self.ledger.twin(tensor, Kind.WEIGHTS) if self._any_foreign((tensor,)) else tensor
+        return self.ledger.twin(tensor, Kind.WEIGHTS) if self._scan((tensor,)) == _FOREIGN else tensor
 
-    def _stays_on_host(self, kwargs: dict[str, Any]) -> bool:
-        """Optimizers keep their step counts on the CPU on purpose."""
-        return self.recorder.phase is Phase.OPTIMIZER and str(kwargs.get('device')) in ('None', 'cpu')
+    def _bring_over(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A CPU tensor that meets device tensors would be on the device too. Scalars and lengths may stay."""
+        target = args[0] if args and writes_first_argument(func) else None
+
+        def bring(tensor: Tensor) -> Tensor:
+            needed = not tensor.is_meta and (tensor is target or (tensor.dim() and tensor.is_floating_point()))
+            return self.ledger.twin(tensor, Kind.INPUTS, known=True) if needed else tensor
+
+        return tree_map_only(Tensor, bring, (args, kwargs))
 
     def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._stays_on_host(kwargs) or (func is torch.normal and any(isinstance(a, Tensor) for a in args)):
+        if not is_factory_call(func, args):
             return func(*args, **kwargs)
         kwargs = {name: value for name, value in kwargs.items() if name != 'pin_memory'}
+        if _on_host(kwargs) and requested_size(func, args, kwargs)[0] <= HOST_ELEMENTS:
+            return func(*args, **kwargs)
         return func(*args, **{**kwargs, 'device': META})
 
     def _from_data(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Build the tensor on the CPU and move it, which keeps its values."""
         if func is Tensor.new_tensor:
             func, args, kwargs = torch.tensor, args[1:], {'dtype': args[0].dtype, 'device': args[0].device, **kwargs}
-        if self._stays_on_host(kwargs):
-            return func(*args, **kwargs)
         if args and isinstance(args[0], Tensor):
-            return func(*args, **{**kwargs, 'device': META})
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(args)):
-            args = tree_map_only(Tensor, lambda tensor: self.ledger.read(tensor, 'torch.tensor'), args)
+            stays = _on_host(kwargs) and not args[0].is_meta
+            return func(*args, **kwargs if stays else {**kwargs, 'device': META})
+        args = tree_map_only(Tensor, lambda tensor: self.ledger.read(tensor, 'torch.tensor'), args)
         options = {name: value for name, value in kwargs.items() if name not in ('requires_grad', 'pin_memory')}
-        return func(*args, **{**options, 'device': 'cpu'}).to(META).requires_grad_(kwargs.get('requires_grad', False))
+        real = func(*args, **{**options, 'device': 'cpu'})
+        return (real if _on_host(kwargs) else real.to(META)).requires_grad_(kwargs.get('requires_grad', False))
 
     def _move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         target = 'cpu' if func is Tensor.cpu else args[1] if len(args) > 1 else kwargs.get('device')
+        target = target.device if isinstance(target, Tensor) else target
         if func is not Tensor.cuda and is_device(target) and str(target) == 'cpu':
             if not args[0].is_meta:
                 return func(*args, **kwargs)

@@ -3,95 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .allocator import Block, CachingAllocator, OutOfMemory
-from .log import Kind, Log
+from .log import Kind, Log, Storage
 
 _LASTING = (Kind.WEIGHTS, Kind.STATE, Kind.WORKSPACES)
 
 
 @dataclass
 class Replay:
-    """The allocator's counters over a loop. `levels` has the bytes allocated at each event of its last step."""
+    """The allocator's counters at each event of a loop's last step, and the most that it ever reserved."""
 
-    peak_allocated: int = 0
-    peak_reserved: int = 0
-    levels: list[int] = field(default_factory=list)
-    reserved: list[int] = field(default_factory=list)
+    allocated: list[int]
+    reserved: list[int]
+    peak_reserved: int
 
 
 @dataclass
 class Loop:
-    """A recorded step, to be repeated.
+    """A recorded step, to be repeated in the steady state.
 
-    An optimizer's first update differs from later ones, so the log holds both: `first_update` and `later_update`
-    are their positions among its events.
+    Weights, optimizer state and cuBLAS workspaces exist before it starts. The events at `skipped`, the update that
+    created the state, are left out.
     """
 
     log: Log
-    first_update: range = range(0)
-    later_update: range = range(0)
+    skipped: range = range(0)
 
-    def positions(self, first: bool) -> Iterator[int]:
-        """The events of the first step or a later one."""
-        skipped = self.later_update if first else self.first_update
-        yield from range(skipped.start)
-        yield from range(skipped.stop, len(self.log.events))
+    def positions(self) -> list[int]:
+        """Where the events of a step are in the log."""
+        return [*range(self.skipped.start), *range(self.skipped.stop, len(self.log.events))]
+
+    def _lasting(self) -> list[Storage]:
+        return [storage for kind in _LASTING for storage in self.log.storages if storage.kind is kind]
 
     def replay(self, steps: int, cap: int | None = None) -> Replay:
-        """Load the weights into a fresh allocator and run `steps` steps. Raises `OutOfMemory` under a `cap`."""
-        storages, events = self.log.storages, self.log.events
+        """Run `steps` steps on a fresh allocator. Raises `OutOfMemory` if they do not fit under `cap`."""
+        storages, events = self.log.storages, [self.log.events[position] for position in self.positions()]
         allocator = CachingAllocator(cap)
         malloc, free = allocator.malloc, allocator.free
         blocks: list[Block | None] = [None] * len(storages)
-        for storage in storages:
-            if storage.kind is Kind.WEIGHTS and storage.nbytes:
-                blocks[storage.index] = malloc(storage.nbytes)
-        result = Replay()
-        for step in range(steps):
-            levels, reserved = result.levels, result.reserved = [], []
-            for position in self.positions(first=step == 0):
-                event = events[position]
+        sizes = [storage.nbytes for storage in storages]
+        for storage in self._lasting():
+            if storage.nbytes:
+                blocks[storage.index], sizes[storage.index] = malloc(storage.nbytes), 0
+        for _ in range(steps):
+            allocated, reserved = [], []
+            for event in events:
                 if event < 0:
                     if (block := blocks[~event]) is not None:
                         free(block)
                         blocks[~event] = None
-                elif (storage := storages[event]).nbytes:
+                elif size := sizes[event]:
                     previous = blocks[event]
-                    if previous is None or storage.kind not in _LASTING:
-                        try:
-                            blocks[event] = malloc(storage.nbytes)
-                        except OutOfMemory:
-                            if not storage.optional:
-                                raise
-                        if previous is not None:  # the module kept it from the last step, and now replaces it
-                            free(previous)
-                levels.append(allocator.allocated)
+                    try:
+                        blocks[event] = malloc(size)
+                    except OutOfMemory:
+                        if not storages[event].optional:
+                            raise
+                    if previous is not None:  # the module kept it from the last step, and now replaces it
+                        free(previous)
+                allocated.append(allocator.allocated)
                 reserved.append(allocator.reserved)
-            result.peak_allocated = max(result.peak_allocated, max(levels, default=0))
-        result.peak_reserved = allocator.peak_reserved
-        return result
+        return Replay(allocated, reserved, allocator.peak_reserved)
 
-    def changes(self) -> Iterator[tuple[int, int, int]]:
-        """For a later step, `(event position, storage index, +1, -1 or 0)`, starting from `resident()`."""
-        live = set(self.resident())
-        for position in self.positions(first=False):
-            event = self.log.events[position]
-            if event >= 0:
-                yield position, event, int(event not in live)
-                live.add(event)
-            else:
-                yield position, ~event, -int(~event in live)
-                live.discard(~event)
-
-    def resident(self) -> list[int]:
+    def resident(self) -> set[Storage]:
         """The storages that are live between steps."""
-        live = set()
-        for position in self.positions(first=True):
+        live = set(self._lasting())
+        for _ in self.walk(live):
+            pass
+        return live
+
+    def walk(self, live: set[Storage]) -> Iterator[tuple[int, Storage, int]]:
+        """Apply a step to `live`, yielding each event's position, its storage and the change in bytes."""
+        for position in self.positions():
             event = self.log.events[position]
-            if event >= 0:
-                live.add(event)
-            else:
-                live.discard(~event)
-        return sorted(live)
+            storage = self.log.storages[max(event, ~event)]
+            change = (event >= 0) - (storage in live)
+            (live.add if event >= 0 else live.discard)(storage)
+            yield position, storage, change * storage.nbytes

@@ -36,7 +36,7 @@ class Profile:
     def __init__(self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str]) -> None:
         self._loop, self._params, self._title = loop, params, title
         self._replay = loop.replay(steps=2)
-        self.peak_allocated = self._replay.peak_allocated
+        self.peak_allocated = max(self._replay.allocated, default=0)
         self.peak_reserved = self._replay.peak_reserved
         self.params = sum(params.values())
         self.flops = sum(op.flops for op in loop.log.operators if op.phase is Phase.FORWARD)
@@ -51,20 +51,17 @@ class Profile:
         """
         cap = parse_bytes(limit)
         try:
-            return cap >= self.peak_reserved or bool(self._loop.replay(steps=3, cap=cap))
+            return cap >= self.peak_reserved or bool(self._loop.replay(steps=2, cap=cap))
         except OutOfMemory:
             return False
 
     @cached_property
-    def _peak(self) -> tuple[Operator, list[Storage]]:
+    def _peak(self) -> tuple[Operator, set[Storage]]:
         """The operator at the peak, and what is live there."""
-        log, levels = self._loop.log, self._replay.levels
-        top = levels.index(max(levels)) if levels else 0
-        live, position = set(self._loop.resident()), 0
-        for _, (position, index, change) in zip(range(top + 1), self._loop.changes(), strict=False):  # noqa: B007
-            if change:
-                live ^= {index}
-        return log.operator_at(position), [log.storages[index] for index in live]
+        levels, live = self._replay.allocated, self._loop.resident()
+        moments = zip(levels, self._loop.walk(live), strict=True)
+        position = next((position for level, (position, *_) in moments if level == self.peak_allocated), 0)
+        return self._loop.log.operator_at(position), live
 
     @property
     def breakdown(self) -> dict[str, int]:
@@ -102,16 +99,17 @@ class Profile:
         Each has `position` (0 to 1), `phase`, `operator`, `module`, the allocator's `allocated` and `reserved`
         bytes, and `kinds`: the bytes of each kind, which fall short of `allocated` by the allocator's rounding.
         """
-        log, levels = self._loop.log, self._replay.levels
+        log, levels = self._loop.log, self._replay.allocated
         stride = max(1, -(-len(levels) // max(1, points)))
         spans = (range(start, min(start + stride, len(levels))) for start in range(0, len(levels), stride))
         chosen = {max(span, key=levels.__getitem__) for span in spans}
         sizes = dict.fromkeys(map(str, Kind), 0)
-        for index in self._loop.resident():
-            sizes[log.storages[index].kind] += log.storages[index].nbytes
+        live = self._loop.resident()
+        for storage in live:
+            sizes[storage.kind] += storage.nbytes
         result = []
-        for moment, (position, index, change) in enumerate(self._loop.changes()):
-            sizes[log.storages[index].kind] += change * log.storages[index].nbytes
+        for moment, (position, storage, change) in enumerate(self._loop.walk(live)):
+            sizes[storage.kind] += change
             if moment in chosen:
                 op = log.operator_at(position)
                 where = {'phase': op.phase.value, 'operator': op.name, 'module': op.module}

@@ -45,6 +45,19 @@ def _layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | 
     return tuple(t.new_empty(t.shape) if needed else None for t, needed in zip((x, weight, bias), wanted, strict=True))
 
 
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: list[int], lengths: list[int], *_: Any) -> Any:
+    steps, batch = log_probs.shape[:2]
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * max(lengths) + 1)
+
+
+def _like(position: int) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: torch.empty_like(args[position])
+
+
+def _fake_quantize(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
 def _same_dtype(op: Any) -> Callable[..., Any]:
     def checked(*args: Any, **kwargs: Any) -> Any:
         dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)]
@@ -65,5 +78,15 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    # These have no meta kernel.
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss_backward.default: _like(1),
+    aten.multi_margin_loss_backward.default: _like(1),
+    aten.multilabel_margin_loss_backward.default: _like(1),
+    aten._standard_gamma_grad.default: _like(0),
+    aten._dirichlet_grad.default: _like(0),
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _fake_quantize,
     **{op.default: _same_dtype(op.default) for op in _PRODUCTS},
 }

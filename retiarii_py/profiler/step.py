@@ -18,7 +18,7 @@ from .replay import Loop
 from .result import Profile
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
 from .support import compatibility
-from .updates import record_updates
+from .updates import record_update
 
 
 @compatibility(is_backward_compatible=False)
@@ -79,7 +79,7 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
         parameters, counts = _label_parameters(recorder, model)
         learns = any(parameter.grad is not None for parameter in parameters)
     if learns:
-        loop.first_update, loop.later_update = record_updates(recorder, settings, parameters)
+        loop.skipped = record_update(recorder, settings, parameters)
     with torch._C.DisableTorchFunction():
         for parameter in parameters:
             parameter.grad = None

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .cuda.routing import patched
@@ -15,44 +16,43 @@ from .recorder import Recorder
 from .settings import Settings, tensors_in
 
 
-def record_updates(recorder: Recorder, settings: Settings, parameters: list[nn.Parameter]) -> tuple[range, range]:
-    """Log the first update, which creates the state, and a later one. Returns their positions among the events."""
+def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Parameter]) -> range:
+    """Log the optimizer's state and one update. Returns the positions of the events that only create the state."""
     recorder.phase = Phase.OPTIMIZER
     if isinstance(settings.optimizer, str):
         return _named(recorder, settings.optimizer, parameters)
-    events = recorder.log.events
-    start = len(events)
+    log, start = recorder.log, len(recorder.log.events)
     with patched(_meta_as_cuda()):
         optimizer = settings.build_optimizer(parameters)
+        recorder.keep(optimizer)
         optimizer.step()
-        middle = len(events)
+        creation = range(start, len(log.events))
+        for storage in log.created(start):
+            if storage.alive:
+                storage.kind = Kind.STATE
         optimizer.step()
-    for parameter, state in optimizer.state.items():
-        owner = recorder.storage(parameter) if isinstance(parameter, nn.Parameter) else None
-        for storage in filter(None, map(recorder.storage, tensors_in(state))):
-            if storage.kind is Kind.TEMPORARIES:
-                storage.kind, storage.module = Kind.STATE, owner.module if owner else ''
-    recorder.keep(optimizer)
-    return range(start, middle), range(middle, len(events))
+    for parameter, state in getattr(optimizer, 'state', {}).items():
+        if isinstance(parameter, nn.Parameter) and (owner := recorder.storage(parameter)):
+            for storage in filter(None, map(recorder.storage, tensors_in(state))):
+                storage.module = owner.module
+    return creation
 
 
-def _named(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> tuple[range, range]:
+def _named(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> range:
     """What the default foreach implementations allocate, written down directly because running them is slow."""
     log = recorder.log
-    learning = [(nbytes(p), owner.module) for p in parameters if p.grad is not None and (owner := recorder.storage(p))]
-    positions = []
-    for first in (True, False):
-        start = len(log.events)
-        recorder.note_kernel(f'{name} update', 0)
-        if first:  # SGD keeps a momentum; Adam two moments
-            for size, module in learning:
-                for _ in range(1 if name == 'sgd' else 2):
-                    log.allocate(size, Kind.STATE, module)
-        if name != 'sgd':  # the square roots of all second moments exist at once
-            for root in reversed([log.allocate(size, Kind.TEMPORARIES, module) for size, module in learning]):
-                log.free(root)
-        positions.append(range(start, len(log.events)))
-    return positions[0], positions[1]
+    with torch._C.DisableTorchFunction():
+        learning = [(nbytes(p), own.module) for p in parameters if p.grad is not None and (own := recorder.storage(p))]
+    start = len(log.events)
+    for size, module in learning:
+        for _ in range(1 if name == 'sgd' else 2):  # a momentum, or two moments
+            log.allocate(size, Kind.STATE, module)
+    creation = range(start, len(log.events))
+    recorder.note_kernel(f'{name} update', 0)
+    if name != 'sgd':  # the square roots of all second moments exist at once
+        for root in reversed([log.allocate(size, Kind.TEMPORARIES, module) for size, module in learning]):
+            log.free(root)
+    return creation
 
 
 def _meta_as_cuda() -> list[tuple[Any, str, Any]]:

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..allocator import round_up
+from .gpus import Gpu
+from .reduction import staging_bytes
 from .scratch import Scratch, dense_copies, memory_format, nbytes
+
+_FLOPS_PER_BYTE = 212  # TF32 arithmetic in the time of one byte of memory traffic: an L40S's 183 TFLOP/s over 864 GB/s
 
 
 def _empty(shape: Any, like: Tensor, form: torch.memory_format) -> Tensor:
@@ -85,25 +90,51 @@ def flops(x: Tensor, weight: Tensor, y: Tensor, transposed: bool) -> int:
     return 2 * x.shape[0] * weight.numel() * math.prod((x if transposed else y).shape[2:])
 
 
-def _workspace(x: Tensor, weight: Tensor, y: Tensor, groups: int, capability: tuple[int, int], which: int) -> int:
-    """Tensor cores read channels-last data, so cuDNN transposes all three operands of an NCHW convolution."""
+def _winograd(x: Tensor, weight: Tensor, y: Tensor) -> int:
+    """The workspace of Winograd's F(4x4, 3x3) where it saves more time than it costs, else 0.
+
+    It needs a quarter of the multiplications, but writes and reads back 6x6 tiles of all three operands.
+    """
+    tiles = x.shape[0] * math.ceil(y.shape[2] / 4) * math.ceil(y.shape[3] / 4)
+    transformed = 36 * (tiles * (x.shape[1] + y.shape[1]) + x.shape[1] * y.shape[1]) * x.element_size()
+    moved = 2 * transformed + nbytes(x) + nbytes(weight) + nbytes(y)
+    return transformed if 0.75 * flops(x, weight, y, False) > moved * _FLOPS_PER_BYTE else 0
+
+
+def _workspaces(x: Tensor, weight: Tensor, y: Tensor, settings: Any, gpu: Gpu) -> tuple[int, int]:
+    """The workspace of the forward pass or the input's gradient, and that of the weight's gradient.
+
+    Tensor cores read channels-last data, so cuDNN transposes all three operands of an NCHW convolution. It pads
+    the channels to a 16-byte load, and for the weight's gradient to the 32 bytes of a tensor-core tile.
+    """
+    stride, _, dilation, _, _, groups = settings
     half = x.dtype in (torch.float16, torch.bfloat16)
-    tensor_cores = capability >= (7, 0) if half else capability >= (8, 0) and x.dtype == torch.float32
-    depthwise = groups > 1 and groups == x.shape[1]
-    if not tensor_cores or depthwise or memory_format(x, weight) != torch.contiguous_format:
-        return 0
-    return nbytes(x) + nbytes(weight) + nbytes(y)
+    tensor_cores = gpu.capability >= (7, 0) if half else gpu.capability >= (8, 0) and x.dtype == torch.float32
+    depthwise = groups > 1 and groups == x.shape[1]  # torch has its own kernel for these
+    matrix_product = {*weight.shape[2:], *stride} == {1}  # needs no particular layout
+    if not tensor_cores or depthwise or matrix_product or memory_format(x, weight) != torch.contiguous_format:
+        return 0, 0
+    plain = not half and groups == 1 and weight.shape[2:] == (3, 3) and {*stride, *dilation} == {1}
+    if plain and (tiles := _winograd(x, weight, y)):
+        return tiles, tiles
+
+    def transposed(alignment: int) -> int:
+        operands = ((nbytes(x) + nbytes(weight), x.shape[1]), (nbytes(y), y.shape[1]))
+        return sum(size * round_up(count, alignment // x.element_size()) // count for size, count in operands if count)
+
+    return transposed(16), transposed(32)
 
 
-def forward_scratch(args: Any, y: Tensor, capability: tuple[int, int]) -> Scratch:
+def forward_scratch(args: Any, y: Tensor, gpu: Gpu) -> Scratch:
     """What `aten.convolution` borrows."""
     x, weight = args[:2]
     copies = dense_copies(x, weight, form=memory_format(x, weight))
-    return Scratch(copies, workspaces={0: _workspace(x, weight, y, args[8], capability, 2)})
+    return Scratch(copies, workspaces={0: _workspaces(x, weight, y, args[3:9], gpu)[0]})
 
 
-def backward_scratch(args: Any, capability: tuple[int, int]) -> Scratch:
-    """What `aten.convolution_backward` borrows: a workspace for each of the two gradients."""
+def backward_scratch(args: Any, gpu: Gpu) -> Scratch:
+    """What `aten.convolution_backward` borrows: a workspace for each of the two gradients, and the bias's sum."""
     grad, x, weight = args[:3]
     copies = dense_copies(x, weight, grad, form=memory_format(x, weight))
-    return Scratch(copies, workspaces={i: _workspace(x, weight, grad, args[9], capability, i) for i in (0, 1)})
+    bias = (staging_bytes(grad, [0, *range(2, grad.dim())], gpu),) if args[10][2] else ()
+    return Scratch(copies, bias, dict(enumerate(_workspaces(x, weight, grad, args[4:10], gpu))))

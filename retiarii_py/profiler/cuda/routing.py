@@ -32,9 +32,19 @@ def _recurrent(mode: str, packed: bool) -> Callable[..., Any]:
     return lambda *args: recurrent.recurrent(_recorder(), mode, packed, *args)
 
 
+def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any) -> Any:
+    """CUDA reads the lengths, which size the loss's tables."""
+    lengths = [
+        _recorder().ledger.read(tensor, 'ctc_loss').flatten().tolist() for tensor in (input_lengths, target_lengths)
+    ]
+    return torch.ops.aten.ctc_loss.IntList(log_probs, targets, *lengths, *rest)
+
+
 _STAND_INS: dict[str, Callable[..., Any]] = {
     'dropout': layers.dropout,
     'batch_norm': layers.batch_norm,
+    'mish_backward': layers.mish_backward,
+    'ctc_loss.Tensor': _ctc_loss,
     'rms_norm': layers.rms_norm,
     'softmax.int': layers.softmax,
     'log_softmax.int': layers.log_softmax,

@@ -88,7 +88,9 @@ def _efficient_backward(args: Any) -> Scratch:
     grad, query = args[:2]
     batch, heads, length, width = query.shape
     accumulator = batch * heads * round_up(length, 64) * round_up(width, 64) * 4
-    return Scratch(dense_copies(grad.transpose(1, 2)), (batch * heads * length * 4, accumulator))
+    # In fp32 the row sums come from a separate product of the output and its gradient, freed before the accumulator.
+    product = nbytes(grad) if query.dtype == torch.float32 else 0
+    return Scratch(dense_copies(grad.transpose(1, 2)), (batch * heads * length * 4, max(accumulator, product)))
 
 
 def _softmax_backward(args: Any) -> Scratch:
@@ -105,6 +107,7 @@ RULES: dict[Any, Callable[..., Scratch]] = {
     aten.native_layer_norm_backward: _needs_contiguous(0, 1),
     aten._softmax: _needs_contiguous(0),
     aten._log_softmax: _needs_contiguous(0),
+    aten._safe_softmax: lambda args: Scratch((nbytes(args[0]), args[0].numel())),  # the plain softmax, and a mask
     aten._softmax_backward_data: _softmax_backward,
     aten._log_softmax_backward_data: _needs_contiguous(0, 1),
     aten.max_pool2d_with_indices: _needs_format_of(0),

@@ -1,5 +1,8 @@
 """Activation checkpointing: train a model within a memory limit, for the least recomputation."""
 
-from ._hook_tensor import HookTensor
+from .hook_tensor import HookTensor
+from .plan import LimitTooLow, Plan
+from .planned import apply_plan
+from .planner import find_plan, fit_to_memory
 
-__all__ = ['HookTensor']
+__all__ = ['HookTensor', 'LimitTooLow', 'Plan', 'apply_plan', 'find_plan', 'fit_to_memory']

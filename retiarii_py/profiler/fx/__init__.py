@@ -1,8 +1,8 @@
 """The profiler's figures node by node, on a `torch.fx` graph."""
 
 from ..log import Phase
-from ._info import GraphInfo, MetaInfoProp, is_phase
-from ._proxy import MetaProxy
-from ._trace import symbolic_trace
+from .info import GraphInfo, MetaInfoProp, is_phase
+from .proxy import MetaProxy
+from .trace import symbolic_trace
 
 __all__ = ['GraphInfo', 'MetaInfoProp', 'MetaProxy', 'Phase', 'is_phase', 'symbolic_trace']

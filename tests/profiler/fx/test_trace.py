@@ -34,6 +34,12 @@ class Sign(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad * 3)
 
 
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda x, factor: (x * factor, x + 1))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]))
+    backward = staticmethod(lambda ctx, grad, _: (grad * ctx.saved_tensors[0], None))
+
+
 sign = Sign.apply
 OFFSET = torch.arange(6.0)
 
@@ -85,6 +91,8 @@ BODIES = [
     lambda net, x: net.linear(x) + torch.rand(6) + torch.randn(x.size(0), 1) + OFFSET * net.scale,
     lambda net, x: F.linear(x, net.linear.weight.T).to(next(net.parameters()).device) + nn.ReLU()(net.linear(x)),
     lambda net, x: sign(net.linear(x)),
+    lambda net, x: F.linear(x, Sign.apply(net.linear.weight)) + torch.no_grad()(sign)(net.linear(x)),
+    lambda net, x: Scale.apply(net.linear(x), 2)[0],
     lambda net, x: net.linear(x)[x > 0] * x.max().item(),
     lambda net, x: checkpoint(net.linear, x, use_reentrant=False),
 ]

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-_META = torch.device('meta')
+from .. import memo
+from ..cuda.gpus import find_gpu
+from ..memo import META
 
 
 class OnTwins(TorchFunctionMode):
@@ -23,7 +26,7 @@ class OnTwins(TorchFunctionMode):
         """The same meta tensor each time for one `tensor`."""
         if id(tensor) not in self._twins:
             with torch._C.DisableTorchFunction(), torch.enable_grad():
-                twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+                twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
                 twin.requires_grad_(tensor.requires_grad)
                 self._twins[id(tensor)] = (tensor, twin if tensor.is_leaf else twin.clone())
         return self._twins[id(tensor)][1]
@@ -36,13 +39,31 @@ class OnTwins(TorchFunctionMode):
         if name in ('cuda', 'cpu', 'pin_memory'):
             return args[0]
         if name == 'to':
-            args = tuple(_META if isinstance(arg, (str, torch.device)) else arg for arg in args)
+            args = tuple(META if isinstance(arg, (str, torch.device)) else arg for arg in args)
         if kwargs.get('device') is not None or getattr(func, '__wrapped__', func) in _device_constructors():
-            kwargs['device'] = _META
+            kwargs['device'] = META
         return func(*args, **kwargs)
 
     def _on_meta(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_meta else self.twin(tensor)
+
+
+class Memoized(TorchDispatchMode):
+    """Answers operators from the profiler's memo, since most meta kernels are slow."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._gpu = find_gpu('L40S')  # any will do: only the shapes of results are read
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, memo.traits(op)
+        with torch._C.DisableTorchFunction():
+            key: list[Any] = [Memoized, op, torch.get_default_dtype(), *kwargs]
+            tensors: list[torch.Tensor] = []
+            memo.describe((*args, *kwargs.values()), key, tensors)
+            if traits.is_view or traits.reads_values or not tensors or not all(tensor.is_meta for tensor in tensors):
+                return op(*args, **kwargs)
+            return memo.call(op, args, kwargs, key, tensors, self._gpu)[0]
 
 
 def needs_values(error: Exception) -> bool:

@@ -14,8 +14,8 @@ from ..recorder import Recorder
 from ..result import _table
 from ..settings import Settings, tensors_in
 from ..support import compatibility
-from ._meter import Meter, Usage, size
-from ._tracer import thaw
+from .meter import Meter, Usage, size
+from .tracer import thaw
 
 
 @dataclass

@@ -19,7 +19,7 @@ import numpy as np
 Schedule = tuple[tuple[int, int], ...]
 """The checkpointed ranges of stages, each `(start, stop)`. Ranges nest, and an outer one precedes those it holds."""
 
-_WORK = 3e8  # table cells combined in one solve, which sets how finely memory is divided
+_WORK = 1.5e8  # table cells combined in one solve, which sets how finely memory is divided
 _FEWEST_SLOTS, _MOST_SLOTS = 512, 4096
 
 

@@ -19,10 +19,10 @@ from torch.fx.proxy import Scope, TraceError, TracerBase
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..support import user_line
-from . import _runtime
-from ._examples import OnTwins, needs_values
-from ._patches import ModuleState, Patches
-from ._proxy import MetaProxy, Unknown
+from . import runtime
+from .examples import OnTwins, needs_values
+from .patches import ModuleState, Patches
+from .proxy import MetaProxy, Unknown
 
 _STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
 _HOOKS = ('_forward_pre_hooks', '_forward_hooks', '_backward_pre_hooks', '_backward_hooks')
@@ -78,6 +78,7 @@ class MetaTracer(TracerBase):
         self._constants: set[Node] = set()
         self._unreliable: set[Node] = set()
         self._probes: list[tuple[int, int, Node]] = []
+        self._grad_enabled = True
         self._suspended: Node | None = None
         self._twins, self._patches = OnTwins(), Patches(self)
 
@@ -146,10 +147,22 @@ class MetaTracer(TracerBase):
         self.culprit = outer
         return result
 
+    def assigning(self, module: nn.Module, name: str, value: Any) -> None:
+        """The traced code is about to set an attribute of a module."""
+        if self._strict and id(module) in self._paths and getattr(module, name, Unknown) is not value:
+            raise Opaque(f'A graph cannot set the attribute {name!r} of a module: {user_line()}')
+
+    def function_applied(self, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        """Stands in for the `forward` of an autograd function, inside which torch has turned gradients off."""
+        torch.set_grad_enabled(self._grad_enabled)  # `apply` puts it back
+        with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+            return self.record('call_function', apply, args, kwargs)
+
     def record_call(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Stands in for a torch function."""
         name = getattr(func, '__name__', '')
         if name == '_set_grad_enabled':
+            self._grad_enabled = args[0]
             return func(*args, **kwargs)
         if name == '__set__':
             raise Opaque(f"Setting a tensor's `{func.__self__.__name__}` cannot be traced: {user_line()}")
@@ -199,7 +212,7 @@ class MetaTracer(TracerBase):
         """Also notes which module the node belongs to."""
         node = super().create_node(kind, target, args, kwargs, *rest, **options)
         node.meta['module'] = target if kind == 'call_module' else self.scope.module_path
-        if getattr(target, '__module__', None) == _runtime.__name__:
+        if getattr(target, '__module__', None) == runtime.__name__:
             node.meta['is_wrapped'] = True
         return node
 
@@ -278,10 +291,10 @@ class MetaTracer(TracerBase):
 
     def _follow_grad_mode(self) -> None:
         if torch.is_grad_enabled() and self._suspended is not None:
-            self.examples[self.create_node('call_function', _runtime.resume_grad, (self._suspended,), {})] = None
+            self.examples[self.create_node('call_function', runtime.resume_grad, (self._suspended,), {})] = None
             self._suspended = None
         elif not torch.is_grad_enabled() and self._suspended is None:
-            self._suspended = self.create_node('call_function', _runtime.suspend_grad, (), {})
+            self._suspended = self.create_node('call_function', runtime.suspend_grad, (), {})
             self.examples[self._suspended] = True
 
     def may_vary(self, proxy: MetaProxy, attribute: str) -> bool:
@@ -299,8 +312,8 @@ class MetaTracer(TracerBase):
             return value
         if self._strict and proxy.node in self._unreliable:
             raise Opaque(f'This depends on how a tensor is stored, which only a real run can tell: {user_line()}')
-        checked = self.record('call_function', _runtime.length, (proxy,), {}) if convert is len else proxy
-        self.record('call_function', _runtime.expect, (checked, value, user_line()), {})
+        checked = self.record('call_function', runtime.length, (proxy,), {}) if convert is len else proxy
+        self.record('call_function', runtime.expect, (checked, value, user_line()), {})
         return value
 
     def probe(self, proxy: MetaProxy, caller: FrameType) -> Any:

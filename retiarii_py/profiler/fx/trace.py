@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ..support import compatibility
-from ._proxy import MetaProxy
-from ._tracer import MetaTracer, Opaque
+from .examples import Memoized
+from .proxy import MetaProxy
+from .tracer import MetaTracer, Opaque
 
 
 @compatibility(is_backward_compatible=False)
@@ -55,7 +56,7 @@ def trace_with(run: Callable[[MetaTracer], None], model: nn.Module, inputs: Any,
     while True:
         tracer = MetaTracer(model, device, opaque, strict)
         try:
-            with _unwatched():
+            with _unwatched(), Memoized():
                 run(tracer)
         except Exception as error:
             if tracer.culprit is model or type(tracer.culprit) in opaque or not (strict or isinstance(error, Opaque)):

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from ..recorder import _turn
-from ._proxy import MetaProxy, Unknown
+from .proxy import MetaProxy, Unknown
 
 if TYPE_CHECKING:
     from ._tracer import MetaTracer
@@ -97,20 +98,27 @@ class Patches(contextlib.ExitStack):
         tracer, thread = self._tracer, threading.get_ident()
         _settle_torch()
         self.enter_context(_turn)
-        module_call, function_base = nn.Module.__call__, torch.autograd.function._SingleLevelFunction
+        module_call, module_setattr = nn.Module.__call__, nn.Module.__setattr__
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 return module_call(module, *args, **kwargs)
             return tracer.module_called(module, module_call, args, kwargs)
 
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread and tracer.recording:
-                return tracer.record('call_function', _applying(function), args, kwargs)
-            return super(function_base, function).apply(*args, **kwargs)
+        def assign(module: nn.Module, name: str, value: Any) -> None:
+            if recording():
+                tracer.assigning(module, name, value)
+            module_setattr(module, name, value)
+
+        def recording() -> bool:
+            return threading.get_ident() == thread and tracer.recording
 
         self._set(nn.Module, '__call__', call)
-        self._set(function_base, 'apply', classmethod(apply))
+        self._set(nn.Module, '__setattr__', assign)
+        # `Function.apply` is native and often bound to a name at import, so the methods that it calls are replaced.
+        for function, methods in [(each, _recorded(each, tracer, recording)) for each in _autograd_functions()]:
+            for name, method in methods.items():
+                self._set(function, name, staticmethod(method))
         self._set(torch, 'is_tensor', lambda value: _isinstance(value, torch.Tensor))
         for name in ('sqrt', 'ceil', 'floor', 'log', 'log2', 'pow'):
             self._set(math, name, _symbolic(getattr(math, name)))
@@ -146,7 +154,33 @@ class Patches(contextlib.ExitStack):
         self.callback(lambda: delattr(owner, name) if original is _ABSENT else setattr(owner, name, original))
 
 
-def _applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def _autograd_functions() -> set[type[Function]]:
+    found, pending = set(), Function.__subclasses__()
+    while pending:
+        found.add(function := pending.pop())
+        pending += function.__subclasses__()
+    return found
+
+
+def _recorded(function: type[Function], tracer: MetaTracer, recording: Callable[[], bool]) -> dict[str, Any]:
+    """Methods for `function` that make each `apply` one node, which keeps its own `backward`."""
+    forward, setup_context = function.forward, function.setup_context
+    takes_context = setup_context is Function.setup_context
+
+    @functools.wraps(forward)
+    def record(*args: Any, **kwargs: Any) -> Any:
+        if not recording() or torch._C._is_fwd_grad_enabled():  # `apply` turns that off
+            return forward(*args, **kwargs)
+        return tracer.function_applied(_applying(function), args[takes_context:], kwargs)
+
+    def set_up(*args: Any, **kwargs: Any) -> None:
+        if not recording():
+            setup_context(*args, **kwargs)
+
+    return {'forward': record} if takes_context else {'forward': record, 'setup_context': set_up}
+
+
+def _applying(function: type[Function]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         return function.apply(*args, **kwargs)
 

@@ -117,7 +117,7 @@ class Meter:
         args, kwargs = map_tensors(stand_in, (args, kwargs))
         first_operator, first_event = len(log.operators), len(log.events)
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor), recorder.autocast():
-            result = function(*args, **kwargs)
+            result = _on_device(function(*args, **kwargs))
 
         usage.operators, usage.outputs = log.operators[first_operator:], self.storages(result)
         made = self._created(first_event)
@@ -189,6 +189,11 @@ class Meter:
                 level += storage.nbytes if event >= 0 else -storage.nbytes
                 peak = max(peak, level)
         return peak
+
+
+def _on_device(result: Any) -> Any:
+    """A floating-point tensor that `forward` makes with no device is bound for the device."""
+    return result.to('meta') if isinstance(result, Tensor) and result.is_floating_point() and result.dim() else result
 
 
 def _parameters(outputs: list[Tensor], anchor: Tensor) -> list[Tensor]:

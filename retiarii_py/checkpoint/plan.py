@@ -1,0 +1,122 @@
+"""A checkpointing plan, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from ..units import format_bytes
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The calls from `first` to `last`, which run under one checkpoint.
+
+    A call is named by its module's path, as `layer1.0.conv1`, or by that and a function, as `layer1.0:add`. Later
+    calls of the same name end in `@1`, `@2` and so on.
+    """
+
+    first: str
+    last: str
+    copies_input: bool = False
+    """Whether the checkpoint keeps a copy of its input, because the model goes on to overwrite the input itself."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to recompute, and what training then costs. A plan without segments leaves the model as it is."""
+
+    peak_allocated: int
+    peak_reserved: int
+    extra_flops: float
+    """The recomputation, as a fraction of the FLOPs of the unplanned training step."""
+    segments: tuple[Segment, ...] = ()
+    """An outer segment precedes those nested in it."""
+    over: Literal['graph', 'modules'] = 'graph'
+    """Whether the segments cut the traced graph or group submodules."""
+
+    def to_json(self) -> dict[str, Any]:
+        """The plan as a dict that `json.dumps` takes."""
+        return {'format': _FORMAT, **asdict(self), 'segments': [asdict(segment) for segment in self.segments]}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Plan:
+        """The plan that `to_json` described."""
+        if not isinstance(data, Mapping) or data.get('format') != _FORMAT:
+            raise ValueError(f'Not a checkpointing plan of format {_FORMAT}: {data!r:.200}')
+        try:
+            segments = tuple(Segment(**segment) for segment in data['segments'])
+            plan = cls(data['peak_allocated'], data['peak_reserved'], data['extra_flops'], segments, data['over'])
+        except (KeyError, TypeError) as error:
+            raise ValueError(f'This checkpointing plan is damaged: {error!r}') from None
+        if plan.over not in ('graph', 'modules'):
+            raise ValueError(f"A checkpointing plan is over 'graph' or 'modules', not {plan.over!r}")
+        return plan
+
+    def __str__(self) -> str:
+        return '\n'.join(
+            [
+                f'{format_bytes(self.peak_allocated)} allocated, {format_bytes(self.peak_reserved)} reserved, '
+                f'{self.extra_flops:.1%} more FLOPs',
+                *(f'  recompute {segment.first} .. {segment.last}' for segment in self.segments),
+            ]
+        )
+
+
+class LimitTooLow(ValueError):
+    """No plan trains the model within `limit` bytes. `smallest` is the least limit that has one."""
+
+    def __init__(self, limit: int, smallest: int) -> None:
+        super().__init__(limit, smallest)
+        self.limit, self.smallest = limit, smallest
+
+    def __str__(self) -> str:
+        return (
+            f'No checkpointing plan fits in {format_bytes(self.limit)}. The smallest possible limit is '
+            f'{self.smallest} bytes ({format_bytes(self.smallest)}); below that, use a smaller batch or model.'
+        )
+
+
+class Labels:
+    """Gives repeated calls of one name the suffixes that `Segment` describes."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def next(self, name: str) -> str:
+        """The label of one more call of `name`."""
+        count = self._seen[name]
+        self._seen[name] += 1
+        return f'{name}@{count}' if count else name
+
+
+def module_path(label: str) -> str:
+    """The path of the module that a labelled call belongs to."""
+    return label.partition('@')[0].partition(':')[0]
+
+
+@dataclass
+class Span:
+    """Positions `start..stop` of a sequence of calls, and the checkpointed spans directly inside them by start."""
+
+    start: int
+    stop: int
+    inner: dict[int, Span]
+    copies_input: bool = False
+
+
+def nest(length: int, ranges: Iterable[tuple[int, int, bool]]) -> Span:
+    """Arranges checkpointed ranges into a tree. Empty ones, repeats and any that straddle another are left out."""
+    stack = [Span(0, length, {})]
+    for start, stop, copies_input in sorted(set(ranges), key=lambda entry: (entry[0], -entry[1])):
+        if start < stop:
+            while stack[-1].stop <= start:
+                stack.pop()
+            if stop <= stack[-1].stop:
+                stack[-1].inner[start] = Span(start, stop, {}, copies_input)
+                stack.append(stack[-1].inner[start])
+    return stack[0]

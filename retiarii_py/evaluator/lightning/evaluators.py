@@ -1,0 +1,224 @@
+"""`Lightning`, and its two ready-made cases."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ..base import Evaluator
+from ..reporting import MetricError, current_trial, report_final_result, save_weights
+from . import step
+from .legacy import EpochEndHooks
+from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule
+from .results import Reporter, logged_result
+from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
+
+if TYPE_CHECKING:
+    from ...profiler import MemoryProfiler
+    from ...trial import OptimizeMode
+
+
+class Lightning(Evaluator):
+    """Trains each candidate inside a Lightning module, reports every validation, and saves the weights.
+
+    Args:
+        lightning_module: From `pytorch_lightning` or `lightning.pytorch`. It gets the candidate through `set_model`,
+            or else as its attribute `model`.
+        trainer: Best this package's `Trainer`. Each trial gets a new one like it.
+        train_dataloaders: Without any training data, the candidate is only validated.
+        fit_kwargs: More arguments of `Trainer.fit`, such as `datamodule`.
+        metric: The logged name to report. By default `default`, `val_acc`, or the only one that starts with `val`.
+            A module may also call `report_intermediate_result` and `report_final_result` itself.
+    """
+
+    optimize_mode: OptimizeMode | None = None
+    """Which way the metric improves, where that is known."""
+
+    def __init__(
+        self,
+        lightning_module: Any,
+        trainer: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        fit_kwargs: Mapping[str, Any] | None = None,
+        *,
+        train_dataloader: Any = None,
+        datamodule: Any = None,
+        metric: str | None = None,
+    ) -> None:
+        package = package_of(lightning_module, 'LightningModule')
+        if package is None:
+            raise TypeError(f'lightning_module must be an instance of a LightningModule, not {lightning_module!r}.')
+        if not isinstance(trainer, (Trainer, package.Trainer)):
+            raise TypeError(
+                f'trainer must be a retiarii_py.evaluator.Trainer or, for this module, a {package.__name__}.Trainer, '
+                f'not {trainer!r}.'
+            )
+        self.module = lightning_module
+        self.trainer = self._template = trainer
+        """After `fit`, the trainer that was used."""
+        self.train_dataloaders = train_dataloader if train_dataloaders is None else train_dataloaders
+        self.val_dataloaders = val_dataloaders
+        self.fit_kwargs = {**(fit_kwargs or {}), **({} if datamodule is None else {'datamodule': datamodule})}
+        if package_of(self.train_dataloaders, 'LightningDataModule'):
+            self.fit_kwargs['datamodule'], self.train_dataloaders = self.train_dataloaders, None
+        self.metric = metric
+        self._batch: Any = None
+
+    def evaluate(self, model_cls: Callable[[], nn.Module]) -> None:
+        self.fit(model_cls)
+
+    def fit(self, model: nn.Module | Callable[[], nn.Module]) -> float | None:
+        """Train a network, or the one that `model()` builds, and return its metric. It works outside a search too."""
+        return self._run(model if isinstance(model, nn.Module) else model(), self._has('train'))
+
+    def validate(self, model: nn.Module) -> float | None:
+        """The metric of a network as it is."""
+        return self._run(model, train=False)
+
+    def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
+        if self._batch is None:
+            self._batch = step.first_batch(self._loaders('train' if self._has('train') else 'val'))
+        return step.profile_target(self.module, self._template, model, self._batch)
+
+    def _run(self, model: nn.Module, train: bool) -> float | None:
+        validates = self._has('val') and self._overrides(self.module, 'validation_step')
+        if not train and not validates:
+            raise ValueError(f'{type(self).__name__} has no data: pass train_dataloaders and val_dataloaders.')
+        trial = current_trial()
+        metric = self._metric_name('val' if validates else 'train')
+        reporter = self._callback(Reporter, metric)
+        with well_behaved(quiet=trial is not None), reporter.listening():
+            trainer = self._prepare(model, trial and trial.directory, [reporter])
+            if train:
+                self._fit(self.val_dataloaders)
+            # Training can end between validations, and the result must be that of the weights that are kept.
+            if validates and reporter.validated_at != trainer.global_step and not (train and trainer.world_size > 1):
+                trainer.validate(self.module, self.val_dataloaders, datamodule=self._datamodule, verbose=False)
+            reporter.report(trainer)
+        if trial is not None and train:
+            save_weights(model)
+        if trial is not None and trial._final is not None:
+            return trial._final[0]
+        if reporter.last_own is not None:
+            report_final_result(reporter.last_own)
+            return reporter.last_own
+        if (result := logged_result(trainer, metric if trainer.callback_metrics else None)) is not None:
+            report_final_result(result)
+            return result['default']
+        if trial is not None:
+            raise MetricError(
+                f'{type(self.module).__name__} logs {sorted(trainer.callback_metrics)}, so its result is unclear. Pass '
+                "metric='name' to Lightning, log it as 'default', or call report_final_result."
+            )
+        return None
+
+    def _metric_name(self, stage: str = 'val') -> str | None:
+        if self.metric is None and isinstance(self.module, SupervisedLearningModule):
+            names = list(self.module.metrics)
+            own_step = type(self.module).validation_step is SupervisedLearningModule.validation_step
+            if names and own_step:
+                return f'{stage}_{"default" if "default" in names else names[0]}'
+        return self.metric
+
+    @property
+    def _package(self) -> Any:
+        return package_of(self.module, 'LightningModule')
+
+    @property
+    def _datamodule(self) -> Any:
+        return self.fit_kwargs.get('datamodule')
+
+    def _callback(self, hooks: type, *args: Any) -> Any:
+        return callback_class(hooks, self._package)(*args)
+
+    @staticmethod
+    def _overrides(owner: object, hook: str) -> bool:
+        method = getattr(owner, hook, None)
+        return method is not None and '.core.' not in getattr(method, '__module__', '').partition('lightning')[2]
+
+    def _has(self, stage: str) -> bool:
+        return getattr(self, f'{stage}_dataloaders') is not None or any(
+            self._overrides(source, f'{stage}_dataloader') for source in (self._datamodule, self.module)
+        )
+
+    def _loaders(self, stage: str) -> Any:
+        """The `'train'` or `'val'` loaders, wherever they come from."""
+        if (given := getattr(self, f'{stage}_dataloaders')) is not None:
+            return given
+        for source in (self._datamodule, self.module):
+            if self._overrides(source, f'{stage}_dataloader'):
+                source.prepare_data()
+                source.setup('fit')
+                return getattr(source, f'{stage}_dataloader')()
+        raise ValueError(f'{type(self).__name__} has no data: pass {stage}_dataloaders.')
+
+    def _prepare(self, model: nn.Module, directory: Path | None, callbacks: list[Any]) -> Any:
+        """Give the module its network, and make a new trainer."""
+        step.attach(self.module, model)
+        if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
+            callbacks = [old_hooks, *callbacks]
+        self.trainer = new_trainer(self._template, self._package, directory, callbacks)
+        return self.trainer
+
+    def _fit(self, val_dataloaders: Any, **keywords: Any) -> None:
+        start = {'ckpt_path': setting(self._template, 'resume_from_checkpoint')}
+        self.trainer.fit(self.module, self.train_dataloaders, val_dataloaders, **start | self.fit_kwargs | keywords)
+
+
+class Classification(Lightning):
+    """Trains a classifier on batches of `(input, class)`, and reports its validation accuracy.
+
+    Any argument may be a `ValueChoice`. `criterion` is a loss or its class, and `optimizer` is called with the
+    parameters, `lr` and `weight_decay`. Further keywords, such as `max_epochs` and `precision`, go to `Trainer`.
+    """
+
+    optimize_mode = 'maximize'
+
+    def __init__(
+        self,
+        criterion: Any = nn.CrossEntropyLoss,
+        learning_rate: Any = 1e-3,
+        weight_decay: Any = 0.0,
+        optimizer: Any = torch.optim.Adam,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        export_onnx: bool | str | os.PathLike[str] = False,
+        train_dataloader: Any = None,
+        *,
+        num_classes: int | None = None,
+        datamodule: Any = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        module = ClassificationModule(criterion, learning_rate, weight_decay, optimizer, export_onnx)
+        data = {'train_dataloader': train_dataloader, 'datamodule': datamodule}
+        super().__init__(module, Trainer(**trainer_kwargs), train_dataloaders, val_dataloaders, **data)
+
+
+class Regression(Lightning):
+    """As `Classification`, but it reports the mean squared error: search with `optimize_mode='minimize'`."""
+
+    optimize_mode = 'minimize'
+
+    def __init__(
+        self,
+        criterion: Any = nn.MSELoss,
+        learning_rate: Any = 1e-3,
+        weight_decay: Any = 0.0,
+        optimizer: Any = torch.optim.Adam,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        export_onnx: bool | str | os.PathLike[str] = False,
+        train_dataloader: Any = None,
+        *,
+        datamodule: Any = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        module = RegressionModule(criterion, learning_rate, weight_decay, optimizer, export_onnx)
+        data = {'train_dataloader': train_dataloader, 'datamodule': datamodule}
+        super().__init__(module, Trainer(**trainer_kwargs), train_dataloaders, val_dataloaders, **data)

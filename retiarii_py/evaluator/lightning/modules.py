@@ -1,0 +1,160 @@
+"""Lightning modules that are handed their network."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+
+from ...space import trace
+from ..reporting import current_trial
+
+
+class LightningModule(pl.LightningModule):
+    """A Lightning module that gets the candidate through `set_model` and holds it as `model`."""
+
+    model: nn.Module
+    running_mode = 'multi'
+    """`'oneshot'` while `model` is a supernet."""
+
+    def set_model(self, model: nn.Module | Callable[[], nn.Module]) -> None:
+        """Take a network, or a function that builds one."""
+        self.model = model if isinstance(model, nn.Module) else model()
+
+
+class AccuracyWithLogits(nn.Module):
+    """The share of right answers in a batch. With a `threshold`, each output is a yes or a no of its own."""
+
+    def __init__(self, threshold: float | None = None) -> None:
+        super().__init__()
+        self.threshold = threshold
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        if self.threshold is not None:
+            return ((output > self.threshold) == (target > 0.5)).float().mean()
+        classes = target.argmax(1) if target.shape == output.shape else target
+        counted = classes >= 0  # losses ignore the class -100
+        return (output.argmax(1) == classes).sum() / counted.sum().clamp(min=1)
+
+
+def _instance(made: Any) -> Any:
+    return made() if isinstance(made, type) else made
+
+
+class SupervisedLearningModule(LightningModule):
+    """Trains on batches of `(input, target)`. Logs `train_loss`, `val_loss`, and each metric under both prefixes."""
+
+    def __init__(
+        self,
+        criterion: Any,
+        metrics: Mapping[str, Any],
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+        export_onnx: bool | str | os.PathLike[str] | None = False,
+    ) -> None:
+        super().__init__()
+        if not callable(optimizer):
+            raise TypeError(f'optimizer must be a class such as torch.optim.Adam, not {optimizer!r}.')
+        if not callable(criterion):
+            raise TypeError(f'criterion must be a loss such as torch.nn.CrossEntropyLoss, not {criterion!r}.')
+        self.hparams.update(learning_rate=learning_rate, weight_decay=weight_decay)
+        self.criterion = _instance(criterion)
+        self.optimizer = optimizer
+        self.metrics = nn.ModuleDict({name: _instance(metric) for name, metric in metrics.items()})
+        self.export_onnx = export_onnx
+
+    def forward(self, x: Any) -> Any:
+        return self.model(x)
+
+    def _step(self, batch: Any, stage: str) -> Tensor:
+        x, y = inputs_and_target(batch)
+        output = self(x)
+        loss = self.criterion(output, y)
+        rows = len(y) if isinstance(y, Tensor) and y.dim() else None
+        self.log(f'{stage}_loss', loss, prog_bar=True, batch_size=rows)
+        for name, metric in self.metrics.items():
+            value = metric(output.detach() if isinstance(output, Tensor) else output, y)
+            self.log(f'{stage}_{name}', value, prog_bar=True, on_step=False, on_epoch=True, batch_size=rows)
+        return loss
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self._step(batch, 'train')
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if self.export_onnx and self.running_mode == 'multi':
+            self._export(batch[0])
+        self._step(batch, 'val')
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._step(batch, 'test')
+
+    def configure_optimizers(self) -> Any:
+        return self.make_optimizer(self.parameters())
+
+    def make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
+        """The optimizer, for any parameters."""
+        decay = {'weight_decay': self.hparams['weight_decay']}
+        return self.optimizer(parameters, lr=self.hparams['learning_rate'], **decay)
+
+    def _export(self, example: Any) -> None:
+        trial = current_trial()
+        path = (
+            self.export_onnx if self.export_onnx is not True else (trial.directory if trial else Path()) / 'model.onnx'
+        )
+        self.export_onnx = False
+        try:
+            torch.onnx.export(self.model, (example,), path)
+        except Exception as error:  # a picture of the network is not worth the trial
+            warnings.warn(f'The candidate could not be exported to ONNX: {error}', stacklevel=1)
+
+
+def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    """The two halves of a supervised batch."""
+    if not isinstance(batch, (list, tuple)) or len(batch) != 2:
+        size = f' of {len(batch)}' if isinstance(batch, (list, tuple)) else ''
+        raise TypeError(
+            f'Classification and Regression need batches of (input, target), not a {type(batch).__name__}{size}. '
+            'For other batches, write a LightningModule and pass it to Lightning(...).'
+        )
+    return batch[0], batch[1]
+
+
+@trace
+class ClassificationModule(SupervisedLearningModule):
+    """The module of `Classification`. Its metric is `val_acc`."""
+
+    def __init__(
+        self,
+        criterion: Any = nn.CrossEntropyLoss,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+        export_onnx: bool | str | os.PathLike[str] | None = False,
+        num_classes: int | None = None,
+    ) -> None:
+        loss = _instance(criterion)
+        threshold = 0.0 if isinstance(loss, nn.BCEWithLogitsLoss) else 0.5 if isinstance(loss, nn.BCELoss) else None
+        metrics = {'acc': AccuracyWithLogits(threshold)}
+        super().__init__(loss, metrics, learning_rate, weight_decay, optimizer, export_onnx)
+
+
+@trace
+class RegressionModule(SupervisedLearningModule):
+    """The module of `Regression`. Its metric is `val_mse`."""
+
+    def __init__(
+        self,
+        criterion: Any = nn.MSELoss,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+        export_onnx: bool | str | os.PathLike[str] | None = False,
+    ) -> None:
+        super().__init__(criterion, {'mse': nn.MSELoss}, learning_rate, weight_decay, optimizer, export_onnx)

@@ -1,0 +1,136 @@
+"""A `Trainer` that is set up where and when it trains."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import functools
+import importlib
+import inspect
+import logging
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytorch_lightning as pl
+
+from ...space import trace
+from .legacy import OLD_ARGUMENTS, modernized
+
+_PACKAGES = {'pytorch_lightning': 'pytorch_lightning', 'lightning': 'lightning.pytorch'}
+_ADVICE = r'.*(does not have many workers|smaller than the logging interval|LeafSpec|exists and is not empty)'
+
+
+@trace
+class Trainer(pl.Trainer):
+    """Lightning's `Trainer`. Its arguments may be `ValueChoice`s, and those of Lightning 1.x, such as `gpus`, work.
+
+    It looks for devices only when it is first used, so a machine without a GPU can describe a trial that needs one.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        known = {*inspect.signature(pl.Trainer).parameters, *OLD_ARGUMENTS}
+        for name in arguments.keys() - known:
+            hint = ''.join(f' Did you mean {each!r}?' for each in difflib.get_close_matches(name, known, n=1))
+            raise TypeError(f'Trainer takes no argument {name!r}.{hint}')
+        self._arguments = arguments
+
+    def __getattr__(self, name: str) -> Any:
+        fields = vars(self)
+        if name.startswith(('__', 'trace_')) or '_own_callbacks' in fields or '_arguments' not in fields:
+            raise AttributeError(f'{type(self).__name__!r} object has no attribute {name!r}')
+        fields['_own_callbacks'] = []
+        try:
+            pl.Trainer.__init__(self, **modernized(self._arguments))
+        except BaseException:
+            del fields['_own_callbacks']
+            raise
+        fields['_own_callbacks'] = list(self.callbacks)
+        return getattr(self, name)
+
+
+def package_of(thing: object, base: str) -> ModuleType | None:
+    """`pytorch_lightning` or `lightning.pytorch`: the one that has the class named `base` that `thing` derives from."""
+    for cls in type(thing).__mro__:
+        if cls.__name__ == base and (name := _PACKAGES.get(cls.__module__.partition('.')[0])):
+            return importlib.import_module(name)
+    return None
+
+
+@functools.cache
+def callback_class(hooks: type, package: ModuleType) -> Any:
+    """`hooks` as a `Callback` of `package`. The two packages refuse each other's."""
+    return type(hooks.__name__, (hooks, package.Callback), {})
+
+
+def setting(trainer: Any, name: str) -> Any:
+    """An argument of a trainer, or `None` for the default. One of ours is not set up for this."""
+    return trainer._arguments.get(name) if isinstance(trainer, Trainer) else getattr(trainer, name, None)
+
+
+def new_trainer(template: Any, package: ModuleType, directory: Path | None, callbacks: list[Any]) -> Any:
+    """An unused trainer like `template`, with more callbacks. With a `directory`, it is quiet and writes only there."""
+    if not isinstance(template, Trainer):
+        return _copied(template, directory, callbacks)
+    arguments = modernized(template._arguments)
+    given = arguments.get('callbacks', [])
+    fields = vars(template)
+    added = [each for each in fields.get('callbacks', []) if each not in fields['_own_callbacks']]
+    own = [*(given if isinstance(given, (list, tuple)) else [given]), *added]
+    if directory is not None:
+        arguments.setdefault('default_root_dir', directory)
+        arguments.setdefault('enable_model_summary', any(isinstance(c, package.callbacks.ModelSummary) for c in own))
+        arguments.setdefault('enable_progress_bar', any(isinstance(c, package.callbacks.ProgressBar) for c in own))
+        arguments.setdefault('enable_checkpointing', any(isinstance(c, package.callbacks.Checkpoint) for c in own))
+        if arguments.setdefault('devices', 1) != 1 and arguments.get('strategy', 'auto') in ('auto', 'ddp'):
+            arguments['strategy'] = 'ddp_fork' if _several(arguments['devices']) else 'auto'  # 'ddp' reruns the program
+    return package.Trainer(**{**arguments, 'callbacks': [*own, *callbacks]})
+
+
+def _several(devices: Any) -> bool:
+    import torch
+
+    if devices in ('auto', -1, '-1'):
+        return torch.cuda.device_count() > 1
+    return len(devices) > 1 if isinstance(devices, (list, tuple)) else str(devices).count(',') > 0 or int(devices) > 1
+
+
+def _copied(template: Any, directory: Path | None, callbacks: list[Any]) -> Any:
+    trainer = copy.deepcopy(template)
+    trainer.callbacks.extend(callbacks)
+    if directory is not None:
+        root, trainer._default_root_dir = trainer.default_root_dir, str(directory)
+        for logger in trainer.loggers:
+            for name in ('_root_dir', '_save_dir'):  # the default logger was made with the old directory
+                if str(getattr(logger, name, None)) == root:
+                    setattr(logger, name, str(directory))
+    return trainer
+
+
+@contextmanager
+def well_behaved(quiet: bool) -> Iterator[None]:
+    """Let Ctrl-C out as itself, where Lightning ignores it from then on and exits. `quiet` drops banners and tips."""
+    names = ('pytorch_lightning', 'lightning.pytorch', 'lightning_fabric', 'lightning.fabric') if quiet else ()
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        for logger in levels:
+            logger.setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            if quiet:
+                warnings.filterwarnings('ignore', _ADVICE)
+            yield
+    except SystemExit as exit:
+        if not isinstance(exit.__context__, KeyboardInterrupt):
+            raise
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+        raise exit.__context__ from None
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

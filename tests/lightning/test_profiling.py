@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+pytest.importorskip('pytorch_lightning')
+
+import torchmetrics
+
+from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer
+from retiarii_py.mutators import SearchSpace
+from retiarii_py.profiler import on_meta, profile
+from retiarii_py.space import ValueChoice
+from tests.lightning.parts import Net, loaders, module_of
+
+Own = module_of(LightningModule)
+
+
+def wide():
+    with on_meta():
+        return SearchSpace(Net()).build({'width': 512})
+
+
+def predicted(evaluator):
+    module, profiler = evaluator.profile_target(wide())
+    return profiler(module)
+
+
+def by_hand(rows, **keywords):
+    def loss(output):
+        return torch.nn.functional.cross_entropy(output, torch.zeros(rows, dtype=torch.long).to('meta'))
+
+    return profile(wide(), torch.empty(rows, 4), loss=loss, **keywords)
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'keywords'),
+    [
+        ({}, {}),
+        ({'precision': 'bf16-mixed'}, {'precision': 'bf16'}),
+        ({'precision': 16}, {'precision': 'fp16'}),
+        ({'optimizer': torch.optim.SGD}, {'optimizer': lambda parameters: torch.optim.SGD(parameters, 0.1)}),
+    ],
+)
+def test_the_step_is_the_one_written_by_hand(arguments, keywords):
+    found, expected = predicted(Classification(**arguments, **loaders())), by_hand(32, **keywords)
+    assert (found.peak_allocated, found.flops) == (expected.peak_allocated, expected.flops)
+
+
+def test_a_searched_batch_size_is_scored_at_its_own_size():
+    space = SearchSpace(Net(), Classification(**loaders(batch_size=ValueChoice([8, 2048], label='batch'), rows=2048)))
+    for rows in (8, 2048):
+        assert predicted(space.evaluator_for({'batch': rows})).peak_allocated == by_hand(rows).peak_allocated
+
+
+def test_a_loss_with_class_weights():
+    evaluator = Classification(torch.nn.CrossEntropyLoss(torch.ones(3)), **loaders())
+    assert predicted(evaluator).peak_allocated == pytest.approx(by_hand(32).peak_allocated, abs=1024)
+
+
+class WithMetric(Own):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = torchmetrics.Accuracy('multiclass', num_classes=3)
+
+    def training_step(self, batch, batch_idx):
+        output = self.model(batch[0].to(self.device))
+        self.log('train_acc', self.accuracy(output, batch[1]))
+        return torch.nn.functional.cross_entropy(output, batch[1])
+
+
+class Manual(Own):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx)['loss'])
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize('module', [Own, WithMetric, Manual])
+def test_a_users_module_is_profiled_through_its_own_step(module):
+    evaluator = Lightning(module(), Trainer(max_epochs=2), **loaders(batch_size=96))
+    found, expected = predicted(evaluator), by_hand(96)
+    assert (found.params, found.flops) == (expected.params, expected.flops)
+    assert found.peak_allocated == pytest.approx(expected.peak_allocated, rel=0.01)
+    assert not hasattr(evaluator.module, 'model')
+
+
+def test_profiling_draws_no_random_number():
+    evaluator, model = Classification(**loaders()), wide()
+    state = torch.get_rng_state()
+    evaluator.profile_target(model)
+    assert torch.equal(state, torch.get_rng_state())

@@ -1,5 +1,8 @@
 """A small graph whose operations and wiring are both chosen."""
 
+# TorchScript reads `type:` comments as its own, and infers the results of the methods that have no annotation.
+# mypy: disable-error-code="no-untyped-def, override, call-overload"
+
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -82,7 +85,7 @@ class Cell(torch.nn.Module):
     def forward(self, *inputs: Any) -> Any:
         return self._run(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], (list, tuple)) else inputs))
 
-    def _run(self, given: list[torch.Tensor]):  # type: ignore[no-untyped-def]  # TorchScript infers the result
+    def _run(self, given: list[torch.Tensor]):
         if len(given) != self.num_predecessors:
             raise ValueError(f'The cell {self.label} takes {self.num_predecessors} inputs, not {len(given)}.')
         states = given.copy()
@@ -90,7 +93,7 @@ class Cell(torch.nn.Module):
             states = list(self.preprocessor(states))
         for ops, sources in zip(self.ops, self.inputs):  # noqa: B905 (TorchScript has no `strict`)
             outputs: list[torch.Tensor] = []
-            for op, source in zip(ops, sources):  # type: ignore[call-overload]  # noqa: B905
+            for op, source in zip(ops, sources):  # noqa: B905
                 outputs.append(op(source(states)))
             states.append(add_up(outputs))
         output = torch.cat([states[node] for node in self.output_node_indices], self.concat_dim)
@@ -107,7 +110,7 @@ class Cell(torch.nn.Module):
 class _ScriptableCell(Cell):
     """TorchScript has no `*args`, so there a cell takes a list, or up to two tensors."""
 
-    def forward(self, first: torch.Tensor | list[torch.Tensor], second: torch.Tensor | None = None):  # type: ignore[no-untyped-def, override]
+    def forward(self, first: torch.Tensor | list[torch.Tensor], second: torch.Tensor | None = None):
         given = [first] if isinstance(first, torch.Tensor) else first.copy()
         if second is not None:
             given.append(second)

@@ -1,5 +1,7 @@
 """A choice between tensors."""
 
+# mypy: disable-error-code="override"
+
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -48,12 +50,12 @@ class ChosenInputs(torch.nn.Module):
 
 
 class _InputList(ChosenInputs):
-    def forward(self, candidate_inputs: list[torch.Tensor]) -> list[torch.Tensor]:  # type: ignore[override]
+    def forward(self, candidate_inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [candidate_inputs[index] for index in self.chosen]
 
 
 class _NoInput(ChosenInputs):
-    def forward(self, candidate_inputs: list[torch.Tensor]) -> torch.Tensor | None:  # type: ignore[override]
+    def forward(self, candidate_inputs: list[torch.Tensor]) -> torch.Tensor | None:
         return None
 
 

@@ -33,7 +33,9 @@ def _read(candidates: Candidates, prior: Any, label: str | None) -> tuple[Decisi
     if len({str(key) for key in keyed}) < len(keyed):
         raise SpaceError(f'Two candidates of {label!r} have the same name, at {user_line()}.')
     keys = [key if is_plain(key) and not isinstance(key, tuple) else str(key) for key in keyed]
-    return Decision(label, 'layer', keys, prior), list(keyed.values())
+    decision = Decision(label, 'layer', keys, prior)
+    decision.types = [type(module).__name__ for module in keyed.values()]
+    return decision, list(keyed.values())
 
 
 class LayerChoice(ChoiceModule):

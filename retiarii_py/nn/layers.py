@@ -14,7 +14,7 @@ from ..space.tracing import by_name, call_with_values, proxy, remember_call
 from ..space.wrapper import Unbuilt
 
 # Containers take modules, not sizes, and are subclassed and compared by identity everywhere.
-_CONTAINERS = ('Module', 'Sequential', 'ModuleList', 'ModuleDict', 'ParameterList', 'ParameterDict', 'Container')
+_CONTAINERS = ('Module', 'Sequential', 'ModuleList', 'ModuleDict', 'ParameterList', 'ParameterDict')
 
 
 class _UnbuiltLayer(Unbuilt, torch.nn.Module):
@@ -65,6 +65,7 @@ def torch_names() -> dict[str, Any]:
     """Every public name of `torch.nn`, with its layers replaced."""
     names = {name: value for name, value in vars(torch.nn).items() if not name.startswith('_')}
     for name, value in names.items():
-        if isinstance(value, type) and issubclass(value, torch.nn.Module) and name not in _CONTAINERS:
+        is_layer = isinstance(value, type) and issubclass(value, torch.nn.Module) and name not in _CONTAINERS
+        if is_layer and not hasattr(value, '__deprecated__'):  # subclassing one of those warns
             names[name] = _accepting_choices(value)
     return names

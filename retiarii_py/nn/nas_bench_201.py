@@ -1,5 +1,7 @@
 """The cell of NAS-Bench-201 (Dong and Yang, 2020)."""
 
+# mypy: disable-error-code="arg-type, var-annotated"
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +55,7 @@ class NasBench201Cell(torch.nn.Module):
         nodes = [inputs]
         for edges in self.layers:
             outputs: list[torch.Tensor] = []
-            for source, edge in enumerate(edges):  # type: ignore[arg-type, var-annotated]
+            for source, edge in enumerate(edges):
                 outputs.append(edge(nodes[source]))
             nodes.append(add_up(outputs))
         return nodes[-1]

@@ -74,6 +74,7 @@ class Blueprint:
         return {
             label: {
                 **decision.describe(),
+                **({'types': decision.types} if decision.types else {}),
                 'when': [[guard.describe() for guard in condition] for condition in self.conditions.get(label, [])],
                 'places': self.places.get(label, []),
             }

@@ -40,6 +40,8 @@ class Decision:
         self.kind = kind
         self.candidates = [from_numpy(candidate) for candidate in candidates]
         self.default = default
+        self.types: list[str] | None = None
+        """Of a `LayerChoice`: the class name of each candidate."""
         self.prior = None if prior is None else [float(weight) for weight in prior]
         if not self.candidates:
             raise SpaceError(f'The choice {label!r} has no candidates, at {user_line()}.')

@@ -1,0 +1,136 @@
+"""What the search loop asks of an engine, and the events that it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ..mutators import SearchSpace
+from ..space.decision import Sample
+from ..trial import Cost, Status
+
+LOG_FILE = 'trial.log'
+
+
+class WorkerError(RuntimeError):
+    """No worker can run this search."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trial to run."""
+
+    id: int
+    sample: Sample
+    directory: Path
+    seed: int
+    run_id: str
+    cost: Cost | None = None
+    plan: dict[str, Any] | None = None
+    """A checkpointing plan, as JSON."""
+    timeout: float | None = None
+    """Seconds, counted from when its worker is ready."""
+    awaits_answers: bool = False
+    """Whether each intermediate result waits for `Engine.answer`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a trial ended."""
+
+    status: Status
+    metric: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    out_of_memory: bool = False
+    spoils_worker: bool = False
+    """Whether the process that ran it should run no other."""
+
+
+def timed_out(job: Job) -> Outcome:
+    """The outcome of a job that ran past its timeout."""
+    return Outcome('failed', error=f'Timed out: it ran past max_trial_duration ({job.timeout:g} s).')
+
+
+@dataclass(frozen=True)
+class Started:
+    """A worker has begun the trial. If it has begun before, the earlier intermediate results are void."""
+
+    trial_id: int
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    """The trial has reported a point of its learning curve."""
+
+    trial_id: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The trial has ended. This comes once for each job, and last."""
+
+    trial_id: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should read, such as what a trial is waiting for."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The engine cannot go on. The loop raises `error`."""
+
+    error: BaseException
+
+
+Emit: TypeAlias = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every trial of a run shares."""
+
+    space: SearchSpace
+    """With the evaluator."""
+    directory: Path
+    concurrency: int
+    gpus_per_trial: int | None
+    service: Any
+    """The config's `training_service`."""
+
+
+class Engine:
+    """Runs jobs and tells `emit` what becomes of them. The loop has at most `capacity` unfinished jobs with it."""
+
+    in_process = False
+    """Whether `submit` runs the trial itself. Then `emit` handles each event at once; otherwise any thread may emit."""
+    largest_gpu: int | None = None
+    """The most bytes that one trial can reserve, if this engine places trials on GPUs."""
+
+    def __init__(self, setup: Setup, emit: Emit) -> None:
+        self.setup, self.emit = setup, emit
+        self.capacity = setup.concurrency
+
+    def submit(self, job: Job) -> None:
+        """Run `job` as soon as there is room."""
+        raise NotImplementedError
+
+    def answer(self, trial_id: int, stop: bool) -> None:
+        """Reply to the last intermediate result of a job that `awaits_answers`."""
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        """Called by a signal handler: make a `submit` that is under way return."""
+
+    def close(self) -> None:
+        """End all work, and leave no process behind. Unfinished jobs get no `Finished`."""

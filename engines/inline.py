@@ -1,0 +1,121 @@
+"""Trials in the caller's process, one at a time, where a debugger can follow them."""
+
+from __future__ import annotations
+
+import copy
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+
+from ..mutators import SearchSpace
+from ..space.blueprint import preserved_random_state
+from .base import LOG_FILE, Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
+from .execution import Abandoned, run_trial
+
+_turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
+
+
+class _TimeUp(Abandoned):
+    pass
+
+
+class _Tee:
+    """A stream that also writes to the trial's log, for as long as that is open."""
+
+    def __init__(self, stream: TextIO, log: TextIO) -> None:
+        self._stream, self._log = stream, log
+
+    def write(self, text: str) -> int:
+        if not self._log.closed:
+            self._log.write(text)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class InlineEngine(Engine):
+    """Runs each job inside `submit`."""
+
+    in_process = True
+
+    def __init__(self, setup: Setup, emit: Emit) -> None:
+        super().__init__(setup, emit)
+        self.capacity = 1
+        self._stop = self._in_trial = False
+        self._loop_error: Exception | None = None
+
+    def submit(self, job: Job) -> None:
+        job.directory.mkdir(parents=True, exist_ok=True)
+        self.emit(Started(job.id))
+        try:
+            with _turn, _logged(job), preserved_random_state(), _alarm(job.timeout):
+                self._stop, self._in_trial = False, True
+                outcome = run_trial(
+                    _with_fresh_evaluator(self.setup.space), job, lambda value: self._report(job, value)
+                )
+        except _TimeUp:
+            outcome = timed_out(job)
+        except Abandoned:
+            if self._loop_error:
+                raise self._loop_error from None
+            return
+        finally:
+            self._in_trial = False
+        self.emit(Finished(job.id, outcome))
+
+    def _report(self, job: Job, value: float) -> bool:
+        try:
+            self.emit(Intermediate(job.id, value))
+        except Exception as error:  # the run's fault, which must not pass for the trial's
+            self._loop_error = error
+            raise Abandoned from None
+        return self._stop
+
+    def answer(self, trial_id: int, stop: bool) -> None:
+        self._stop = stop
+
+    def interrupt(self) -> None:
+        if self._in_trial:
+            raise Abandoned
+
+
+def _with_fresh_evaluator(space: SearchSpace) -> SearchSpace:
+    space = copy.copy(space)
+    try:
+        space.evaluator = copy.deepcopy(space.evaluator)
+    except (TypeError, RuntimeError, copy.Error):  # it holds a lock or an open file, which only this engine can share
+        space.evaluator = copy.copy(space.evaluator)
+    return space
+
+
+@contextmanager
+def _logged(job: Job) -> Iterator[None]:
+    with (
+        open(job.directory / LOG_FILE, 'a', buffering=1, encoding='utf-8', errors='backslashreplace') as log,
+        redirect_stdout(_Tee(sys.stdout, log)),  # type: ignore[type-var]
+        redirect_stderr(_Tee(sys.stderr, log)),  # type: ignore[type-var]
+    ):
+        yield
+
+
+@contextmanager
+def _alarm(seconds: float | None) -> Iterator[None]:
+    """Raise `_TimeUp` after `seconds`. Only the main thread can be interrupted."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def ring(*_: object) -> None:
+        raise _TimeUp
+
+    handler = signal.signal(signal.SIGALRM, ring)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)

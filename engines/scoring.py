@@ -1,0 +1,111 @@
+"""What a candidate costs, and whether that is within the run's limits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..mutators import SearchSpace
+from ..space.blueprint import preserved_random_state
+from ..space.decision import Sample
+from ..space.errors import InvalidMutation, SpaceError
+from ..trial import COST_FIELDS, Cost
+from ..units import format_bytes, format_count
+from .execution import describe_error
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..profiler import MemoryProfiler
+
+
+@dataclass(frozen=True)
+class Score:
+    """The verdict on one candidate."""
+
+    cost: Cost | None = None
+    refusal: str | None = None
+    """Why it must not be trained."""
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores the candidates of one run."""
+
+    space: SearchSpace
+    profiler: MemoryProfiler | None
+    """`None` if the evaluator knows its own step."""
+    limits: Mapping[str, int]
+    """By field of `Cost`. That of `peak_reserved` is a cap on the allocator, as in `Profile.fits`."""
+    needs_cost: bool
+    """Whether a candidate that cannot be profiled is refused. Otherwise it is trained without a cost."""
+    max_recomputation: float | None = None
+    """The most extra FLOPs, as a fraction of a step's, that a checkpointing plan may cost. `None` for no plans."""
+
+    def target(self, sample: Sample) -> tuple[torch.nn.Module, torch.nn.Module, MemoryProfiler]:
+        """The candidate without weights, the module that stands for its training step, and the profiler for that."""
+        from ..profiler import on_meta
+
+        with on_meta():
+            model = self.space.build(sample)
+        if self.profiler is None:
+            return model, *self.space.evaluator_for(sample).profile_target(model)
+        return model, model, self.profiler.for_sample(self.space.revived(sample))
+
+    def score(self, sample: Sample) -> Score:
+        """Profile `sample`. A candidate that raises is refused, with the error."""
+        from ..profiler import UnsupportedOperation
+
+        try:
+            with preserved_random_state():
+                return self._score(sample)
+        except SpaceError:
+            raise
+        except InvalidMutation as error:
+            return Score(refusal=f'InvalidMutation: {error}')
+        except UnsupportedOperation as error:
+            if self.needs_cost:
+                return Score(refusal=f'Its cost is unknown, so the limits cannot be checked: {error}')
+            return Score(warning=f'Some candidates are trained without a cost: {error}')
+        except Exception as error:
+            return Score(refusal=describe_error(error))
+
+    def _score(self, sample: Sample) -> Score:
+        model, module, profiler = self.target(sample)
+        profile = profiler(module)
+        cost = Cost(*(getattr(profile, name) for name in COST_FIELDS))
+        details = {'approximations': list(profile.notes)} if profile.notes else {}
+        for name, noun in (('params', 'parameters'), ('flops', 'FLOPs')):
+            if (amount := getattr(cost, name)) > self.limits.get(name, amount):
+                limit = format_count(self.limits[name])
+                return Score(cost, f'It has {format_count(amount)} {noun}, over the {name} limit of {limit}.', details)
+        cap = self.limits.get('peak_reserved')
+        if cap is None or profile.fits(cap):
+            return Score(cost, details=details)
+        over = f'It needs {format_bytes(cost.peak_reserved)}, over the memory limit of {format_bytes(cap)}.'
+        score = Score(cost, over, details)
+        return score if self.max_recomputation is None else self._rescued(score, model, module, profiler)
+
+    def _rescued(
+        self, refused: Score, model: torch.nn.Module, module: torch.nn.Module, profiler: MemoryProfiler
+    ) -> Score:
+        from ..checkpoint import LimitTooLow, find_plan
+
+        assert refused.cost is not None and self.max_recomputation is not None
+        try:
+            plan = find_plan(
+                module, profiler.inputs, self.limits['peak_reserved'], submodule=model, **profiler.keywords
+            )
+        except LimitTooLow as error:
+            reason = f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.'
+            return dataclasses.replace(refused, refusal=f'{refused.refusal} {reason}')
+        if plan.extra_flops > self.max_recomputation:
+            reason = f'Checkpointing would add {plan.extra_flops:.0%} of work, over max_recomputation.'
+            return dataclasses.replace(refused, refusal=f'{refused.refusal} {reason}')
+        cost = dataclasses.replace(refused.cost, peak_allocated=plan.peak_allocated, peak_reserved=plan.peak_reserved)
+        record = {**plan.to_json(), 'unplanned_peak_reserved': refused.cost.peak_reserved}
+        return Score(cost, details={**refused.details, 'checkpoint_plan': record})

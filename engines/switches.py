@@ -1,0 +1,105 @@
+"""The global state that one trial could pass to the next."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(owner: object, name: str) -> _Switch:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+@functools.cache
+def _switches() -> dict[str, _Switch]:
+    import torch
+
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    switches: dict[str, _Switch] = {
+        'dtype': (torch.get_default_dtype, torch.set_default_dtype),
+        'device': (
+            lambda: str(torch.get_default_device()),
+            lambda device: torch.set_default_device(None if device == 'cpu' else device),
+        ),
+        'grad': (torch.is_grad_enabled, torch.set_grad_enabled),
+        'anomaly': (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        'deterministic': (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        'matmul': (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        'threads': (torch.get_num_threads, torch.set_num_threads),
+        'mkldnn': _attribute(torch.backends.mkldnn, 'enabled'),
+    }
+    for name in ('enabled', 'benchmark', 'deterministic', 'allow_tf32'):
+        switches[f'cudnn {name}'] = _attribute(cudnn, name)
+    for name in ('flash', 'mem_efficient', 'math', 'cudnn'):
+        switches[f'{name} attention'] = getattr(cuda, f'{name}_sdp_enabled'), getattr(cuda, f'enable_{name}_sdp')
+    for device in ('cpu', 'cuda'):
+        switches[f'{device} autocast'] = (
+            functools.partial(torch.is_autocast_enabled, device),
+            functools.partial(torch.set_autocast_enabled, device),
+        )
+    return switches
+
+
+def _read(name: str) -> Any:
+    try:
+        return _switches()[name][0]()
+    except RuntimeError:  # torch refuses to read the TF32 flags once their newer spelling has been used
+        return None
+
+
+def read_switches() -> dict[str, Any]:
+    """Torch's global switches, as data that can go to another process."""
+    return {name: _read(name) for name in _switches()}
+
+
+def set_switches(values: dict[str, Any]) -> None:
+    """Set the switches that differ from `values`."""
+    for name, value in values.items():
+        if value is not None and _read(name) != value:
+            _switches()[name][1](value)
+
+
+@contextmanager
+def preserved_globals() -> Iterator[None]:
+    """Put back torch's switches, the environment, the working directory, `sys.path` and the standard streams."""
+    switches, directory, path, streams = read_switches(), os.getcwd(), list(sys.path), (sys.stdout, sys.stderr)
+    environment = os.environ.copy()
+    try:
+        yield
+    finally:
+        set_switches(switches)
+        sys.path[:] = path
+        sys.stdout, sys.stderr = streams
+        with suppress(OSError):
+            os.chdir(directory)
+        now = os.environ.copy()
+        for name in now.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment.items() - now.items())
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    import torch
+
+    return bool(torch.cuda.device_count() or torch.backends.mps.is_available() or torch.xpu.device_count())
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch."""
+    import numpy
+    import torch
+
+    random.seed(seed)
+    numpy.random.seed(seed)
+    if _has_accelerator():
+        torch.manual_seed(seed)
+    else:  # the line above records a stack trace for each kind of device, which takes longer than an empty trial
+        torch.default_generator.manual_seed(seed)

@@ -1,0 +1,34 @@
+"""The `retiarii` command. Each subcommand is a module with `register(subparsers)`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..experiment import StoreError
+from . import best, demo, profile, trials
+
+__all__ = ['main']
+
+_COMMANDS = (demo, trials, best, profile)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    parser = argparse.ArgumentParser(prog='retiarii', description='Neural architecture search for PyTorch.')
+    parser.add_argument('--version', action='version', version=f'retiarii-py {__version__}')
+    subparsers = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)
+    for command in _COMMANDS:
+        command.register(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except StoreError as error:
+        print(f'retiarii: {error}', file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `retiarii trials DIR | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

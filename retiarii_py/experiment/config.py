@@ -1,0 +1,170 @@
+"""The settings of a run."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..strategy import StoppingRule
+from ..trial import Cost
+from ..units import parse_bytes, parse_count, parse_duration
+from . import fields
+from .fields import Check, Checked, holds, one_of, optional, whole_number
+
+if TYPE_CHECKING:
+    from ..profiler import MemoryProfiler
+
+_CLUSTERS = ('remote', 'openpai', 'aml', 'kubeflow', 'frameworkcontroller', 'dlc', 'adl', 'hybrid')
+_USE_RAY = "To run on several machines, start a Ray cluster and use RetiariiExeConfig('ray')."
+_GONE_ENGINES = {
+    'cgo': "Use 'py', which packs trials on a GPU by their predicted memory.",
+    'benchmark': "Use 'py' with a FunctionalEvaluator that looks the sample up in the table.",
+}
+# These set up NNI's manager and its generated code. Neither exists here, so any value is as good as another.
+_WITHOUT_EFFECT = (
+    *('debug', 'nni_manager_ip', 'trial_code_directory', 'trial_command', 'search_space', 'use_annotation'),
+    *('tuner_gpu_indices', 'dummy_input', 'experiment_type'),
+)
+
+
+def parse_gpu_indices(value: int | str | Iterable[int]) -> list[int]:
+    """The indices in `0`, `'0,2'` or `[0, 2]`."""
+    parts = value.split(',') if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    words = [str(part).strip() for part in parts]
+    if not words or not all(word.isascii() and word.isdigit() for word in words):
+        raise ValueError(f"{value!r} is not a list of GPU indices such as [0, 2] or '0,2'")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _is_profiler(value: object) -> bool:
+    from ..profiler import MemoryProfiler
+
+    return isinstance(value, MemoryProfiler)
+
+
+def _check_engine(value: Any) -> None:
+    if value == 'base':
+        warnings.warn("The 'base' engine generated code and is gone: this search runs on 'py'.", stacklevel=3)
+    else:
+        one_of('py', 'oneshot', gone=_GONE_ENGINES)(value)
+
+
+class TrainingService(Checked):
+    """Where trials run: `config.training_service`."""
+
+    platform: str = 'local'
+    use_active_gpu: bool | None = None
+    max_trial_number_per_gpu: int | None = None
+    gpu_indices: int | str | list[int] | None = None
+    address: str | None = None
+
+    _name = 'config.training_service'
+    _checks: ClassVar[dict[str, Check]] = {
+        'platform': one_of('local', 'inline', 'ray', gone=dict.fromkeys(_CLUSTERS, _USE_RAY)),
+        'use_active_gpu': optional(fields.flag),
+        'max_trial_number_per_gpu': optional(whole_number(1)),
+        'gpu_indices': optional(parse_gpu_indices),
+        'address': optional(fields.text),
+        'reuse_mode': fields.anything,  # NNI's switch for warm workers
+    }
+
+
+class RetiariiExeConfig(Checked):
+    """How to run a search. Set fields as attributes or keywords; each is checked at once.
+
+    `training_service_platform` is `'local'` (worker processes), `'inline'` (this process) or `'ray'`.
+    """
+
+    training_service: TrainingService
+    experiment_name: str | None = None
+    experiment_working_directory: str | os.PathLike[str] = 'retiarii-runs'
+    execution_engine: str = 'py'
+    log_level: str | None = 'info'
+    seed: int | None = None
+
+    trial_concurrency: int = 1
+    trial_gpu_number: int | None = None
+    max_trial_number: int | None = None
+    max_experiment_duration: float | str | timedelta | None = None
+    max_trial_duration: float | str | timedelta | None = None
+    max_initial_failures: int | None = 10
+    early_stopping: StoppingRule | None = None
+    keep_weights: int | None = 3
+
+    profiler: MemoryProfiler | None = None
+    memory_limit: int | str | None = None
+    params_limit: int | str | None = None
+    flops_limit: int | str | None = None
+    cost_filter: Callable[[Cost], bool] | None = None
+    over_memory: str = 'reject'
+    max_recomputation: float = 0.5
+    max_rejections: int = 1000
+    max_scoring_duration: float | str | timedelta | None = None
+
+    _name = 'config'
+    _checks: ClassVar[dict[str, Check]] = {
+        'training_service': holds(
+            lambda value: isinstance(value, TrainingService),
+            "a training service. Write RetiariiExeConfig('local') or ('ray'), then set config.training_service's fields",
+        ),
+        'experiment_name': optional(fields.text),
+        'experiment_working_directory': fields.path,
+        'execution_engine': _check_engine,
+        'log_level': optional(one_of('trace', 'debug', 'info', 'warning', 'error', 'fatal')),
+        'seed': optional(whole_number(0)),
+        'trial_concurrency': whole_number(1),
+        'trial_gpu_number': optional(whole_number(0)),
+        'max_trial_number': optional(whole_number(1)),
+        'max_experiment_duration': optional(parse_duration),
+        'max_trial_duration': optional(parse_duration),
+        'max_initial_failures': optional(whole_number(1)),
+        'early_stopping': optional(holds(lambda rule: isinstance(rule, StoppingRule), 'a rule such as MedianStop()')),
+        'keep_weights': optional(whole_number(0)),
+        'profiler': optional(holds(_is_profiler, 'a MemoryProfiler')),
+        'memory_limit': optional(parse_bytes),
+        'params_limit': optional(parse_count),
+        'flops_limit': optional(parse_count),
+        'cost_filter': optional(fields.function),
+        'over_memory': one_of('reject', 'checkpoint'),
+        'max_recomputation': fields.fraction,
+        'max_rejections': whole_number(1),
+        'max_scoring_duration': optional(parse_duration),
+        **dict.fromkeys(_WITHOUT_EFFECT, fields.anything),
+    }
+
+    def __init__(self, training_service_platform: str | None = None, **settings: Any) -> None:
+        self.training_service = TrainingService()
+        self.training_service.platform = training_service_platform or 'local'
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def _no_field(self, name: str) -> str:
+        if name in TrainingService._checks:
+            return f'config has no field {name!r}. Did you mean config.training_service.{name}?'
+        return super()._no_field(name)
+
+
+def copy_of(config: RetiariiExeConfig) -> RetiariiExeConfig:
+    """A config whose fields can change without changing those of `config`."""
+    twin = copy.copy(config)
+    twin.training_service = copy.copy(config.training_service)
+    return twin
+
+
+def limits_of(config: RetiariiExeConfig) -> dict[str, int]:
+    """The upper limits that are set, by field of `Cost`."""
+    limits = {
+        'peak_reserved': config.memory_limit and parse_bytes(config.memory_limit),
+        'params': config.params_limit and parse_count(config.params_limit),
+        'flops': config.flops_limit and parse_count(config.flops_limit),
+    }
+    return {name: int(limit) for name, limit in limits.items() if limit is not None}
+
+
+def seconds(duration: float | str | timedelta | None) -> float | None:
+    """An optional duration in seconds."""
+    return None if duration is None else parse_duration(duration)

@@ -1,0 +1,262 @@
+"""The object that a user runs, and asks for results."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from .. import strategy as strategies
+from ..engines.worker import refuse_search_on_import
+from ..evaluator import Evaluator
+from ..mutators import Mutator, SearchSpace
+from ..space.decision import Sample
+from ..strategy import Strategy
+from ..trial import OptimizeMode, Trial, best_trials, pareto_front
+from . import fields, loop, record, services
+from .config import RetiariiExeConfig, copy_of
+from .progress import Progress
+from .retraining import Repeats, Retrained, summarize
+from .run import Run
+from .saved_config import save_config, saved_config
+from .store import Store
+from .weights import trained_model
+
+_FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
+
+
+class RetiariiExperiment:
+    """A search: a space, an evaluator that trains its candidates, and a strategy that picks them.
+
+    Args:
+        base_model: An instance of a `@model_wrapper` class, or any module if `applied_mutators` edit it.
+        evaluator: Such as `FunctionalEvaluator(train)`.
+        applied_mutators: `ModuleMutator`s.
+        strategy: By default `strategy.Bayesian()`.
+    """
+
+    def __init__(
+        self,
+        base_model: Any,
+        evaluator: Evaluator,
+        applied_mutators: Iterable[Mutator] | None = None,
+        strategy: Strategy | None = None,
+    ) -> None:
+        if isinstance(applied_mutators, Strategy):
+            raise TypeError('The third argument is applied_mutators: pass the strategy as strategy=...')
+        if not isinstance(evaluator, Evaluator):
+            hint = ' Wrap it: FunctionalEvaluator(function).' if callable(evaluator) else ''
+            raise TypeError(f'evaluator must be an Evaluator, not {evaluator!r}.{hint}')
+        if strategy is not None and not isinstance(strategy, Strategy):
+            raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
+        self.base_model, self.evaluator = base_model, evaluator
+        self.strategy = strategy or strategies.Bayesian()
+        self._attach(SearchSpace(base_model, evaluator, applied_mutators), None)
+
+    def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
+        self._space, self._directory = space, directory
+        self._enqueued: deque[Sample] = deque()
+        self._run: Run | None = None
+        self._config: RetiariiExeConfig | None = None
+        self._trials: list[Trial] | None = None
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> Self:
+        """Read a run, finished or not, without the user's code. The result can be exported and reported, not run."""
+        experiment = cls.__new__(cls)
+        with Store(directory) as store:
+            experiment._attach(None, store.directory)
+            experiment._read(store)
+        return experiment
+
+    @property
+    def space(self) -> SearchSpace:
+        """The candidates: those of the model, of the mutators and of the evaluator."""
+        if self._space is None:
+            raise RuntimeError(
+                'A loaded run has no code to build models with. Make the experiment as the search did, then call '
+                'resume(directory): a finished run trains nothing more.'
+            )
+        return self._space
+
+    @property
+    def directory(self) -> Path:
+        """The folder that holds everything about the run."""
+        if self._directory is None:
+            raise RuntimeError('This experiment has not run yet: call run() or resume() first.')
+        return self._directory
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Every trial so far, in id order."""
+        if self._directory is None:
+            return []
+        if self._trials is None or self._read_at != Store.stamp(self._directory):
+            with Store(self._directory) as store:
+                self._read(store)
+        return list(self._trials or ())
+
+    def _read(self, store: Store) -> None:
+        self._read_at = Store.stamp(store.directory)
+        self._trials = store.trials()
+
+    @property
+    def optimize_mode(self) -> OptimizeMode:
+        """Whether a larger or a smaller metric is better."""
+        if self._directory is None:
+            return self.strategy.optimize_mode
+        with Store(self._directory) as store:
+            return store.get('optimize_mode')
+
+    def enqueue(self, sample: Mapping[str, Any]) -> None:
+        """Try `sample` before any proposal of the strategy, unless the run has tried it. The strategy learns from it."""
+        if not isinstance(sample, Mapping):
+            raise TypeError(f'enqueue takes one sample, a dict of labels and choices, not {sample!r}.')
+        self._enqueued.append(self.space.mutate(sample)[0])
+        if run := self._run:
+            run.wake()
+
+    def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
+        """Search in a new folder, and return when the search has ended. Ctrl-C ends it early.
+
+        With `port`, the report is served there on loopback while the search runs. `debug` is accepted for NNI's sake.
+        """
+        config = self._checked(RetiariiExeConfig() if config is None else config)
+        origin = record.origin(config, self.space, self.strategy)
+        with Store.create(record.new_directory(config, self.space), origin) as store:
+            self._search(store, config, [], port)
+
+    def resume(
+        self, directory: str | os.PathLike[str], config: RetiariiExeConfig | None = None, port: int | None = None
+    ) -> None:
+        """Continue a run with this experiment's space, evaluator and strategy, and by default its last config.
+
+        Finished trials are kept, and interrupted ones run again in their folders. A larger budget extends the run.
+        """
+        with Store.take(directory) as store:
+            stored = store.trials()
+            record.check_same_search(store, stored, self.space, self.strategy)
+            self._search(store, self._checked(saved_config(store) if config is None else config), stored, port)
+
+    def stop(self) -> None:
+        """End the search that another thread is running, as Ctrl-C would. Without one, this does nothing."""
+        if run := self._run:
+            run.stop('Interrupted by stop().')
+
+    def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
+        refuse_search_on_import()
+        if not isinstance(config, RetiariiExeConfig):
+            raise TypeError(f"config must be a RetiariiExeConfig, such as RetiariiExeConfig('local'), not {config!r}.")
+        if self._run is not None:
+            raise RuntimeError('This experiment is running already.')
+        if config.execution_engine == 'oneshot' and not getattr(self.strategy, 'one_shot', False):
+            raise ValueError(
+                f"execution_engine='oneshot' needs a one-shot strategy such as strategy.DARTS(), not "
+                f'{type(self.strategy).__name__}.'
+            )
+        services.check_costs_are_known(config, self.space, self.strategy)
+        return copy_of(config)
+
+    def _search(self, store: Store, config: RetiariiExeConfig, stored: list[Trial], port: int | None) -> None:
+        self._directory, self._config, self._trials = store.directory, config, None
+        progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
+        run = Run(config, self.space, self.strategy, store, progress, store.get('seed'), stored, self._enqueued)
+        save_config(store, config)
+        store.set('ending', None)
+        progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
+        self._run = run
+        try:
+            with run.catching_signals(), closing(progress):
+                reason = self._loop(run)
+        finally:
+            self._run = None
+        store.set('ending', reason)
+        store.commit()
+        _conclude(run, reason)
+
+    def _loop(self, run: Run) -> str:
+        if getattr(self.strategy, 'one_shot', False):
+            from . import oneshot_loop
+
+            return oneshot_loop.search(run)
+        return loop.search(run)
+
+    def export_top_models(
+        self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
+    ) -> list[Any]:
+        """The `top_k` best candidates, best first, in the run's direction unless `optimize_mode` gives another.
+
+        With `formatter='dict'` they are samples for `fixed_arch`. With `'instance'` they are modules that hold the
+        weights that their trials saved.
+        """
+        _check_argument('top_k', fields.whole_number(1), top_k)
+        return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
+
+    def export_pareto_front(self, cost: str = 'peak_reserved', formatter: str = 'dict') -> list[Any]:
+        """The candidates that no other beats in both the metric and `cost`, a field of `Cost`, cheapest first."""
+        if (trials := self.trials) and not any(trial.cost for trial in trials):
+            raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
+        return self._export(pareto_front(trials, self.optimize_mode, cost), formatter)
+
+    def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
+        _check_argument('formatter', _FORMATTERS, formatter)
+        if not trials:
+            warnings.warn(f'No trial in {self.directory} has succeeded, so there is nothing to export.', stacklevel=3)
+        if formatter == 'instance':
+            return [trained_model(self.space, trial) for trial in trials]
+        return [self._space.revived(trial.sample) if self._space else dict(trial.sample) for trial in trials]
+
+    def retrain(self, top_k: int = 3, seeds: int = 3, config: RetiariiExeConfig | None = None) -> list[Retrained]:
+        """Train each of the `top_k` best candidates again with `seeds` new seeds. The best mean comes first.
+
+        The repeats are a run of their own, in `retrain/` inside this run's folder.
+        """
+        _check_argument('top_k', fields.whole_number(1), top_k)
+        _check_argument('seeds', fields.whole_number(1), seeds)
+        space, mode = self.space, self.optimize_mode
+        distinct = {space.key(trial.sample): trial for trial in reversed(best_trials(self.trials, mode))}
+        best = best_trials(list(distinct.values()), mode)[:top_k]
+        config = copy_of(config or self._config or RetiariiExeConfig())
+        with Store.take(self.directory) as store:
+            vars(config).update(
+                experiment_working_directory=store.directory / 'retrain',
+                execution_engine='py',
+                seed=store.get('seed') + 1,
+                **dict.fromkeys(('max_trial_number', 'max_experiment_duration', 'early_stopping')),
+            )
+            repeats = RetiariiExperiment(
+                space.source, self.evaluator, space.mutators, Repeats((trial.sample for trial in best), seeds, mode)
+            )
+            repeats.run(config)
+            results = summarize(best, repeats.trials, mode)
+            for result in results:
+                store.attach('retrained', result.metrics, result.trial_id)
+        Progress(config.log_level, mode, None).say('\n'.join(['\nRetrained', *map(str, results)]))
+        return results
+
+
+def _check_argument(name: str, check: fields.Check, value: object) -> None:
+    try:
+        check(value)
+    except ValueError as error:
+        raise ValueError(f'{name}: {error}') from None
+
+
+def _conclude(run: Run, reason: str) -> None:
+    progress = run.progress
+    progress.print_best()
+    progress.say(f'\nTrials: {progress.tally()}.')
+    if run.stop_reason:
+        progress.warn(f'{reason} Finished trials are kept. To go on, call\n  exp.resume({str(run.store.directory)!r})')
+    elif '\n' in reason:
+        progress.warn(reason)
+    else:
+        progress.say(f'{reason} The run is in {run.store.directory}')
+    if run.terminated:
+        sys.exit(128 + signal.SIGTERM)

@@ -1,0 +1,55 @@
+"""Training the best candidates again, since one lucky seed often tops a search."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..space.decision import Sample
+from ..strategy import Strategy
+from ..trial import OptimizeMode, Trial, sign_of
+
+
+@dataclass(frozen=True)
+class Retrained:
+    """The results of one candidate over several seeds. `metrics` leaves out the repeats that failed."""
+
+    trial_id: int
+    sample: Sample
+    metrics: list[float]
+
+    @property
+    def mean(self) -> float:
+        """NaN if every repeat failed."""
+        return statistics.fmean(self.metrics) if self.metrics else float('nan')
+
+    @property
+    def std(self) -> float:
+        """The sample standard deviation; NaN with fewer than two results."""
+        return statistics.stdev(self.metrics) if len(self.metrics) > 1 else float('nan')
+
+    def __str__(self) -> str:
+        return f'trial {self.trial_id}: {self.mean:.6g} ± {self.std:.2g} over {len(self.metrics)} seeds'
+
+
+class Repeats(Strategy):
+    """Proposes each of `samples`, `seeds` times over."""
+
+    def __init__(self, samples: Iterable[Sample], seeds: int, optimize_mode: OptimizeMode) -> None:
+        super().__init__(optimize_mode=optimize_mode, dedup=False)
+        self._samples = iter(list(samples) * seeds)
+
+    def ask(self) -> Sample | None:
+        return next(self._samples, None)
+
+
+def summarize(originals: list[Trial], repeats: list[Trial], optimize_mode: str) -> list[Retrained]:
+    """One entry for each of `originals`, the best mean first."""
+    finished = [(trial.sample, trial.metric or 0.0) for trial in repeats if trial.status == 'succeeded']
+    results = [
+        Retrained(trial.id, trial.sample, [metric for sample, metric in finished if sample == trial.sample])
+        for trial in originals
+    ]
+    sign = sign_of(optimize_mode)
+    return sorted(results, key=lambda each: -sign * each.mean if each.metrics else float('inf'))

@@ -1,0 +1,64 @@
+"""A run's config on disk, so that `resume(directory)` needs no other."""
+
+from __future__ import annotations
+
+import operator
+import os
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from ..engines.base import WorkerError
+from ..engines.payload import pack, unpack
+from .config import RetiariiExeConfig, parse_gpu_indices
+from .store import Store, StoreError
+
+_OBJECTS_FILE = 'config.pickle'
+_OBJECTS = ('profiler', 'cost_filter', 'early_stopping')
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if hasattr(value, '__index__'):
+        return operator.index(value)
+    return float(value) if hasattr(value, '__float__') else type(value).__name__
+
+
+def save_config(store: Store, config: RetiariiExeConfig) -> None:
+    """Store the fields that were set. Those that are objects go to a pickle, which only `saved_config` reads."""
+    service = {name: _plain(value) for name, value in vars(config.training_service).items()}
+    if (indices := config.training_service.gpu_indices) is not None:
+        service['gpu_indices'] = parse_gpu_indices(indices)
+    plain = {name: _plain(value) for name, value in vars(config).items()}
+    file = store.directory / _OBJECTS_FILE
+    partial = file.with_suffix('.partial')
+    if objects := {name: getattr(config, name) for name in _OBJECTS if plain.get(name)}:
+        with suppress(WorkerError, OSError):  # then a resume asks for the config
+            partial.write_bytes(pack(objects))
+            partial.replace(file)
+            store.set('config', {**plain, 'training_service': service})
+            return
+    file.unlink(missing_ok=True)
+    store.set('config', {**plain, 'training_service': service})
+
+
+def saved_config(store: Store) -> RetiariiExeConfig:
+    """The config that the run last had."""
+    plain = store.get('config', {})
+    config = RetiariiExeConfig()
+    vars(config.training_service).update(plain.pop('training_service', {}))
+    vars(config).update(plain)
+    if needed := [name for name in _OBJECTS if plain.get(name)]:
+        try:
+            vars(config).update(unpack((store.directory / _OBJECTS_FILE).read_bytes(), publish=False))
+        except Exception as error:
+            raise StoreError(
+                f'The {" and ".join(needed)} of {store.directory} cannot be restored ({error}). '
+                'Pass the config: resume(directory, config).'
+            ) from error
+    return config

@@ -1,0 +1,66 @@
+"""The engine and the scorers that a config asks for."""
+
+from __future__ import annotations
+
+import importlib
+
+from ..engines.base import Emit, Engine, Setup
+from ..engines.scorers import InlineScorers, ScorerProcesses
+from ..engines.scoring import Scorer
+from ..mutators import SearchSpace
+from ..strategy import Strategy
+from .config import RetiariiExeConfig, limits_of, seconds
+from .run import Run
+
+_ENGINES = {'inline': 'InlineEngine', 'local': 'LocalEngine', 'ray': 'RayEngine'}
+_SCORING_SECONDS = 10.0, 120.0  # by default a trial's own time limit, kept within these
+
+
+def engine_class(config: RetiariiExeConfig) -> type[Engine]:
+    """The engine of the config's platform."""
+    platform = config.training_service.platform
+    return getattr(importlib.import_module(f'...engines.{platform}', __name__), _ENGINES[platform])
+
+
+def setup_of(run: Run) -> Setup:
+    """What the engine is started with."""
+    config = run.config
+    concurrency = min(config.trial_concurrency, config.max_trial_number or config.trial_concurrency)
+    return Setup(run.space, run.store.directory, concurrency, config.trial_gpu_number, config.training_service)
+
+
+def _uses_of_cost(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:
+    fields = ('memory_limit', 'params_limit', 'flops_limit', 'cost_filter')
+    uses = [f'config.{name}' for name in fields if getattr(config, name) is not None]
+    return uses + ["the strategy's minimize_cost"] * bool(strategy.minimize_cost)
+
+
+def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) -> None:
+    """Refuse a limit that nothing could enforce."""
+    if (uses := _uses_of_cost(config, strategy)) and config.profiler is None and not space.evaluator.knows_its_step:
+        raise ValueError(
+            f"{uses[0]} needs each candidate's cost: set config.profiler = MemoryProfiler(inputs), with a batch like "
+            'those that the evaluator trains on.'
+        )
+
+
+def scorer_of(run: Run, largest_gpu: int | None) -> Scorer | None:
+    """The scorer, if costs are wanted and can be known. Without a memory limit, the largest GPU is the limit."""
+    config, limits = run.config, limits_of(run.config)
+    needed = bool(_uses_of_cost(config, run.strategy))
+    if config.profiler is None and not (run.space.evaluator.knows_its_step and (needed or largest_gpu)):
+        return None
+    if largest_gpu:
+        limits['peak_reserved'] = min(largest_gpu, limits.get('peak_reserved', largest_gpu))
+    ceiling = config.max_recomputation if config.over_memory == 'checkpoint' else None
+    return Scorer(run.space, config.profiler, limits, needed, ceiling)
+
+
+def start_scorers(run: Run, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
+    """Scorers to go with `engine`."""
+    if engine.in_process:
+        return InlineScorers(scorer, emit)
+    least, most = _SCORING_SECONDS
+    default = min(max(least, seconds(run.config.max_trial_duration) or most), most)
+    timeout = seconds(run.config.max_scoring_duration) or default
+    return ScorerProcesses(scorer, emit, run.store.directory, engine.capacity + 1, timeout)

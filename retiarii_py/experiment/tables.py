@@ -1,0 +1,65 @@
+"""Trials as text."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..space.decision import Sample
+from ..space.values import is_stand_in
+from ..trial import Trial
+from ..units import format_bytes, format_count
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that would steer a terminal."""
+    return ''.join(each if each.isprintable() or each in '\n\t' else repr(each)[1:-1] for each in text)
+
+
+def format_sample(sample: Sample) -> str:
+    """`width=16, op=conv`."""
+
+    def shown(value: Any) -> str:
+        return str(value['repr'] if is_stand_in(value) else value)
+
+    return ', '.join(f'{label}={shown(value)}' for label, value in sample.items())
+
+
+def cause(trial: Trial) -> str:
+    """The last line of the trial's error."""
+    return (trial.error or '').strip().rpartition('\n')[2]
+
+
+def console() -> Console:
+    """A console that takes all text literally, and wraps none that goes to a file."""
+    from rich.console import Console
+
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+    return Console(width=width, markup=False, emoji=False, highlight=False, force_jupyter=False)
+
+
+def print_trials(trials: Sequence[Trial], with_status: bool = False) -> None:
+    """Print a table of `trials`, with their costs if any has one."""
+    from rich.table import Table
+
+    costs = any(trial.cost for trial in trials)
+    table = Table(box=None, header_style='bold', pad_edge=False)
+    for name in ['trial', *['status'] * with_status, 'metric', *['memory', 'params', 'FLOPs'] * costs]:
+        table.add_column(name, justify='left' if name == 'status' else 'right', no_wrap=True)
+    table.add_column('sample', overflow='fold')
+    for trial in trials:
+        cells = [str(trial.id), *[trial.status] * with_status, '' if trial.metric is None else f'{trial.metric:.6g}']
+        if cost := trial.cost:
+            cells += [format_bytes(cost.peak_reserved), format_count(cost.params), format_count(cost.flops)]
+        elif costs:
+            cells += [''] * 3
+        reason = f'  ({cause(trial)})' if with_status and trial.error else ''
+        table.add_row(*cells, printable(format_sample(trial.sample) + reason))
+    with (output := console()).capture() as captured:
+        output.print(table)
+    print('\n'.join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -13,16 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .memo import META
 from .placement import FROM_DATA, is_factory_call, moved, requested_size, writes_first_argument
-from .support import unsupported
+from .support import device_errors_as_unsupported, unsupported
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
 
 _CPU = torch.device('cpu')
-_FILLS = {
-    *(getattr(nn.init, name) for name in ('uniform_', 'normal_', 'constant_', 'kaiming_uniform_')),
-    *(getattr(Tensor, name) for name in ('uniform_', 'normal_', 'fill_', 'zero_', 'erfinv_', 'clamp_', 'bernoulli_')),
-}
+_DRAWS = {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_, Tensor.uniform_, Tensor.normal_}
+_FILLS = {*_DRAWS, nn.init.constant_, Tensor.fill_, Tensor.zero_, Tensor.erfinv_, Tensor.clamp_, Tensor.bernoulli_}
 _READS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
@@ -33,8 +31,9 @@ _GROWS = {
 }
 
 
-def _is_small(count: int, dtype: torch.dtype | None) -> bool:
-    return count <= (SMALL if dtype is None or dtype.is_floating_point or dtype.is_complex else SMALL_DISCRETE)
+def _is_small(count: int, dtype: torch.dtype | type | None) -> bool:
+    discrete = not (dtype.is_floating_point or dtype.is_complex) if type(dtype) is torch.dtype else dtype in (bool, int)
+    return count <= (SMALL_DISCRETE if discrete else SMALL)
 
 
 def _all_meta(arguments: Any) -> Any:
@@ -46,8 +45,11 @@ class _ConstructionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_factory_call(func, args):
             return self._create(func, args, kwargs)
-        if func in _FILLS and (target := args[0] if args else kwargs['tensor']).is_meta:
-            return target
+        if func in _FILLS:
+            target = args[0] if args else kwargs['tensor']
+            # No mode sees `torch.Tensor(rows, columns)`, but its pages take no memory until they are written.
+            if target.is_meta or (func in _DRAWS and target.numel() > SMALL):
+                return target
         if func in (Tensor.to, Tensor.cuda, Tensor.cpu):
             return moved(func, args, kwargs, args[0].device)
         if func in _READS and args[0].is_meta:
@@ -61,8 +63,10 @@ class _ConstructionMode(TorchFunctionMode):
                 return result
         try:
             return func(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
             if len({leaf.is_meta for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}) < 2:
+                if isinstance(error, NotImplementedError) and 'Meta' in str(error):  # callers may swallow that type
+                    raise unsupported(func.__name__, 'the constructor needs the values of a weight') from error
                 raise
         return self._mixed(func, args, kwargs)
 
@@ -70,6 +74,8 @@ class _ConstructionMode(TorchFunctionMode):
         # torch's layers make their weights with `torch.empty(..., device=None)`.
         if (func is torch.empty and 'device' in kwargs) or str(kwargs.get('device')) == 'meta':
             return func(*args, **{**kwargs, 'device': META})
+        if kwargs.get('out') is not None:
+            return func(*args, **kwargs)
         small = _is_small(*requested_size(func, args, kwargs))
         return func(*args, **{**kwargs, 'device': _CPU if small else META})
 
@@ -91,7 +97,7 @@ def on_meta() -> Iterator[None]:
     """
     state = torch.get_rng_state()
     try:
-        with _ConstructionMode():
+        with device_errors_as_unsupported(), _ConstructionMode():
             yield
     finally:
         torch.set_rng_state(state)

@@ -14,17 +14,16 @@ from . import memo
 from .cuda.scratch import Scratch
 from .log import Kind, Operator, Phase
 from .memo import META, Traits
-from .support import unsupported
+from .support import RANDOM, unsupported
 from .values import Value
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
 aten = torch.ops.aten
-_ADD = aten.add.Tensor
+_ADD, _ITEM = aten.add.Tensor, aten._local_scalar_dense.default
 _TRANSFERS = (aten._to_copy.default, aten.copy_.default)
 _MASKS = (torch.bool, torch.uint8)
-_RANDOM = 'the model reads a random number, so the figures hold for one draw'
 _NO_KERNEL = ('no fake impl', 'Meta kernel', "'Meta' backend", 'meta tensor', 'data-independent', 'register_fake')
 
 
@@ -64,7 +63,7 @@ class OperatorMode(TorchDispatchMode):
             if traits.is_random:
                 self.recorder.drew_on_host = True
             elif traits.reads_values and self.recorder.drew_on_host and self.recorder.phase is not Phase.OPTIMIZER:
-                self.recorder.note(_RANDOM)
+                self.recorder.note(RANDOM)
             return op(*args, **kwargs)
         if device is not None and device != META:
             if op is aten._to_copy.default and not args[0].is_floating_point() and self.ledger.view(args[0]):
@@ -79,6 +78,7 @@ class OperatorMode(TorchDispatchMode):
                 args, kwargs = tree_map_only(Tensor, self._adopt, (args, kwargs))
                 return self._run(op, traits, args, kwargs)
             key += [tensor.is_meta for tensor in tensors]
+        self.ledger.notice(tensors)
         if traits.reads_values and (result := self._from_values(op, traits, args, kwargs)) is not NotImplemented:
             return result
 
@@ -155,6 +155,9 @@ class OperatorMode(TorchDispatchMode):
         if op is aten.masked_select.default:
             x, mask = torch.broadcast_tensors(*args)
             return self._from_values(aten.index.Tensor, traits, (x, [mask]), {})
+        if op is _ITEM and self.recorder.phase is Phase.OPTIMIZER and self.ledger.view(args[0]) is None:
+            self.recorder.note('the optimizer reads numbers from the device, which were taken to be 1')
+            return torch.ones((), dtype=args[0].dtype, device='cpu').item()
         if kwargs.get('output_size') is not None or op.overloadpacket is aten._ctc_loss:
             return NotImplemented
         args, kwargs = tree_map_only(Tensor, read, (args, kwargs))
@@ -178,7 +181,7 @@ class OperatorMode(TorchDispatchMode):
                     break
         if not known and not traits.written:
             return
-        caveat = _RANDOM if traits.is_random else ''
+        caveat = RANDOM if traits.is_random else ''
         recipe = None
         if known and traits.shape_only:
             blank = torch.empty((), dtype=args[0].dtype, device='cpu').expand(args[0].shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -16,12 +17,29 @@ def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scor
     return 2 * query.shape[:3].numel() * key.shape[2] * (scores * query.shape[3] + values * value.shape[3])
 
 
+def _grouped(args: Any, result: torch.Tensor) -> int:
+    """Two matrices are grouped along the dimension that they contract, so the groups share it."""
+    a, b = args[:2]
+    return 2 * a.shape[-1] * (result.shape[1:].numel() if a.dim() == b.dim() == 2 else result.numel())
+
+
+def _trilinear(args: Any, _: torch.Tensor) -> int:
+    """One multiply-add for each element of the three operands broadcast together."""
+    shapes = [list(tensor.shape) for tensor in args[:3]]
+    for shape, missing in zip(shapes, args[3:6], strict=True):
+        for dim in sorted(missing):
+            shape.insert(dim, 1)
+    return 2 * math.prod(map(max, *shapes))
+
+
 _FUSED_ATTENTION = [f'_scaled_dot_product_{kernel}_attention' for kernel in ('flash', 'efficient', 'cudnn')]
 
 # Those that torch's counter lacks, or counts without regard to groups.
 _FORMULAS: dict[Any, Any] = {
     aten.convolution: lambda args, y: convolution.flops(args[0], args[1], y, args[6]),
     aten.convolution_backward: lambda args, _: convolution.flops(*args[1:3], args[0], args[7]) * sum(args[10][:2]),
+    aten._grouped_mm: _grouped,
+    aten._trilinear: _trilinear,
     aten.mv: lambda args, _: 2 * args[0].numel(),
     aten.dot: lambda args, _: 2 * args[0].numel(),
     aten.addmv: lambda args, _: 2 * args[1].numel(),

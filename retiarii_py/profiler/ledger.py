@@ -33,11 +33,15 @@ class Ledger:
         self.entries: dict[int, Entry] = {}
         self.twins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self.pending_sum: tuple[Entry, Entry, int] | None = None
+        self._outside_weights: list[Tensor] = []
 
     def close(self) -> None:
         """Stop logging."""
         self.entries.clear()
         self.twins.clear()
+        while self._outside_weights:
+            with torch._C.DisableTorchFunction():
+                self._outside_weights.pop().grad = None
         self.pending_sum = None
 
     def release(self, kind: Kind) -> None:
@@ -59,6 +63,15 @@ class Ledger:
             entry.key, entry.value = id(data), None
             entry.storage = self.log.allocate(data.nbytes(), kind, module)
         return entry
+
+    def notice(self, tensors: list[Tensor]) -> None:
+        """Count meta tensors that come from outside the step, such as the targets that a loss closes over."""
+        for tensor in tensors:
+            if tensor.is_meta and id(tensor.untyped_storage()) not in self.entries:
+                self.track(tensor, Kind.INPUTS, '')
+                owner = tensor._base if tensor._base is not None else tensor
+                if owner.requires_grad and owner.is_leaf and owner.grad is None:
+                    self._outside_weights.append(owner)
 
     def _died(self, entry: Entry) -> None:
         if self.entries.pop(entry.key, None) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,7 @@ FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
 _SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _TRANSFERS = {Tensor.to, Tensor.type_as}
-_IN_PLACE_OPERATORS = {
-    f'__i{name}__' for name in ['add', 'sub', 'mul', 'truediv', 'floordiv', 'mod', 'pow', 'and', 'or', 'xor']
-}
+_IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
 
 HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
 
@@ -35,8 +34,7 @@ _DEVICE, _HOST, _FOREIGN = 1, 2, 4
 
 def writes_first_argument(func: Any) -> bool:
     """Whether a function that a `TorchFunctionMode` sees is in place."""
-    name = getattr(func, '__name__', '')
-    return name in ('__set__', '__setitem__') or name in _IN_PLACE_OPERATORS or name.rstrip('_') + '_' == name
+    return bool(_IN_PLACE_OPERATOR.fullmatch(getattr(func, '__name__', '')))
 
 
 def requested_size(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int, torch.dtype | None]:
@@ -85,7 +83,10 @@ class PlacementMode(TorchFunctionMode):
             **dict.fromkeys((Tensor.to, Tensor.cuda, Tensor.cpu), self._move),
             **dict.fromkeys(_EXPORTS, self._export),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
+            Tensor.type: self._retype,
             Tensor.pin_memory: lambda func, args, kwargs: args[0],
+            Tensor.__format__: self._format,
+            torch._is_all_true: self._assume,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -158,6 +159,20 @@ class PlacementMode(TorchFunctionMode):
             if args[0].is_floating_point():
                 self.recorder.note('tensors moved to the CPU are counted as staying on the GPU')
         return moved(func, args, kwargs, META)
+
+    def _retype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`x.type(torch.cuda.FloatTensor)` names a device as well as a dtype."""
+        if len(args) < 2 or not hasattr(args[1], 'is_cuda') or not (args[1].is_cuda or args[0].is_meta):
+            return func(*args, **kwargs)
+        return args[0].to(META, args[1].dtype)
+
+    def _format(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str:
+        """A number that is only printed need not be known."""
+        return '?' if args[0].is_meta and not args[0].dim() else func(*args, **kwargs)
+
+    def _assume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Torch's checks of values, such as those of a distribution's arguments, pass on good data."""
+        return torch.tensor(True, device='cpu') if args[0].is_meta else func(*args, **kwargs)
 
     def _export(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(self.ledger.read(args[0], f'Tensor.{func.__name__}'), *args[1:], **kwargs)

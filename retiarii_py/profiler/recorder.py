@@ -16,8 +16,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import random
-import sys
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -30,6 +28,7 @@ from .cuda.autocast import Autocast
 from .cuda.gpus import find_gpu
 from .cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
+from .isolation import collector_paused, eager, own_randomness
 from .ledger import Ledger
 from .log import Kind, Log, Operator, Phase, Storage
 from .placement import PlacementMode
@@ -64,24 +63,6 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Draw from fixed seeds, so that figures repeat, and leave the caller's generators where they were."""
-    numpy = sys.modules.get('numpy.random')
-    states = torch.get_rng_state(), random.getstate(), numpy and numpy.get_state()
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    if numpy:
-        numpy.seed(0)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        if numpy:
-            numpy.set_state(states[2])
-
-
 class Recorder:
     """While entered, every operator in this thread runs on meta tensors and is appended to `log`.
 
@@ -96,7 +77,7 @@ class Recorder:
         self.notes: list[str] = []
         self.ledger = Ledger(self.log, self.note)
         self.casts = Autocast()
-        self.drew_on_host = False
+        self.drew_on_host = self.has_sparse_gradients = False
         self._kept: list[object] = []
         self._cublas_threads: set[bool] = set()
         self._sequence_numbers: list[int] = [-1]
@@ -104,8 +85,11 @@ class Recorder:
 
     def __enter__(self) -> Recorder:
         with contextlib.ExitStack() as stack:
-            for context in (_turn, _own_randomness(), torch.inference_mode(False), torch.enable_grad()):
-                stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(_turn)
+            for isolate in (own_randomness, collector_paused, eager):
+                stack.enter_context(isolate())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
             stack.enter_context(as_on_cuda(self))
             stack.callback(torch.set_autocast_enabled, 'cuda', torch.is_autocast_enabled('cuda'))
             torch.set_autocast_enabled('cuda', False)
@@ -128,6 +112,8 @@ class Recorder:
             with torch._C.DisableTorchFunction():
                 stack.enter_context(meta_weights(modules, self.ledger))
             for path, module in modules:
+                if vars(module).get('_compiled_call_impl') or '_orig_mod' in module._modules:
+                    self.note('torch.compile is not modelled, so the figures are those of the uncompiled model')
                 module.__dict__['_compiled_call_impl'] = self._labelled(path, module._call_impl)
                 if isinstance(module, torch.jit.ScriptModule):
                     stack.callback(setattr, module, 'training', module.training)

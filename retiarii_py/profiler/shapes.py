@@ -50,6 +50,14 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: list[int], leng
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * max(lengths) + 1)
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """Mixtures of experts use it in any precision, while its meta kernel takes only half."""
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+        raise RuntimeError(f'groups of {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)} cannot be multiplied')
+    groups = () if a.dim() != b.dim() else (len(a if offs is None else offs),)
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
 def _like(position: int) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: torch.empty_like(args[position])
 
@@ -78,6 +86,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten._grouped_mm.default: _grouped_mm,
     # These have no meta kernel.
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss_backward.default: _like(1),

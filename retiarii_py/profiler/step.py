@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .isolation import collector_paused, python_draws
 from .log import Kind, Phase
 from .recorder import Recorder
 from .replay import Loop
 from .result import Profile
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
-from .support import compatibility
+from .support import RANDOM, compatibility, device_errors_as_unsupported
 from .updates import record_update
 
 
@@ -51,11 +52,12 @@ def profile(
     settings = Settings(loss, optimizer, precision, gpu, training)
     check_model(model)
     check_inputs(inputs)
-    with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
-        loop, counts = _record(recorder, model, inputs, settings)
-    title = f'{"Training step" if training else "Inference"} of {type(model).__name__}'
-    detail = [optimizer] if training and isinstance(optimizer, str) else []
-    return Profile(loop, counts, f'{title} ({", ".join([recorder.gpu.name, precision, *detail])})', recorder.notes)
+    with collector_paused(), device_errors_as_unsupported():
+        with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
+            loop, counts = _record(recorder, model, inputs, settings)
+        title = f'{"Training step" if training else "Inference"} of {type(model).__name__}'
+        detail = [optimizer] if training and isinstance(optimizer, str) else []
+        return Profile(loop, counts, f'{title} ({", ".join([recorder.gpu.name, precision, *detail])})', recorder.notes)
 
 
 def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Settings) -> tuple[Loop, dict[str, int]]:
@@ -63,17 +65,22 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
     log, loop = recorder.log, Loop(recorder.log)
     batch = recorder.adopt(inputs)
     recorder.phase = Phase.FORWARD
+    draws = python_draws()
     with torch.set_grad_enabled(settings.training), recorder.autocast():
         output = call_model(model, batch)
         recorder.phase = Phase.LOSS
         loss = settings.compute_loss(output) if settings.training or settings.loss else None
         del output
+    if python_draws() != draws:
+        recorder.note(RANDOM)
     if loss is not None and loss.requires_grad:
         for storage in log.storages:  # only what backward needs counts as an activation
             if storage.kind is Kind.ACTIVATIONS and not storage.alive:
                 storage.kind = Kind.TEMPORARIES
         recorder.phase = Phase.BACKWARD
         recorder.backward([loss], [torch.ones_like(loss)])
+    elif settings.training:
+        recorder.note('the loss depends on no trainable weight, so the step has no backward pass')
 
     with torch._C.DisableTorchFunction():
         parameters, counts = _label_parameters(recorder, model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from .cuda.scratch import nbytes
 from .log import Kind, Phase
 from .recorder import Recorder
 from .settings import Settings, tensors_in
+from .support import unsupported
 
 
 def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Parameter]) -> range:
@@ -24,6 +26,11 @@ def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Pa
     log, start = recorder.log, len(recorder.log.events)
     with patched(_meta_as_cuda()):
         optimizer = settings.build_optimizer(parameters)
+        if recorder.has_sparse_gradients and isinstance(optimizer, torch.optim.SparseAdam):
+            return _named(recorder, 'adam', parameters)
+        closure = inspect.signature(optimizer.step).parameters.get('closure')
+        if closure is not None and closure.default is closure.empty:
+            raise unsupported(type(optimizer).__name__, 'how often it reruns the model depends on the data')
         recorder.keep(optimizer)
         optimizer.step()
         creation = range(start, len(log.events))

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..support import UnsupportedOperation
 from .gpus import Gpu
 from .layers import dropout
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
@@ -133,3 +139,23 @@ def attention(
         aten._scaled_dot_product_cudnn_attention if kernel == 'cudnn' else aten._scaled_dot_product_efficient_attention
     )
     return fused(q, k, v, mask, training, p, is_causal)[0]
+
+
+def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]]:
+    """Replacements for the places where torch's transformer layers read a mask, in a thread that is recording."""
+    transformer, switches = torch.nn.modules.transformer, torch.backends.mha
+    detect, fast_path = transformer._detect_is_causal_mask, switches.get_fastpath_enabled
+
+    def is_causal(*args: Any, **kwargs: Any) -> bool:
+        if (recorder := current()) is None:
+            return detect(*args, **kwargs)
+        try:
+            return detect(*args, **kwargs)
+        except UnsupportedOperation:
+            recorder.note('an attention mask of unknown values was taken not to be causal; pass is_causal= to say')
+            return False
+
+    return [
+        (transformer, '_detect_is_causal_mask', is_causal),
+        (switches, 'get_fastpath_enabled', lambda: current() is None and fast_path()),
+    ]

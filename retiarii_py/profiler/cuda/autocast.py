@@ -7,10 +7,13 @@ Whether it is on, and to which dtype, is torch's own thread-local state for 'cud
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
 
 _LISTS = {
     'half': """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -63,14 +66,15 @@ class Autocast:
         if not _eligible(value) or value.dtype == dtype:
             return value
         is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
-        if not (is_weight and torch.is_autocast_cache_enabled()):
+        if not (is_weight and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
             return value.to(dtype)
         if value not in self.cache:
-            self.cache[value] = value.to(dtype)
+            with torch.enable_grad():  # a copy made under no_grad may be used again outside it
+                self.cache[value] = value.to(dtype)
         return self.cache[value]
 
 
-def patches(current: Callable[[], Autocast | None]) -> list[tuple[Any, str, Any]]:
+def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]]:
     """Replacements that let `torch.autocast` take 'meta' for 'cuda', GPU or not, in a thread that is recording."""
     construct, clear = torch.autocast.__init__, torch.clear_autocast_cache
 
@@ -82,8 +86,8 @@ def patches(current: Callable[[], Autocast | None]) -> list[tuple[Any, str, Any]
 
     def clear_cache() -> None:
         clear()
-        if (autocast := current()) is not None:
-            autocast.cache.clear()
+        if (recorder := current()) is not None:
+            recorder.casts.cache.clear()
 
     def as_cuda(query: Callable[..., Any]) -> Callable[..., Any]:
         def ask(*args: Any, **kwargs: Any) -> Any:

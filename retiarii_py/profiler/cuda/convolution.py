@@ -13,6 +13,7 @@ from .gpus import Gpu
 from .reduction import staging_bytes
 from .scratch import Scratch, dense_copies, memory_format, nbytes
 
+_IMAGE_CHANNELS = 4
 _FLOPS_PER_BYTE = 212  # TF32 arithmetic in the time of one byte of memory traffic: an L40S's 183 TFLOP/s over 864 GB/s
 
 
@@ -129,6 +130,8 @@ def forward_scratch(args: Any, y: Tensor, gpu: Gpu) -> Scratch:
     """What `aten.convolution` borrows."""
     x, weight = args[:2]
     copies = dense_copies(x, weight, form=memory_format(x, weight))
+    if x.shape[1] <= _IMAGE_CHANNELS:  # too few to fill a tensor core, so transposing the output would not pay
+        return Scratch(copies)
     return Scratch(copies, workspaces={0: _workspaces(x, weight, y, args[3:9], gpu)[0]})
 
 

@@ -34,10 +34,22 @@ def _recurrent(mode: str, packed: bool) -> Callable[..., Any]:
 
 def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any) -> Any:
     """CUDA reads the lengths, which size the loss's tables."""
-    lengths = [
-        _recorder().ledger.read(tensor, 'ctc_loss').flatten().tolist() for tensor in (input_lengths, target_lengths)
-    ]
+    read = _recorder().ledger.read
+    lengths = [read(tensor, 'ctc_loss').flatten().tolist() for tensor in (input_lengths, target_lengths)]
     return torch.ops.aten.ctc_loss.IntList(log_probs, targets, *lengths, *rest)
+
+
+def _dense_gradient(op: Any, position: int) -> Callable[..., Any]:
+    """The lookup `op` with its `sparse` flag off. How many rows a sparse gradient has depends on the data."""
+
+    def lookup(*args: Any) -> Any:
+        if len(args) > position and args[position] and args[0].requires_grad and torch.is_grad_enabled():
+            _recorder().has_sparse_gradients = True
+            _recorder().note('sparse gradients are counted as dense ones')
+            args = (*args[:position], False, *args[position + 1 :])
+        return op(*args)
+
+    return lookup
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
@@ -45,6 +57,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     'batch_norm': layers.batch_norm,
     'mish_backward': layers.mish_backward,
     'ctc_loss.Tensor': _ctc_loss,
+    'embedding': _dense_gradient(torch.ops.aten.embedding.default, 4),
+    'embedding_bag.padding_idx': _dense_gradient(torch.ops.aten.embedding_bag.padding_idx, 5),
     'rms_norm': layers.rms_norm,
     'softmax.int': layers.softmax,
     'log_softmax.int': layers.log_softmax,
@@ -89,19 +103,18 @@ def patched(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
         yield
 
 
-def _current_casts() -> autocast.Autocast | None:
-    recorder = getattr(_thread, 'recorder', None)
-    return recorder and recorder.casts
+def _current() -> Recorder | None:
+    return getattr(_thread, 'recorder', None)
 
 
 @contextlib.contextmanager
 def as_on_cuda(recorder: Recorder) -> Iterator[None]:
     """Make this thread's operators choose kernels and cast as they would on the recorder's GPU."""
-    key, outer = _register()[0], getattr(_thread, 'recorder', None)
+    key, outer = _register()[0], _current()
     _thread.recorder = recorder
     try:
         with (
-            patched(autocast.patches(_current_casts)),
+            patched([*autocast.patches(_current), *attention.patches(_current)]),
             torch._C._IncludeDispatchKeyGuard(key),
             torch._C._SetExcludeDispatchKeyGuard(key, False),
         ):

@@ -15,8 +15,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_leaves
 
 from .plan import Plan, module_path
-from .program import Program, situation, sizes, trace
+from .program import Program, trace
 from .replay import map_tensors
+from .situation import situation, sizes
 from .submodules import run_submodules
 
 Model = TypeVar('Model', bound=nn.Module)

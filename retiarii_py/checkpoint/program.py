@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import enum
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,20 +18,18 @@ from torch.utils.checkpoint import checkpoint
 from ..profiler.fx import runtime
 from ..profiler.fx.proxy import Unknown
 from ..profiler.fx.trace import trace_with
-from ..profiler.fx.tracer import MetaTracer, has_hooks, thaw
+from ..profiler.fx.tracer import MetaTracer, thaw
 from .plan import Labels, Segment, Span, module_path, nest
 from .replay import Replay
+from .situation import SETTINGS
 from .submodules import is_unit
-
-_SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
-_SETTING_TYPES = {bool, int, float, str, type(None)}
 
 
 def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     """Traces `model.forward` strictly, with one placeholder for each tensor among the arguments."""
     leaves, layout = tree_flatten((args, kwargs))
     for leaf in leaves:
-        if not isinstance(leaf, (torch.Tensor, *_SETTINGS)):
+        if not isinstance(leaf, (torch.Tensor, *SETTINGS)):
             raise TraceError(f'An argument of type {type(leaf).__name__} cannot be traced.')
 
     def run(tracer: MetaTracer) -> None:
@@ -47,35 +43,9 @@ def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     tracer = trace_with(run, model, leaves, strict=True)
     if any(example is Unknown for example in tracer.examples.values()):
         raise TraceError("The forward pass needs a tensor's value.")
+    if tracer.leaked():
+        raise TraceError('The forward pass stores a tensor outside the model.')
     return tracer
-
-
-def situation(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
-    """Everything but sizes that the model's Python code can be expected to branch on."""
-    leaves, layout = tree_flatten((args, kwargs))
-    inputs = tuple(
-        (leaf.dim(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else _setting(leaf) for leaf in leaves
-    )
-    modules = tuple(
-        (
-            type(module),
-            has_hooks(module),
-            *module._modules,
-            *(
-                t if t is None else (t.dtype, t.shape)
-                for t in chain(module._parameters.values(), module._buffers.values())
-            ),
-            *(_setting(v) for v in vars(module).values() if type(v) in _SETTING_TYPES or type(v) in (list, tuple)),
-        )
-        for module in model.modules()
-    )
-    return layout, inputs, modules
-
-
-def _setting(value: Any) -> Hashable:
-    if type(value) in (list, tuple):
-        return tuple(map(_setting, value))
-    return value if isinstance(value, _SETTINGS) else type(value)
 
 
 def storages(value: Any) -> dict[int, int]:
@@ -244,8 +214,3 @@ def _name(node: Node) -> str:
     if node.op == 'call_module':
         return str(node.target)
     return f'{node.meta["module"]}:{getattr(node.target, "__name__", node.target)}'
-
-
-def sizes(args: tuple, kwargs: dict) -> Hashable:
-    """The shapes of the tensors among the arguments."""
-    return tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))

@@ -14,7 +14,7 @@ from ..profiler.log import Phase
 from ..profiler.recorder import Recorder
 from ..profiler.settings import Settings, call_model, check_model
 from .planned import initialize_lazy_layers, unplanned
-from .program import sizes
+from .situation import sizes
 from .submodules import Members, Step, intercepted
 
 Arguments = tuple[tuple, dict]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,7 @@ class MetaProxy(Proxy):
     def __init__(self, node: Node, tracer: MetaTracer, meta: Any) -> None:
         super().__init__(node, tracer)
         self.meta = meta
+        tracer.proxies.append(weakref.ref(self))
 
     def __repr__(self) -> str:
         return f'MetaProxy({self.node.name}, {self.meta!r})'

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import operator
 import random
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from types import FrameType
@@ -65,6 +67,7 @@ class MetaTracer(TracerBase):
         """The examples that each node changes in place."""
         self.targets: dict[str, Any] = {}
         """The module or tensor behind each `call_module` and `get_attr` node."""
+        self.proxies: list[weakref.ref[MetaProxy]] = []
         self.culprit = root
         self.recording = False
         self._device, self._opaque, self._strict = device, opaque, strict
@@ -104,6 +107,12 @@ class MetaTracer(TracerBase):
             state.restore()
             random.setstate(python_random)
             np.random.set_state(numpy_random)
+
+    def leaked(self) -> bool:
+        """Whether the traced code stored a proxy somewhere that outlives the trace."""
+        if any(proxy() is not None for proxy in self.proxies):
+            gc.collect()
+        return any(proxy() is not None for proxy in self.proxies)
 
     def module_called(self, module: nn.Module, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         """Stands in for `module(*args, **kwargs)`, where `call` is the real `Module.__call__`."""

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..experiment import StoreError
-from . import best, demo, profile, trials
+from . import best, demo, trials
 
 __all__ = ['main']
 
-_COMMANDS = (demo, trials, best, profile)
+_COMMANDS = (demo, trials, best)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..profiler import MemoryProfiler
+    from ..trial import OptimizeMode
 
 
 class Evaluator:
@@ -22,6 +23,8 @@ class Evaluator:
     """
 
     trace_kwargs: dict[str, Any]
+    optimize_mode: OptimizeMode | None = None
+    """The direction of its metric, if it knows. A strategy that was given none takes this one."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         evaluator = super().__new__(cls)

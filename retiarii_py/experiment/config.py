@@ -109,7 +109,7 @@ class RetiariiExeConfig(Checked):
     _checks: ClassVar[dict[str, Check]] = {
         'training_service': holds(
             lambda value: isinstance(value, TrainingService),
-            "a training service. Write RetiariiExeConfig('local') or ('ray'), then set config.training_service's fields",
+            "a training service. Write RetiariiExeConfig('local') or ('ray'), and set the fields of its own",
         ),
         'experiment_name': optional(fields.text),
         'experiment_working_directory': fields.path,

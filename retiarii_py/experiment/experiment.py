@@ -56,7 +56,7 @@ class RetiariiExperiment:
         if strategy is not None and not isinstance(strategy, Strategy):
             raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
         self.base_model, self.evaluator = base_model, evaluator
-        self.strategy = strategy or strategies.Bayesian()
+        self.strategy = _directed(strategy, evaluator)
         self._attach(SearchSpace(base_model, evaluator, applied_mutators), None)
 
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
@@ -115,7 +115,7 @@ class RetiariiExperiment:
             return store.get('optimize_mode')
 
     def enqueue(self, sample: Mapping[str, Any]) -> None:
-        """Try `sample` before any proposal of the strategy, unless the run has tried it. The strategy learns from it."""
+        """Try `sample` before any proposal, unless the run has tried it. The strategy learns from it."""
         if not isinstance(sample, Mapping):
             raise TypeError(f'enqueue takes one sample, a dict of labels and choices, not {sample!r}.')
         self._enqueued.append(self.space.mutate(sample)[0])
@@ -166,7 +166,8 @@ class RetiariiExperiment:
     def _search(self, store: Store, config: RetiariiExeConfig, stored: list[Trial], port: int | None) -> None:
         self._directory, self._config, self._trials = store.directory, config, None
         progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
-        run = Run(config, self.space, self.strategy, store, progress, store.get('seed'), stored, self._enqueued)
+        seed = store.get('seed')
+        run = Run(config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued)
         save_config(store, config)
         store.set('ending', None)
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
@@ -239,6 +240,16 @@ class RetiariiExperiment:
                 store.attach('retrained', result.metrics, result.trial_id)
         Progress(config.log_level, mode, None).say('\n'.join(['\nRetrained', *map(str, results)]))
         return results
+
+
+def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
+    """The strategy to use. An evaluator can know its metric's direction, which a strategy then takes by default."""
+    natural = evaluator.optimize_mode
+    if strategy is None:
+        return strategies.Bayesian(optimize_mode=natural or 'maximize')
+    if natural and not getattr(strategy, '_has_direction', True):
+        strategy.optimize_mode = natural
+    return strategy
 
 
 def _check_argument(name: str, check: fields.Check, value: object) -> None:

@@ -39,7 +39,12 @@ CREATE TABLE intermediates (
     value REAL,
     PRIMARY KEY (trial_id, step)
 ) WITHOUT ROWID;
-CREATE TABLE attachments (name TEXT NOT NULL, trial_id INTEGER NOT NULL, value TEXT NOT NULL, PRIMARY KEY (name, trial_id));
+CREATE TABLE attachments (
+    name TEXT NOT NULL,
+    trial_id INTEGER NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (name, trial_id)
+);
 """
 
 PUT_TRIAL = f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * 12)})'

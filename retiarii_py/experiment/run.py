@@ -34,6 +34,7 @@ class Run:
     """Open for writing."""
     progress: Progress
     seed: int
+    base_model: Any
     stored: list[Trial] = field(default_factory=list)
     """The trials of earlier sittings."""
     enqueued: deque[Sample] = field(default_factory=deque)

@@ -4,16 +4,21 @@
 # mypy: disable-error-code="no-untyped-def, override, call-overload"
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..space import construction
+from ..space.context import peek
 from ..space.errors import SpaceError, user_line
 from ..space.labels import label_or_next
 from .input_choice import ChosenInputs, InputChoice
 from .layer_choice import LayerChoice
+
+EDGE_BUILDER = 'cell edge builder'
+"""The context in which a supernet builds a cell's edges, since it needs the operations for every possible input."""
 
 
 class Cell(torch.nn.Module):
@@ -64,11 +69,15 @@ class Cell(torch.nn.Module):
                 chosen = source.chosen[0] if isinstance(source, ChosenInputs) else None
                 read.add(chosen)
                 inputs.append(source)
-                candidates = self._operations(op_candidates, node, op, chosen)
-                ops.append(LayerChoice(candidates, label=f'{self.label}/op_{node}_{op}'))
+                make = functools.partial(self._edge, op_candidates, node, op)
+                for_supernet = None if construction.is_fixed() else peek(EDGE_BUILDER)
+                ops.append(for_supernet(make, node) if for_supernet else make(chosen))
             self.ops.append(ops)
             self.inputs.append(inputs)
         self.output_node_indices = [node for node in nodes if merge_op == 'all' or node not in read]
+
+    def _edge(self, candidates: Any, node: int, op: int, source: int | None) -> torch.nn.Module:
+        return LayerChoice(self._operations(candidates, node, op, source), label=f'{self.label}/op_{node}_{op}')
 
     def _operations(self, candidates: Any, *position: int | None) -> Any:
         def make(candidate: Any) -> Any:

@@ -111,4 +111,5 @@ def search(trials: int, directory: str) -> bool:
         return False
     (winner,) = experiment.export_top_models(formatter='instance')
     print(f'\nThe best network gets {accuracy(winner, test):.1%} of {len(test[1])} held-out images right.')
+    print(f'The report is {experiment.report()}')
     return True

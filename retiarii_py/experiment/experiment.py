@@ -8,9 +8,9 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import strategy as strategies
 from ..engines.worker import refuse_search_on_import
@@ -27,6 +27,9 @@ from .run import Run
 from .saved_config import save_config, saved_config
 from .store import Store
 from .weights import trained_model
+
+if TYPE_CHECKING:
+    from ..report import Report
 
 _FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
 
@@ -50,6 +53,11 @@ class RetiariiExperiment:
     ) -> None:
         if isinstance(applied_mutators, Strategy):
             raise TypeError('The third argument is applied_mutators: pass the strategy as strategy=...')
+        model = base_model
+        if _is_from_nni(base_model) or _is_from_nni(evaluator):
+            from ..compat.nni3 import adapt
+
+            model, evaluator = adapt(base_model, evaluator)
         if not isinstance(evaluator, Evaluator):
             hint = ' Wrap it: FunctionalEvaluator(function).' if callable(evaluator) else ''
             raise TypeError(f'evaluator must be an Evaluator, not {evaluator!r}.{hint}')
@@ -57,7 +65,7 @@ class RetiariiExperiment:
             raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
         self.base_model, self.evaluator = base_model, evaluator
         self.strategy = _directed(strategy, evaluator)
-        self._attach(SearchSpace(base_model, evaluator, applied_mutators), None)
+        self._attach(SearchSpace(model, evaluator, applied_mutators), None)
 
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
         self._space, self._directory = space, directory
@@ -173,12 +181,16 @@ class RetiariiExperiment:
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:
-            with run.catching_signals(), closing(progress):
+            with run.catching_signals(), closing(progress), _served(store, port):
                 reason = self._loop(run)
+                store.set('ending', reason)
+                store.commit()
         finally:
             self._run = None
-        store.set('ending', reason)
-        store.commit()
+        if not run.stop_reason and progress.best and (config.profiler or self.evaluator.knows_its_step):
+            from ..report import store_drawings
+
+            store_drawings(store, self.space, config)
         _conclude(run, reason)
 
     def _loop(self, run: Run) -> str:
@@ -213,6 +225,18 @@ class RetiariiExperiment:
             return [trained_model(self.space, trial) for trial in trials]
         return [self._space.revived(trial.sample) if self._space else dict(trial.sample) for trial in trials]
 
+    def report(self, path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()) -> Report:
+        """Write the run as one HTML file, by default in its folder. The result also shows inline in a notebook.
+
+        The best trials are drawn as dataflow graphs, and so are those whose ids are in `trials`.
+        """
+        from ..report import store_drawings, write_report
+
+        if wanted := list(trials):
+            with Store.take(self.directory) as store:
+                store_drawings(store, self.space, self._config or RetiariiExeConfig(), wanted)
+        return write_report(self.directory, path)
+
     def retrain(self, top_k: int = 3, seeds: int = 3, config: RetiariiExeConfig | None = None) -> list[Retrained]:
         """Train each of the `top_k` best candidates again with `seeds` new seeds. The best mean comes first.
 
@@ -242,6 +266,10 @@ class RetiariiExperiment:
         return results
 
 
+def _is_from_nni(value: object) -> bool:
+    return any(cls.__module__.partition('.')[0] == 'nni' for cls in type(value).__mro__)
+
+
 def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
     """The strategy to use. An evaluator can know its metric's direction, which a strategy then takes by default."""
     natural = evaluator.optimize_mode
@@ -250,6 +278,14 @@ def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
     if natural and not getattr(strategy, '_has_direction', True):
         strategy.optimize_mode = natural
     return strategy
+
+
+def _served(store: Store, port: int | None) -> AbstractContextManager[object]:
+    if port is None:
+        return nullcontext()
+    from ..report import serving
+
+    return serving(store.directory, port)
 
 
 def _check_argument(name: str, check: fields.Check, value: object) -> None:

@@ -46,7 +46,11 @@ class Admission:
         if trial.details.get('interrupted'):
             return
         self._rows.append(row)
-        self._costs.append(np.log1p([float(getattr(trial.cost, name, np.nan)) for name in COST_FIELDS]))
+        cost = {name: float(getattr(trial.cost, name, np.nan)) for name in COST_FIELDS}
+        if plan := trial.details.get('checkpoint_plan'):  # only the cost without a plan is smooth in the choices
+            cost['peak_allocated'] *= plan['unplanned_peak_reserved'] / cost['peak_reserved']
+            cost['peak_reserved'] = plan['unplanned_peak_reserved']
+        self._costs.append(np.log1p(list(cost.values())))
         self._statuses.append(trial.status)
         self.refusals += trial.status in ('rejected', 'failed')
 

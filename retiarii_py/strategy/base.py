@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from ..mutators import Model, SearchSpace
 from ..space.decision import Decision, Sample
+from ..space.errors import SampleError
 from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
 
 _RANDOM_TRIES = 100
@@ -28,7 +31,8 @@ class Strategy:
 
     Args:
         seed: Fixes the proposals. By default the run's seed.
-        optimize_mode: Whether a larger or a smaller metric is better.
+        optimize_mode: Whether a larger or a smaller metric is better. By default what the evaluator says of its
+            metric, and else `'maximize'`.
         model_filter: Called with each proposed `Model`; a candidate that it refuses is rejected.
         dedup: Whether a candidate is tried at most once.
         minimize_cost: A field of `Cost`, such as `'peak_reserved'`, as a second objective.
@@ -39,6 +43,9 @@ class Strategy:
     model_filter: Callable[[Model], bool] | None = None
     dedup = True
     minimize_cost: str | None = None
+    _has_direction = False
+    _needs_cost = True
+    """Whether `minimize_cost` makes it an error that a run has no costs."""
 
     space: SearchSpace
     rng: random.Random
@@ -51,18 +58,20 @@ class Strategy:
         self,
         *,
         seed: int | None = None,
-        optimize_mode: OptimizeMode = 'maximize',
+        optimize_mode: OptimizeMode | None = None,
         model_filter: Callable[[Model], bool] | None = None,
         dedup: bool = True,
         minimize_cost: str | None = None,
     ) -> None:
-        sign_of(optimize_mode)
+        if optimize_mode is not None:
+            sign_of(optimize_mode)
+            self.optimize_mode = optimize_mode
+        self._has_direction = optimize_mode is not None or self.optimize_mode != Strategy.optimize_mode
         if seed is not None and not hasattr(seed, '__index__'):
             raise TypeError(f'seed must be an integer, not {seed!r}.')
         if model_filter is not None and not callable(model_filter):
             raise TypeError(f'model_filter must be a function of a Model, not {model_filter!r}.')
         self.seed = None if seed is None else int(seed)
-        self.optimize_mode = optimize_mode
         self.model_filter = model_filter
         self.dedup = dedup
         self.minimize_cost = minimize_cost and check_cost_field(minimize_cost)
@@ -92,6 +101,16 @@ class Strategy:
             if not self.dedup or self.is_new(sample):
                 return sample
         return next(filter(self.is_new, self._rest), None)
+
+    def sample_like(self, sample: Mapping[str, Any]) -> Sample:
+        """The candidate that follows `sample` where it can. What that lacks, or gets wrong, is drawn at random."""
+
+        def choose(decision: Decision) -> int:
+            with suppress(KeyError, SampleError):
+                return decision.index(sample[decision.label])
+            return decision.draw(self.rng)
+
+        return self.space.walk(choose)
 
     def _begin(self, space: SearchSpace, seed: int, limits: Mapping[str, int], stored: int = 0) -> None:
         """Attach to a run that holds `stored` trials."""

@@ -38,7 +38,7 @@ class Bayesian(Strategy):
         **options: Those of `Strategy`.
     """
 
-    def __init__(self, optimize_mode: OptimizeMode = 'maximize', startup_trials: int = 8, **options: Any) -> None:
+    def __init__(self, optimize_mode: OptimizeMode | None = None, startup_trials: int = 8, **options: Any) -> None:
         super().__init__(optimize_mode=optimize_mode, **options)
         self.startup_trials = at_least(2, startup_trials=startup_trials)
 
@@ -135,8 +135,11 @@ class Bayesian(Strategy):
 def _warp(scores: np.ndarray) -> np.ndarray:
     if _WARP == 'rank':
         return np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
-    if _WARP == 'uniform':
-        return ranks(scores)
+    if _WARP == 'mix':
+        gap = scores.max() - scores
+        a = -np.log(gap + 0.3 * (np.median(gap) or gap.mean()))
+        b = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
+        return a / a.std() + b / (b.std() or 1)
     if _WARP == 'exp':
         return -np.log(1 - ranks(scores))
     if _WARP == 'raw':

@@ -196,6 +196,11 @@ class Encoding:
         self._prepare()
         return self._blocks
 
+    def members(self) -> np.ndarray:
+        """For each column of `features`, how many genes it sums."""
+        self._prepare()
+        return self._members
+
     def _prepare(self) -> None:
         if self._prepared == self.version:
             return
@@ -209,6 +214,8 @@ class Encoding:
         columns = [*range(len(self.genes)), *(family[0] for family in self._families)]
         widths = [width for column in columns for width in embeddings[column][1]]
         self._blocks = np.repeat(np.arange(len(widths)), widths)
+        members = [1] * len(self.genes) + [len(family) for family in self._families]
+        self._members = np.repeat(members, [self._tables[column].shape[1] for column in columns])
         self._sizes = np.array([len(gene.values) for gene in self.genes], dtype=np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._ordered = np.array([gene.order is not None for gene in self.genes])

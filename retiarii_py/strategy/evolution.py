@@ -34,7 +34,7 @@ class RegularizedEvolution(Strategy):
 
     def __init__(
         self,
-        optimize_mode: OptimizeMode = 'maximize',
+        optimize_mode: OptimizeMode | None = None,
         population_size: int | None = None,
         sample_size: int | None = None,
         cycles: int = 20000,

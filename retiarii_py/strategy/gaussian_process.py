@@ -13,7 +13,7 @@ from .encoding import Encoding, Rows
 
 # The prior of the logarithms of the hyperparameters, as a median and a spread: the variances of the additive part, of
 # the interactions and of the noise; the inverse squared length scale; and each block's own factor on that.
-_PRIOR = ((0.5, 1.0), (0.5, 1.0), (0.02, 1.5), (1.5, 0.7))
+_PRIOR = ((0.5, 1.0), (0.5, 1.0), (0.02, 1.5), (1.5, 0.7), (1.0, 0.7))
 _RELEVANCE_SPREAD = 0.7
 _MIN_NOISE = 1e-4
 _STEPS = 12
@@ -98,7 +98,8 @@ class GaussianProcess:
             slope = (np.outer(self._coefficients, self._coefficients) - self._inverse) / 2
             pull = slope * near
             by_column = (points * ((self._additive * slope + pull) @ points)).sum(axis=0) - pull.sum(axis=1) @ points**2
-            shared = (slope * additive).sum(), pull.sum(), slope.trace() * (self._noise - _MIN_NOISE), by_column.sum()
+            by_kind = np.bincount(self.encoding.members() > 1, by_column, 2)
+            shared = (slope * additive).sum(), pull.sum(), slope.trace() * (self._noise - _MIN_NOISE), *by_kind
             gradient = np.concatenate([shared, np.bincount(blocks, by_column, count)]) - (logs - center) / spread**2
             steps = np.minimum(steps * np.where(gradient * previous < 0, 0.5, 1.2), 1.0)
             logs += steps * np.sign(gradient)
@@ -106,9 +107,11 @@ class GaussianProcess:
         self._adopt(logs)
 
     def _adopt(self, logs: np.ndarray) -> None:
-        self._additive, self._interactions, noise, sharpness = np.exp(logs[:4])
+        self._additive, self._interactions, noise, own, pooled = np.exp(logs[:5])
         self._noise = noise + _MIN_NOISE
-        self._weights = sharpness / max(len(self.encoding.genes), 1) * np.exp(logs[4:])[self.encoding.blocks()]
+        members = self.encoding.members()
+        sharpness = np.where(members > 1, pooled * members, own)
+        self._weights = sharpness / max(len(self.encoding.genes), 1) * np.exp(logs[5:])[self.encoding.blocks()]
 
 
 @functools.cache

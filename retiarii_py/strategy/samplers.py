@@ -106,7 +106,7 @@ class TPE(_OptunaStrategy):
         **options: Those of `Strategy`.
     """
 
-    def __init__(self, optimize_mode: OptimizeMode = 'maximize', startup_trials: int = 10, **options: Any) -> None:
+    def __init__(self, optimize_mode: OptimizeMode | None = None, startup_trials: int = 10, **options: Any) -> None:
         super().__init__(optimize_mode=optimize_mode, **options)
         self.startup_trials = at_least(1, startup_trials=startup_trials)
 
@@ -125,18 +125,19 @@ class NSGA2(_OptunaStrategy):
     Args:
         optimize_mode: Whether a larger or a smaller metric is better.
         population_size: How many results make a generation.
-        minimize_cost: The second objective. Without one, or in a run without costs, the metric is the only one.
+        minimize_cost: The second objective. By default `'peak_reserved'`, or none in a run without costs.
         **options: Those of `Strategy`.
     """
 
     def __init__(
         self,
-        optimize_mode: OptimizeMode = 'maximize',
+        optimize_mode: OptimizeMode | None = None,
         population_size: int = 16,
-        minimize_cost: str | None = 'peak_reserved',
+        minimize_cost: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(optimize_mode=optimize_mode, minimize_cost=minimize_cost, **options)
+        super().__init__(optimize_mode=optimize_mode, minimize_cost=minimize_cost or 'peak_reserved', **options)
+        self._needs_cost = minimize_cost is not None
         self.population_size = at_least(2, population_size=population_size)
 
     def _warmup(self) -> int:

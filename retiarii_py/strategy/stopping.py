@@ -38,6 +38,8 @@ class MedianStop(StoppingRule):
         self._steps: dict[int, list[float]] = defaultdict(list)
 
     def should_stop(self, trial_id: int, step: int, score: float) -> bool:
+        if step == 0:  # a trial whose node was lost starts again
+            self._best.pop(trial_id, None)
         if math.isnan(score):
             return step >= self.warmup_steps
         best = self._best[trial_id] = max(score, self._best.get(trial_id, score))

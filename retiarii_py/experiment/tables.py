@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -31,8 +32,10 @@ def format_sample(sample: Sample) -> str:
 
 
 def cause(trial: Trial) -> str:
-    """The last line of the trial's error."""
-    return (trial.error or '').strip().rpartition('\n')[2]
+    """The line of the trial's error that says what happened: of a traceback, the first after its last frame."""
+    error = (trial.error or '').strip()
+    lines = re.findall(r'^  File .*\n(?: .*\n)*(\S.*)', error, re.MULTILINE) if error.startswith('Traceback') else []
+    return lines[-1] if lines else error.rpartition('\n')[2]
 
 
 def console() -> Console:

@@ -60,7 +60,7 @@ def _extreme(function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
 
 
 _PLAIN_VALUE = 'use nn.ModelParameterChoice, which returns a plain value'
-_LAYER_ADVICE = f'take the layer from retiarii_py.nn instead of torch.nn, or {_PLAIN_VALUE}'
+LAYER_ADVICE = f'take the layer from retiarii_py.nn instead of torch.nn, or {_PLAIN_VALUE}'
 
 
 class ValueChoiceX(Branching):
@@ -143,7 +143,7 @@ class ValueChoiceX(Branching):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         found: list[ValueChoiceX] = []
         substitute((args, kwargs), ValueChoiceX, found.append)
-        raise found[0]._undecided(f'passed to torch ({getattr(function, "__name__", function)})', _LAYER_ADVICE)
+        raise found[0]._undecided(f'passed to torch ({getattr(function, "__name__", function)})', LAYER_ADVICE)
 
     @staticmethod
     def to_int(value: Any) -> Any:
@@ -214,7 +214,7 @@ class ValueChoiceX(Branching):
     __floor__, __ceil__ = _unary(math.floor, 'math.floor({})'), _unary(math.ceil, 'math.ceil({})')
     __bool__ = _refused(
         'tested as true or false (if, and, or, min, max, or a check inside a layer)',
-        f'write ValueChoice.condition, ValueChoice.min or ValueChoice.max; {_LAYER_ADVICE}',
+        f'write ValueChoice.condition, ValueChoice.min or ValueChoice.max; {LAYER_ADVICE}',
     )
     __index__ = _refused('used as an integer (range, an index, a size)', f'write nn.Repeat, or {_PLAIN_VALUE}')
     __int__ = __trunc__ = _refused('converted by int()', f'write ValueChoice.to_int, or {_PLAIN_VALUE}')

@@ -17,6 +17,7 @@ from .errors import SampleError, SpaceError, UndecidedChoiceError
 from .expressions import ValueChoiceX, resolve
 from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
+from .misuse import explaining_misuse
 from .scan import decisions_in
 from .structure import fresh
 from .tracing import remember_call
@@ -101,9 +102,10 @@ def _construct(model: Any, init: Callable[..., None], args: tuple[Any, ...], kwa
     sample, request, blueprints = peek(FIXED), peek(REQUEST), peek(BLUEPRINTS)
     with hidden(NAMESPACE, REQUEST, BLUEPRINTS):
         if sample is None:
-            with ContextStack(CONSTRUCTION, request or Construction(None)) as entered:
+            unfixed = request or Construction(None)
+            with ContextStack(CONSTRUCTION, unfixed), explaining_misuse(unfixed.decisions):
                 run()
-            vars(model)['_blueprint'] = Blueprint.of(model, entered.value)
+            vars(model)['_blueprint'] = Blueprint.of(model, unfixed)
         else:
             _FixedBuild(sample, blueprints or Blueprints(type(model), *given)).run(model, run)
 

@@ -56,7 +56,9 @@ def candidate(seed: int, depth: int | None = None) -> nn.Module:
     for base, stride in STAGES:
         outputs = int(base * choose([0.75, 1, 1.25]))
         for block in range(depth or choose([2, 3, 4])):
-            layers.append(InvertedResidual(width, outputs, choose([3, 5, 7]), 1 if block else stride, choose([3, 4, 6])))
+            layers.append(
+                InvertedResidual(width, outputs, choose([3, 5, 7]), 1 if block else stride, choose([3, 4, 6]))
+            )
             width = outputs
     head = [nn.ReLU6(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(1280, 1000)]
     return nn.Sequential(*layers, *convolution(width, 1280), *head)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 MiB = 1 << 20
@@ -111,20 +111,6 @@ class CachingAllocator:
             else:
                 kept.append(segment)
         self.segments = kept
-
-    def restore(self, stream: int, small: bool, layout: Iterable[tuple[int, int, int | None]]) -> Segment:
-        """Add a segment of a snapshot, given as the `(address, size, requested)` of its blocks."""
-        pool = self._pools[stream, small]
-        blocks = [Block(address, size, pool, requested) for address, size, requested in layout]
-        for before, block in zip([None, *blocks], blocks, strict=False):
-            block.before = before
-            if before is not None:
-                before.after = block
-            if block.requested is None:
-                insort(pool, (block.size, block.address, block))
-            else:
-                self.allocated += block.size
-        return self._add(Segment(sum(block.size for block in blocks), stream, small, blocks[0]))
 
     def segment_address(self, size: int, stream: int) -> int:
         """Where the driver puts a new segment. Addresses only break ties between free blocks of one size."""

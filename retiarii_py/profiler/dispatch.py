@@ -126,8 +126,9 @@ class OperatorMode(TorchDispatchMode):
         return result
 
     def _watch_sum(self, args: Any, total: Tensor) -> None:
+        """Note a sum of gradients that CUDA may do in place. A view shares its storage, which rules that out."""
         first, ledger = args[0], self.ledger
-        if torch.is_grad_enabled() or not isinstance(args[1], Tensor) or not first.is_meta:
+        if torch.is_grad_enabled() or not isinstance(args[1], Tensor) or not first.is_meta or first._is_view():
             return
         entry, new = ledger.entry(first), ledger.entry(total)
         same = first.shape == total.shape and first.dtype == total.dtype

@@ -1,0 +1,190 @@
+"""`retiarii profile`: the GPU memory of a model's step, and the largest batch that fits a limit."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import json
+import os
+import pkgutil
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..units import format_bytes, parse_bytes
+from .arguments import positive
+
+if TYPE_CHECKING:
+    import torch
+
+_DTYPES = ('float32', 'float16', 'bfloat16', 'float64', 'int64', 'int32', 'long', 'uint8', 'bool')
+_INPUT = re.compile(r'(?:(\w+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?')
+
+
+class _UsageError(Exception):
+    """The command line is at fault, not the model."""
+
+
+class _Input(NamedTuple):
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def _input(text: str) -> _Input:
+    match = _INPUT.fullmatch(text)
+    if not match:
+        raise argparse.ArgumentTypeError(f'{text!r} is not a shape such as 32x3x224x224 or input_ids=8x512:int64')
+    if match[3] and match[3] not in _DTYPES:
+        raise argparse.ArgumentTypeError(f'the dtype {match[3]!r} is not one of {", ".join(_DTYPES)}')
+    return _Input(match[1], tuple(map(int, re.split('[x,]', match[2]))), match[3] or 'float32')
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition('=')
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f'{text!r} is not NAME=VALUE')
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def register(subparsers: Any) -> None:
+    """Add the command."""
+    parser = subparsers.add_parser('profile', help="predict a model's GPU memory, without a GPU", description=__doc__)
+    add = parser.add_argument
+    add('model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file')
+    add(
+        '--input',
+        type=_input,
+        action='append',
+        required=True,
+        metavar='[NAME=]SHAPE[:DTYPE]',
+        help='an argument of forward, such as 32x3x224x224 or input_ids=8x512:int64; repeat it for more',
+    )
+    add('--arg', type=_keyword, action='append', default=[], metavar='NAME=VALUE', help='a constructor argument')
+    add('--sample', type=Path, metavar='FILE', help='for a search space: the JSON that `retiarii best` prints')
+    add('--optimizer', choices=('sgd', 'adam', 'adamw'), default='adam', help='default: adam')
+    add('--precision', choices=('fp32', 'fp16', 'bf16'), default='fp32', help='default: fp32')
+    add('--gpu', help='a name such as A100; default: the local GPU, else L40S')
+    add('--inference', action='store_true', help='a forward pass in eval mode, without gradients')
+    add('--limit', '--memory-limit', type=_size, metavar='SIZE', help='also find the largest batch within, say, 8GiB')
+    add('--depth', type=positive, help='how many levels of modules the table shows')
+    add('--json', action='store_true', help='print the figures as JSON')
+    parser.set_defaults(run=_run)
+
+
+def _find(target: str) -> Any:
+    """What `module:name` or `path/file.py:name` names."""
+    module, _, name = target.rpartition(':')
+    if not (module and name):
+        raise _UsageError(f'{target!r} is not MODULE:NAME, such as torchvision.models:resnet50 or model.py:Net')
+    folder = os.getcwd()
+    if module.endswith('.py'):
+        if not (path := Path(module)).is_file():
+            raise _UsageError(f'there is no file {module}')
+        folder, module = str(path.resolve().parent), path.stem
+    sys.path.insert(0, folder)
+    try:
+        found = pkgutil.resolve_name(f'{module}:')
+    except ModuleNotFoundError as error:
+        raise _UsageError(f'cannot import {module}: {error}') from None
+    for part in name.split('.'):
+        if not hasattr(found, part):
+            raise _UsageError(f'{module} has no {name!r}')
+        found = getattr(found, part)
+    return found
+
+
+def _build(args: argparse.Namespace) -> torch.nn.Module:
+    import torch
+
+    from ..profiler import on_meta
+    from ..space import fixed_arch
+
+    model = _find(args.model)
+    if callable(model) and not isinstance(model, torch.nn.Module):
+        if args.sample and not args.sample.is_file():
+            raise _UsageError(f'there is no file {args.sample}')
+        with fixed_arch(args.sample or {}, verbose=False), on_meta():
+            model = model(**dict(args.arg))
+    elif args.arg or args.sample:
+        raise _UsageError(f'--arg and --sample need a class or a function, which {args.model} is not')
+    if not isinstance(model, torch.nn.Module):
+        raise _UsageError(f'{args.model} gives a {type(model).__name__}, not a torch.nn.Module')
+    return model
+
+
+def _tensors(inputs: list[_Input]) -> Any:
+    """Meta tensors, but integers and booleans are ones, since a model may read them."""
+    import torch
+
+    names = [each.name for each in inputs]
+    if any(names) and (not all(names) or len(set(names)) < len(names)):
+        raise _UsageError('give every --input a name of its own, or none of them')
+    tensors = []
+    for each in inputs:
+        dtype = getattr(torch, each.dtype)
+        tensors.append(torch.ones(each.shape, dtype=dtype, device='meta' if dtype.is_floating_point else 'cpu'))
+    return dict(zip(names, tensors, strict=True)) if any(names) else tuple(tensors)
+
+
+def _report(args: argparse.Namespace) -> str:
+    from ..profiler import largest_batch, profile
+    from ..profiler.cuda.gpus import find_gpu
+
+    try:
+        find_gpu(args.gpu)
+    except ValueError as error:
+        raise _UsageError(error) from None
+    inputs, model = _tensors(args.input), _build(args)
+    keywords = {'optimizer': args.optimizer, 'precision': args.precision, 'gpu': args.gpu}
+    keywords['training'] = not args.inference
+    result = profile(model, inputs, **keywords)
+    names = ('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'breakdown', 'notes')
+    figures, text = {name: getattr(result, name) for name in names}, result.summary(args.depth)
+    if args.limit:
+        fits, largest = result.fits(args.limit), largest_batch(model, inputs, args.limit, **keywords)
+        figures.update(limit=args.limit, fits=fits, largest_batch=largest)
+        text += (
+            f'\n\nBatch {args.input[0].shape[0]} {"fits" if fits else "does not fit"} in {format_bytes(args.limit)}.'
+        )
+        text += f' The largest batch that fits is {largest}.' if largest else ' No batch does.'
+    return json.dumps({**figures, 'by_module': result.by_module(args.depth)}, indent=2) if args.json else text
+
+
+def _run(args: argparse.Namespace) -> int:
+    from ..profiler import UnsupportedOperation
+    from ..space import SampleError
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what the model prints stays out of the report
+            report = _report(args)
+    except (_UsageError, UnsupportedOperation) as error:
+        problem = str(error)
+    except SampleError as error:
+        problem = (
+            str(error) if args.sample else f'{args.model} is a search space: choose a candidate with --sample FILE'
+        )
+    except Exception as error:  # the model's own: show its frames, not torch's or ours
+        library = tuple(os.path.dirname(sys.modules[name].__file__ or '') + os.sep for name in ('torch', 'retiarii_py'))
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)
+        ]
+        problem = ''.join([*traceback.format_exception_only(error), *traceback.format_list(frames)]).rstrip()
+    else:
+        print(report)
+        return 0
+    print(f'retiarii: {problem}', file=sys.stderr)
+    return 1

@@ -82,7 +82,7 @@ def compare(name: str, batch: int) -> None:
         model = torchvision.models.get_model(name)
     x, layers = torch.empty(batch, 3, 224, 224, device='meta'), MODELS[name](model)
     whole = profile(model, x)
-    peers = {count: profile(Segmented(model, layers, count), x) for count in range(1, len(layers) + 1)}
+    peers = {count: profile(Segmented(model, layers, count), x) for count in range(2, len(layers) + 1)}
     reached = {least_limit(result) for result in peers.values()}
     limits = {int(whole.peak_allocated * fraction) for fraction in FRACTIONS}
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from .replay import tensors_in
 from .stages import Call, Chain
 from .subject import Subject
 from .submodules import Members, Step, find_runs, intercepted, is_unit
+
+_SHORT_BLOCK, _LONG_BLOCK = 12, 32  # calls: a skip over more than a quarter of the model, within these bounds, is long
 
 
 def _loss(meter: Meter, rest_of_step: Callable[[Any], torch.Tensor], output: Any) -> tuple[Call, set[Storage]]:
@@ -69,28 +71,44 @@ def _work(operators: list[Operator]) -> list[tuple[str, int]]:
 def _stage_starts(program: Program, tracer: MetaTracer) -> list[bool]:
     """Cuts where one activation holds all that the past passes on, so that a residual block stays whole.
 
-    Blocks that read several earlier ones, as in a DenseNet or a stack of cells, are also cut from one another.
+    Blocks that read several earlier ones, as in a DenseNet or a stack of cells, are also cut from one another. So is
+    what lies under a long skip connection, as in a U-Net.
     """
-    made: dict[int, int] = {}
-    last_use: dict[int, int] = {}
-    for node in tracer.graph.nodes:
-        example = tracer.examples.get(node)
-        for key in storages([leaf for leaf in tensors_in(example) if leaf.requires_grad]):
-            if made.setdefault(key, program.position.get(node, -1)) >= 0:
-                last_use[key] = max(last_use.get(key, -1), program.last_use[node])
-    changes = [0] * (len(program.steps) + 2)
-    for key, last in last_use.items():
-        changes[made[key] + 1] += 1
-        changes[last + 1] -= 1
-    crossing = list(accumulate(changes))
-
+    count, lifetimes = len(program.steps), _lifetimes(program, tracer)
+    crossing = _crossing(lifetimes, count)
     modules = dict(tracer.root.named_modules())
-    starts, seen = [], set()
+    starts, seen = [], set[str]()
     for index, node in enumerate(program.steps):
         blocks = _repeated_blocks(node, modules) - seen
         seen |= blocks
         starts.append(program.can_start[index] and (crossing[index] <= 1 or bool(blocks)))
+
+    longest = min(max(count // 4, _SHORT_BLOCK), _LONG_BLOCK)
+    crossing = _crossing([(made, last) for made, last in lifetimes if last - made <= longest], count)
+    for start, stop in pairwise([0, *compress(range(count), starts), count]):
+        if stop - start > longest:
+            starts[start:stop] = [starts[i] or (program.can_start[i] and crossing[i] <= 1) for i in range(start, stop)]
     return starts
+
+
+def _lifetimes(program: Program, tracer: MetaTracer) -> list[tuple[int, int]]:
+    """For each activation, the positions of the call that makes it and of the last that reads it."""
+    made: dict[int, int] = {}
+    last_use: dict[int, int] = {}
+    for node in tracer.graph.nodes:
+        for key in storages([leaf for leaf in tensors_in(tracer.examples.get(node)) if leaf.requires_grad]):
+            if made.setdefault(key, program.position.get(node, -1)) >= 0:
+                last_use[key] = max(last_use.get(key, -1), program.last_use[node])
+    return [(made[key], last) for key, last in last_use.items()]
+
+
+def _crossing(lifetimes: list[tuple[int, int]], count: int) -> list[int]:
+    """How many activations are live before each call."""
+    changes = [0] * (count + 2)
+    for made, last in lifetimes:
+        changes[made + 1] += 1
+        changes[last + 1] -= 1
+    return list(accumulate(changes))
 
 
 def _repeated_blocks(node: Node, modules: dict[str, nn.Module]) -> set[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
@@ -22,10 +21,11 @@ from .subject import NeverCalled, Subject
 from .timing import time_calls
 
 _GRAIN = 2 << 20  # the allocator reserves in multiples of this, so limits in between all act alike
-_FIRST_STRIDE = 0.02  # of the limit: about how far the solver's figure is from the allocator's
+_FIRST_STRIDE = 0.05  # of the limit: about how far the solver's figure is from the allocator's
 _CLOSE_ENOUGH = 0.002  # of the forward pass: a saving that is not worth another profile
-_PROFILED_CALLS = 1000  # in one search; a larger model gets fewer tries at a cheaper plan
-_SLACKS = (0.0, 0.03, 0.1, 0.3)  # the tightest plan often fragments more than one with a little room
+_EFFORT = 360  # profiles times stages. A long chain needs fewer tries, because its fragmentation varies less
+_FEWEST_TRIES = 2
+_ROOMY = 1.5  # times the solver's least budget: well above the smallest limit
 
 
 def find_plan(
@@ -79,6 +79,7 @@ class _Frontier:
         self._rotor = Rotor(stages)
         self._options = self._rotor.options
         self._close_enough = _CLOSE_ENOUGH * sum(stage.cost for stage in stages)
+        self._tries = max(_EFFORT // len(stages), _FEWEST_TRIES)
         self._profiles: dict[int, Profile] = {}
         breakdown = planner.baseline.breakdown
         self._fixed = sum(breakdown[kind] for kind in (Kind.WEIGHTS, Kind.STATE, Kind.INPUTS, Kind.WORKSPACES))
@@ -100,32 +101,49 @@ class _Frontier:
         """The cheapest option that needs at most `budget`, or else the tightest."""
         return min(bisect_left(self._options, -budget, key=lambda option: -option.budget), len(self._options) - 1)
 
-    def tightest(self) -> list[int]:
-        """The options from which the smallest limit is taken, whatever limit was asked for."""
-        least = self._fixed + self._options[-1].budget
-        return sorted({self._within(least * (1 + slack) - self._fixed) for slack in _SLACKS})
+    def tightest(self) -> range:
+        """The options that give the smallest limit. The solver's last may fragment more than one with some room."""
+        last = len(self._options) - 1
+        first = self._within(_least_cap(self.profile(last)) - self._fixed)
+        return range(last, first - 1, -1 - (last - first) // (2 * self._tries))
 
     def plan(self, cap: int) -> Plan | None:
-        """Starts where the solver expects the answer, strides down to a plan that fits, then tries cheaper ones."""
-        options, last = self._options, len(self._options) - 1
-        failing, stride, tries = -1, cap * _FIRST_STRIDE, 1
-        fitting: int | None = self._within(cap - self._fixed - stride)
-        while fitting is not None and not self.profile(fitting).fits(cap):
-            if fitting == last:
-                fitting = next((index for index in self.tightest() if self.profile(index).fits(cap)), None)
-                break
-            failing, stride, tries = fitting, stride * 2, tries + 1
-            fitting = max(failing + 1, self._within(options[failing].budget - stride))
-        for _ in range(max(_PROFILED_CALLS // len(self._chain.calls) - tries, 1)):
-            if fitting is None or options[fitting].cost - options[failing + 1].cost <= self._close_enough:
-                break
-            spare = cap - self.profile(fitting).peak_allocated
-            index = (failing + fitting) // 2 if failing >= 0 else self._within(options[fitting].budget + spare)
-            index = min(index, fitting - 1)
-            failing, fitting = (failing, index) if self.profile(index).fits(cap) else (index, fitting)
-        if fitting is None:
+        """The cheapest option that the allocator fits under `cap`, as far as a few profiles can tell."""
+        known = len(self._profiles)
+        best = self._any_fitting(cap)
+        if best is None:
             return None
-        return self._planner.describe(self.profile(fitting), self._segments(fitting), self._over)
+        options, spare = self._options, cap - self.profile(best).peak_allocated
+        cheaper = range(self._within(max(cap - self._fixed, options[best].budget + spare)), best)
+        untried = [index for index in cheaper if index not in self._profiles or self.profile(index).fits(cap)]
+        for tries in range(max(self._tries - (len(self._profiles) - known), 1), 0, -1):
+            untried = [index for index in untried if options[index].cost < options[best].cost - self._close_enough]
+            if not untried:
+                break
+            # Bisects until the rest can be tried in turn, since an option may fit where a tighter one fragments.
+            position = min(len(untried) // 2, max(len(untried) - tries, 0))
+            if self.profile(untried[position]).fits(cap):
+                best = untried[position]
+            else:
+                untried = untried[position + 1 :]
+        return self._planner.describe(self.profile(best), self._segments(best), self._over)
+
+    def _any_fitting(self, cap: int) -> int | None:
+        """Starts where the solver expects the answer, and takes ever longer strides to tighter options."""
+        stride = cap * _FIRST_STRIDE
+        index = self._within(cap - self._fixed - stride)
+        while not self._surely_fits(index, cap):
+            if index == len(self._options) - 1:
+                return next((index for index in self.tightest() if self._surely_fits(index, cap)), None)
+            stride *= 2
+            index = max(index + 1, self._within(self._options[index].budget - stride))
+        return index
+
+    def _surely_fits(self, index: int, cap: int) -> bool:
+        """An option can fit by luck at a few caps below its least. Those would undercut the smallest limit."""
+        result = self.profile(index)
+        roomy = cap > _ROOMY * (self._fixed + self._options[-1].budget)
+        return result.fits(cap) and (roomy or cap >= _least_cap(result))
 
 
 class _Planner:
@@ -173,7 +191,7 @@ class _Planner:
     def smallest(self, refused: int) -> int:
         """The least limit above `refused` for which `plan` has an answer."""
         results = [frontier.profile(index) for frontier in self._frontiers for index in frontier.tightest()]
-        limit = min(_least_cap(result.fits, result.peak_reserved) for result in (self.baseline, *results))
+        limit = min(map(_least_cap, (self.baseline, *results)))
         while limit <= refused or not self.plan(limit):
             limit += _GRAIN
         while limit - _GRAIN > refused and self.plan(limit - _GRAIN):
@@ -181,6 +199,6 @@ class _Planner:
         return limit
 
 
-def _least_cap(fits: Callable[[int], bool], enough: int) -> int:
-    caps = range(_GRAIN, enough + _GRAIN, _GRAIN)
-    return caps[min(bisect_left(caps, True, key=fits), len(caps) - 1)] if caps else _GRAIN
+def _least_cap(result: Profile) -> int:
+    caps = range(_GRAIN, result.peak_reserved + _GRAIN, _GRAIN)
+    return caps[min(bisect_left(caps, True, key=result.fits), len(caps) - 1)] if caps else _GRAIN

@@ -91,6 +91,19 @@ def _unplanned(stages: Sequence[Stage], gradients: Sequence[int]) -> int:
     return peak
 
 
+def _in_slots(stages: Sequence[Stage], slot: float) -> list[Stage]:
+    """Each stage passes its rounding error to the next, or a chain of equal stages would multiply it."""
+    rounded, error, exact_input, own_input = [], 0.0, 0, 0
+    for exact in stages:
+        stage = exact.in_slots(slot)
+        error += _resident(exact, exact_input) / slot - _resident(stage, own_input)
+        correction = max(round(error), -stage.kept)
+        error -= correction
+        rounded.append(replace(stage, kept=stage.kept + correction))
+        exact_input, own_input = (0, 0) if stage.keeps_output else (exact.output, stage.output)
+    return rounded
+
+
 def unplanned_peak(stages: Sequence[Stage]) -> int:
     """What the chain needs when nothing is recomputed."""
     return _unplanned(stages, _gradients(stages))
@@ -103,7 +116,7 @@ class Rotor:
         count, peak = len(stages), unplanned_peak(stages)
         slots = min(max(int(6 * _WORK / count**3), _FEWEST_SLOTS), _MOST_SLOTS)
         self._slot = max(peak / slots, 1)
-        self._stages = [stage.in_slots(self._slot) for stage in stages]
+        self._stages = _in_slots(stages, self._slot)
         self._gradients = [round(size / self._slot) for size in _gradients(stages)]
         self._width = _unplanned(self._stages, self._gradients) + 1
         self._inputs = [0, *(stage.output for stage in self._stages)]

@@ -21,7 +21,7 @@ from ..profiler.fx.tracer import has_hooks
 
 SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, np.generic)
 _LIBRARIES = {'torch', 'numpy', *sys.stdlib_module_names} - {'__main__'}
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {'training'}
+_BOOKKEEPING = {*vars(nn.Module()), '_compiled_call_impl'} - {'training'}
 _DEPTH, _LONGEST = 4, 256  # how far into objects, and along containers, changes are looked for
 
 
@@ -38,13 +38,15 @@ def situation(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
         for leaf in leaves
     )
     modules = list(model.modules())
-    held = (value for module in modules for value in vars(module).values() if type(value) is FunctionType)
+    attributes = (item for module in modules for item in vars(module).items())
+    held = (value for name, value in attributes if type(value) is FunctionType and name not in _BOOKKEEPING)
     classes = tuple(dict.fromkeys(map(type, modules)))
     names, variables = _reach(classes, tuple(dict.fromkeys(held)))
     outside: list[Any] = [cell for function in variables for cell in function.__closure__ or ()]
     outside += [{name: function.__globals__.get(name) for name in used} for function, used in variables.items()]
     outside += [base for cls in classes for base in cls.__mro__ if not _in_library(base.__module__)]
-    return layout, inputs, tuple(_module(module, names) for module in modules), *(_value(v, names) for v in outside)
+    with torch._C.DisableTorchFunction():
+        return layout, inputs, tuple(_module(module, names) for module in modules), *(_value(v, names) for v in outside)
 
 
 def _module(module: nn.Module, names: frozenset[str]) -> Hashable:

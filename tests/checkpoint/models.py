@@ -175,3 +175,23 @@ def assert_same_training(planned, reference, batches=None):
     assert list(planned.state_dict()) == list(reference.state_dict())
     for seed, x in enumerate(batches or [torch.randn(size, WIDTH) for size in (8, 8, 5)]):
         assert_close(step(planned, x, seed), step(reference, x, seed), rtol=0, atol=0)
+
+
+class UNet(nn.Module):
+    def __init__(self, levels=4):
+        super().__init__()
+
+        def stage(inputs):
+            layers = [nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()]
+            return nn.Sequential(*layers, nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU())
+
+        self.down = nn.ModuleList(stage(WIDTH) for _ in range(levels + 1))
+        self.up = nn.ModuleList(stage(2 * WIDTH) for _ in range(levels))
+
+    def forward(self, x):
+        skips = []
+        for stage in self.down:
+            skips.append(x := stage(x))
+        for stage, skip in zip(self.up, reversed(skips[:-1]), strict=True):
+            x = stage(torch.cat([x, skip], 1))
+        return x

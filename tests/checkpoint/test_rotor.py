@@ -107,6 +107,12 @@ def test_nesting_reaches_a_peak_that_does_not_grow_with_length():
     assert long.options[-1].cost > 40
 
 
+def test_rounding_does_not_add_up_over_a_long_chain():
+    stages = [Stage(cost=1, output=8000, kept=18000, keeps_input=True, forward_peak=26000, bare_peak=16000)] * 100
+
+    assert Rotor(stages).options[0].budget == pytest.approx(unplanned_peak(stages), rel=0.005)
+
+
 def test_an_output_read_by_later_stages_stays_in_the_budget():
     stage = Stage(cost=1, output=1, kept=10, keeps_input=True, forward_peak=11, bare_peak=1)
     plain = [stage] * 4 + [Stage()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,6 @@ from .trainer import Trainer, callback_class, new_trainer, package_of, setting, 
 
 if TYPE_CHECKING:
     from ...profiler import MemoryProfiler
-    from ...trial import OptimizeMode
 
 
 class Lightning(Evaluator):
@@ -35,9 +34,6 @@ class Lightning(Evaluator):
         metric: The logged name to report. By default `default`, `val_acc`, or the only one that starts with `val`.
             A module may also call `report_intermediate_result` and `report_final_result` itself.
     """
-
-    optimize_mode: OptimizeMode | None = None
-    """Which way the metric improves, where that is known."""
 
     def __init__(
         self,
@@ -83,10 +79,10 @@ class Lightning(Evaluator):
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
         if self._batch is None:
-            self._batch = step.first_batch(self._loaders('train' if self._has('train') else 'val'))
+            [self._batch] = step.first_batches(self._loaders('train' if self._has('train') else 'val'), 1)
         return step.profile_target(self.module, self._template, model, self._batch)
 
-    def _run(self, model: nn.Module, train: bool) -> float | None:
+    def _run(self, model: nn.Module, train: bool, callbacks: Sequence[Any] = ()) -> float | None:
         validates = self._has('val') and self._overrides(self.module, 'validation_step')
         if not train and not validates:
             raise ValueError(f'{type(self).__name__} has no data: pass train_dataloaders and val_dataloaders.')
@@ -94,7 +90,7 @@ class Lightning(Evaluator):
         metric = self._metric_name('val' if validates else 'train')
         reporter = self._callback(Reporter, metric)
         with well_behaved(quiet=trial is not None), reporter.listening():
-            trainer = self._prepare(model, trial and trial.directory, [reporter])
+            trainer = self._prepare(model, trial and trial.directory, [*callbacks, reporter])
             if train:
                 self._fit(self.val_dataloaders)
             # Training can end between validations, and the result must be that of the weights that are kept.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ...profiler import MemoryProfiler
 from ...profiler.recorder import map_tensors
+from ...profiler.settings import tensors_in
 from ...space.blueprint import preserved_random_state
 from .modules import SupervisedLearningModule, inputs_and_target
 from .trainer import setting
@@ -25,24 +27,30 @@ _TRUE = {'16-true': torch.float16, 'bf16-true': torch.bfloat16, '64': torch.floa
 _MISSING = object()
 
 
-def first_batch(loaders: Any) -> Any:
-    """The first batch of a loader, or of each in a list or dict. It starts no worker and draws no random number."""
+def first_batches(loaders: Any, count: int) -> list[Any]:
+    """Up to `count` batches of a loader, or of several at once. It starts no worker and draws no random number."""
     if isinstance(loaders, Mapping):
-        return {name: first_batch(each) for name, each in loaders.items()}
+        columns = [first_batches(each, count) for each in loaders.values()]
+        return [dict(zip(loaders, row, strict=True)) for row in zip(*columns, strict=False)]
     if isinstance(loaders, (list, tuple)) and loaders and all(isinstance(each, DataLoader) for each in loaders):
-        return [first_batch(each) for each in loaders]
+        return [list(row) for row in zip(*(first_batches(each, count) for each in loaders), strict=False)]
     if isinstance(loaders, DataLoader):
         loaders = copy.copy(loaders)
         vars(loaders).update(num_workers=0, timeout=0, pin_memory=False)
     generator = getattr(loaders, 'generator', None)
     state = generator and generator.get_state()
     with preserved_random_state():
-        batch = next(iter(loaders), None)
+        batches = list(itertools.islice(loaders, count))
     if generator:
         generator.set_state(state)
-    if batch is None:
+    if not batches:
         raise ValueError('The data loader gives no batch.')
-    return batch
+    return [batch for batch in batches if rows_of(batch) != 1] or batches  # batch norm cannot train on one row
+
+
+def rows_of(batch: Any) -> int:
+    """The batch size, as the first tensor has it."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
 
 
 class _Idle:
@@ -73,10 +81,15 @@ def _replaced(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
 class Probe:
     """Calls a module's steps so that they log nothing and update nothing."""
 
-    def __init__(self, module: Any, optimizers: int = 1) -> None:
+    def __init__(self, module: Any) -> None:
         self.module = module
-        self.optimizers = _Idle() if optimizers == 1 else [_Idle()] * optimizers
         self._metrics = [each for each in module.modules() if isinstance(each, torchmetrics.Metric)]
+
+    @functools.cached_property
+    def optimizers(self) -> Any:
+        """Stand-ins for what `module.optimizers()` returns."""
+        count = len(_Optimizers(self.module).parts)
+        return _Idle() if count == 1 else [_Idle()] * count
 
     def loss(self, batch: Any, index: int = 0) -> Tensor | None:
         """What `training_step` returns or, under manual optimization, passes to `manual_backward`."""
@@ -123,10 +136,12 @@ def _call_step(step: Any, batch: Any, index: int) -> Any:
 class _TrainingStep(nn.Module):
     """A Lightning module whose `forward` is its training step."""
 
-    def __init__(self, module: Any, optimizers: int) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__()
         self.module = module
-        self.probe = Probe(module, optimizers)
+        self.probe = Probe(module)
+        if not module.automatic_optimization:
+            self.probe.optimizers  # noqa: B018 (they must not be built in the step that is profiled)
 
     def forward(self, batch: Any) -> Tensor | None:
         return self.probe.loss(batch)
@@ -198,6 +213,20 @@ def attach(module: Any, model: nn.Module) -> None:
         module.model = model
 
 
+def twin_of(module: Any, trainer: Any, model: nn.Module, device: str) -> Any:
+    """A shallow copy of a Lightning module that holds `model`, and can take a step outside any trainer's loop."""
+    twin = copy.copy(module)
+    vars(twin).update(_modules=dict(module._modules), _trainer=_trainer_at_start(trainer), _device=torch.device(device))
+    attach(twin, model)
+    return twin
+
+
+def placed(trainer: Any, module: Any, batch: Any) -> Any:
+    """`batch` as the steps of a module that is being trained receive it."""
+    batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    return trainer.strategy.batch_to_device(batch)
+
+
 def profile_target(module: Any, trainer: Any, model: nn.Module, batch: Any) -> tuple[nn.Module, MemoryProfiler]:
     """The module and the profiler for a step of `model` on `batch`. `module` is left as it was."""
     precision = str(setting(trainer, 'precision'))
@@ -216,9 +245,6 @@ def profile_target(module: Any, trainer: Any, model: nn.Module, batch: Any) -> t
         inputs = inputs if isinstance(inputs, Tensor) else (inputs,)
         return model, MemoryProfiler(inputs, loss=loss, optimizer=optimizer, precision=mixed)
 
-    twin = copy.copy(module)
-    vars(twin).update(_modules=dict(module._modules), _trainer=_trainer_at_start(trainer), _device=torch.device('meta'))
-    attach(twin, model)
-    count = 1 if twin.automatic_optimization else len(_Optimizers(twin).parts)
+    twin = twin_of(module, trainer, model, 'meta')
     optimizers = functools.partial(_Optimizers, twin)
-    return _TrainingStep(twin, count), MemoryProfiler((batch,), optimizer=optimizers, precision=mixed)
+    return _TrainingStep(twin), MemoryProfiler((batch,), optimizer=optimizers, precision=mixed)

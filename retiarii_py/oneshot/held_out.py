@@ -1,0 +1,87 @@
+"""The validation data of a Lightning evaluator, as a policy uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..evaluator.lightning.results import pick_metric
+from ..evaluator.lightning.step import Probe, placed, rows_of
+from .batch_norm import batch_statistics
+from .mixer import Mixer
+from .selection import Path
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    """The batches of `loader`, over and over, without a last one of a single row, which batch norm cannot take."""
+    while True:
+        first = None
+        for batch in loader:
+            rows = rows_of(batch)
+            first = rows if first is None else first
+            if rows != 1 or first == 1:
+                yield batch
+        if first is None:
+            raise ValueError('The validation loader gives no batch.')
+
+
+def first_loader(loaders: Any) -> Any:
+    """Lightning validates on each loader of a list in turn; the metric is that of the first."""
+    several = isinstance(loaders, (list, tuple)) and loaders and isinstance(loaders[0], DataLoader)
+    return loaders[0] if several else loaders
+
+
+class LightningHeldOut:
+    """Runs the module's own steps on validation batches, on the trainer's device and in its precision."""
+
+    def __init__(self, trainer: Any, module: Any, mixer: Mixer, loader: Any, sign: int) -> None:
+        self.trainer, self.module, self.mixer, self.loader, self.sign = trainer, module, mixer, loader, sign
+        self.metric: str | None = None
+        """What `validation_step` logs as a path's score. Without one, the score is the negated training loss."""
+        self.probe = Probe(module)
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin the loader again."""
+        self._batches = endless(self.loader)
+
+    def placed(self, batch: Any) -> Any:
+        """`batch` as the module's steps receive it."""
+        return placed(self.trainer, self.module, batch)
+
+    def batch(self) -> Any:
+        return self.placed(next(self._batches))
+
+    def loss(self, batch: Any) -> Tensor | None:
+        """The training loss of a placed batch."""
+        with self.trainer.precision_plugin.forward_context():
+            return self.probe.loss(batch)
+
+    def gradients(self, batch: Any, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        loss = self.loss(batch)
+        if loss is None or not loss.requires_grad:
+            return [None] * len(parameters)
+        scaler = getattr(self.trainer.precision_plugin, 'scaler', None)
+        scale = scaler.get_scale() if scaler else 1.0  # fp16 gradients underflow without it
+        gradients = torch.autograd.grad(loss * scale, parameters, allow_unused=True)
+        if not all(each is None or each.isfinite().all() for each in gradients):
+            return [None] * len(parameters)
+        return [None if each is None else each / scale for each in gradients]
+
+    def find_metric(self, batch: Any, wanted: str | None, required: bool) -> None:
+        """Settle `metric` by what one `validation_step` logs."""
+        with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
+            logged = self.probe.logged(batch)
+        self.metric = pick_metric(logged, wanted) if required or wanted is None or wanted in logged else None
+
+    def scores(self, batch: Any, paths: Iterable[Path]) -> list[float]:
+        scores = []
+        with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
+            for path in paths:
+                self.mixer.apply(path)
+                scores.append(self.probe.logged(batch)[self.metric] if self.metric else self.probe.loss(batch))
+        return [(self.sign if self.metric else -1) * float(score) for score in scores]

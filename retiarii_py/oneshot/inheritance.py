@@ -1,0 +1,82 @@
+"""Scoring candidates with the weights of a trained supernet."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ..evaluator import Evaluator, current_trial, save_weights
+from ..space.decision import Sample
+from .batch_norm import norms_in, recalibrate
+from .strategies import OneShotStrategy
+from .supernet import CALIBRATION_BATCHES, Supernet
+
+if TYPE_CHECKING:
+    from ..profiler import MemoryProfiler
+
+
+class _Recalibration:
+    """A callback, so that batch norm is recalibrated on the trainer's device and in its precision."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self.batches = batches
+
+    def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
+        from ..evaluator.lightning.step import Probe, placed
+
+        with trainer.precision_plugin.forward_context():
+            recalibrate(module, (placed(trainer, module, batch) for batch in self.batches), Probe(module).loss)
+
+
+class InheritedWeights(Evaluator):
+    """Gives each candidate its weights from a supernet and scores it without training.
+
+    Args:
+        supernet: A trained `Supernet`, or the strategy that trained it.
+        evaluator: A Lightning evaluator, of which only the validation runs, or a function from a module to its metric.
+        data: The batches that recalibrate batch norm. By default the first ten of the evaluator's training data.
+    """
+
+    def __init__(self, supernet: Supernet | OneShotStrategy, evaluator: Any, data: Iterable[Any] | None = None) -> None:
+        self.supernet = supernet._supernet() if isinstance(supernet, OneShotStrategy) else supernet
+        if not isinstance(self.supernet, Supernet):
+            raise TypeError(f'supernet must be a Supernet or a one-shot strategy that has run, not {supernet!r:.80}.')
+        self._lightning = isinstance(evaluator, Evaluator) and hasattr(evaluator, 'validate')
+        if not (self._lightning or callable(evaluator)):
+            raise TypeError(f'evaluator must be a Lightning evaluator or a function of a module, not {evaluator!r}.')
+        self.evaluator = evaluator
+        self.optimize_mode = evaluator.optimize_mode if self._lightning else None
+        self._batches = None if data is None else list(itertools.islice(data, CALIBRATION_BATCHES))
+
+    def evaluate(self, model_cls: Callable[[], nn.Module]) -> Any:
+        if (trial := current_trial()) is None:
+            raise RuntimeError('InheritedWeights runs in a trial. Outside one, call supernet.inherit(sample, data).')
+        model = model_cls()
+        if self._lightning:
+            metric = self._validate(model, trial.sample)
+        else:
+            metric = self.evaluator(self.supernet._pass_on(model, trial.sample, self._batches or []))
+        save_weights(model)
+        return metric
+
+    def _validate(self, model: nn.Module, sample: Sample) -> float | None:
+        from ..evaluator.lightning import step
+
+        evaluator = self.evaluator
+        if self._batches is None:
+            loaders = evaluator._loaders('train' if evaluator._has('train') else 'val')
+            self._batches = step.first_batches(loaders, CALIBRATION_BATCHES)
+        probe = step.Probe(step.twin_of(evaluator.module, evaluator._template, model, 'cpu'))
+        self.supernet._load_into(model, sample, self._batches, probe.loss)
+        callbacks = [evaluator._callback(_Recalibration, self._batches)] if norms_in(model) else []
+        return evaluator._run(model, False, callbacks)
+
+    def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
+        return self.evaluator.profile_target(model)
+
+    @property
+    def knows_its_step(self) -> bool:
+        return self._lightning

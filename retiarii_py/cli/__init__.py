@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..experiment import StoreError
-from . import best, demo, trials
+from . import best, demo, run, trials
 
 __all__ = ['main']
 
-_COMMANDS = (demo, trials, best)
+_COMMANDS = (demo, run, trials, best)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,20 +3,26 @@
 from typing import TYPE_CHECKING
 
 from ..space import ModelParameterChoice, ValueChoice
+from .auto_activation import AutoActivation
 from .cell import Cell
 from .input_choice import ChosenInputs, InputChoice
 from .layer_choice import LayerChoice
 from .layers import torch_names
+from .nas_bench_101 import NasBench101Cell
 from .nas_bench_201 import NasBench201Cell
+from .placeholder import Placeholder
 from .repeat import Repeat
 
 __all__ = [
+    'AutoActivation',
     'Cell',
     'ChosenInputs',
     'InputChoice',
     'LayerChoice',
     'ModelParameterChoice',
+    'NasBench101Cell',
     'NasBench201Cell',
+    'Placeholder',
     'Repeat',
     'ValueChoice',
 ]

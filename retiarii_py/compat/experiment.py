@@ -1,0 +1,102 @@
+"""`RetiariiExperiment` as scripts for NNI 2.x call it."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from .. import experiment
+from ..evaluator import Evaluator
+from ..experiment import RetiariiExeConfig
+from ..mutators import Mutator, SearchSpace
+from ..mutators.sources import WrappedClass
+from ..space import model_wrapper
+from ..space.scan import decisions_in
+from ..space.structure import is_module
+from ..space.wrapper import is_space
+from ..strategy import Strategy
+from ..trial import OptimizeMode
+from .base_engine import CallableValues
+
+_RESULTS = 'Read exp.trials, a list with the status, sample and metrics of each trial.'
+_GONE = {
+    **dict.fromkeys(('export_data', 'get_job_metrics', 'get_job_statistics', 'get_status'), _RESULTS),
+    **dict.fromkeys(('get_trial_job', 'list_trial_jobs'), _RESULTS),
+    'start': 'Call run().',
+}
+
+
+class RetiariiExperiment(experiment.RetiariiExperiment):
+    """Also takes a one-shot trainer, such as `DartsTrainer`, in place of the evaluator."""
+
+    config: RetiariiExeConfig | None = None
+    _trainer: Any = None
+
+    def __init__(
+        self,
+        base_model: Any,
+        evaluator: Any = None,
+        applied_mutators: Iterable[Mutator] | None = None,
+        strategy: Strategy | None = None,
+        trainer: Any = None,
+    ) -> None:
+        evaluator = evaluator if trainer is None else trainer
+        if not isinstance(evaluator, Evaluator) and hasattr(evaluator, 'fit') and hasattr(evaluator, 'export'):
+            self.base_model, self._trainer = base_model, evaluator
+            self._attach(None, None)
+            return
+        if hasattr(strategy, 'run') and getattr(type(strategy), 'ask', Strategy.ask) is Strategy.ask:
+            raise TypeError(
+                f'{type(strategy).__name__}.run() submits models itself, which is not supported. Subclass '
+                'retiarii_py.strategy.Strategy, and implement ask() and tell().'
+            )
+        super().__init__(_with_wrapper(base_model), evaluator, applied_mutators, strategy)
+
+    @property
+    def id(self) -> str:
+        """The name of the run's folder."""
+        return self.directory.name
+
+    def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
+        if self._trainer is not None:
+            self._trainer.fit()
+        else:
+            super().run(config, port, debug)
+
+    def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
+        checked = super()._checked(config)
+        self.config = config
+        if config.execution_engine == 'base' and type(self.space.source) is WrappedClass:
+            self._space = SearchSpace(CallableValues(self.base_model), self.evaluator, self.space.mutators)
+        return checked
+
+    def resume(self, directory: Any = None, config: RetiariiExeConfig | None = None, port: int | None = None) -> None:
+        if isinstance(self, (str, os.PathLike)):  # NNI's was a static method
+            raise TypeError('A run is resumed from its script: `retiarii run --resume DIR script.py`.')
+        super().resume(directory, config, port)
+
+    @staticmethod
+    def view(*arguments: Any, **options: Any) -> NoReturn:
+        """Gone with NNI's server."""
+        raise TypeError('There is no server to view a run with. Write its page with `retiarii report DIR`.')
+
+    def export_top_models(
+        self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
+    ) -> Any:
+        if self._trainer is not None:
+            return self._trainer.export()  # one sample, not a list, as in NNI
+        return super().export_top_models(top_k, optimize_mode, formatter)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _GONE:
+            raise AttributeError(f'RetiariiExperiment.{name} is not supported by retiarii_py. {_GONE[name]}')
+        return super().__getattribute__(name)
+
+
+def _with_wrapper(model: Any) -> Any:
+    """NNI's code generator needed no `@model_wrapper`. It can be added late where no argument has been lost."""
+    if is_space(model) or not is_module(model) or not decisions_in(model):
+        return model
+    return model if inspect.signature(type(model)).parameters else model_wrapper(type(model))()

@@ -1,0 +1,79 @@
+"""Running a script as `python` would, with settings from the command line added to its searches."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..experiment import RetiariiExeConfig, RetiariiExperiment, StoreError
+from ..experiment.config import copy_of
+from ..experiment.saved_config import saved_config
+from ..experiment.store import Store
+from .importer import install
+
+if TYPE_CHECKING:
+    from ..profiler import MemoryProfiler
+
+
+@dataclass
+class Additions:
+    """What the command line adds to a script. `resume` applies to its first search, and the rest to all."""
+
+    profiler: MemoryProfiler | None = None
+    memory_limit: int | None = None
+    resume: Path | None = None
+
+    def applied_to(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
+        """A copy of `config` with these settings. A resumed run keeps those that it was given before."""
+        config = copy_of(config)
+        earlier = RetiariiExeConfig()
+        if self.resume:
+            with Store(self.resume) as store:
+                earlier = saved_config(store)
+        config.profiler = self.profiler or config.profiler or earlier.profiler
+        config.memory_limit = self.memory_limit or config.memory_limit or earlier.memory_limit
+        return config
+
+
+def run_script(path: str, arguments: Sequence[str], additions: Additions) -> int:
+    """Give this process over to the script, and return its exit code."""
+    plain_run, searches = RetiariiExperiment.run, 0
+
+    def run(self: RetiariiExperiment, config: Any = None, port: int | None = None, debug: bool = False) -> None:
+        nonlocal searches
+        searches += 1
+        if config is None or isinstance(config, RetiariiExeConfig):
+            config = additions.applied_to(config or RetiariiExeConfig())
+            if additions.memory_limit and config.profiler is None and not self.evaluator.knows_its_step:
+                sys.exit('retiarii: --memory-limit needs the shape of a batch, such as --input 64x3x32x32.')
+        directory, additions.resume = additions.resume, None
+        return self.resume(directory, config, port) if directory else plain_run(self, config, port, debug)
+
+    asked_for = any(vars(additions).values())
+    sys.argv[:] = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    install()
+    RetiariiExperiment.run = run  # type: ignore[method-assign]
+    try:
+        runpy.run_path(os.path.abspath(path), run_name='__main__')
+    except StoreError:
+        raise
+    except Exception as error:
+        _print_traceback(error, os.path.abspath(path))
+        return 1
+    if asked_for and not searches:
+        print(f'retiarii: {path} ran no RetiariiExperiment, so the options had no effect.', file=sys.stderr)
+    return 0
+
+
+def _print_traceback(error: Exception, script: str) -> None:
+    """Print it from the script's own frame, as Python would have."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)

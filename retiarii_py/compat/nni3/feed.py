@@ -1,0 +1,94 @@
+"""A search whose candidates come from another thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...experiment import RetiariiExeConfig, RetiariiExperiment
+from ...experiment.run import Run
+from ...space.decision import Sample
+from ...strategy import Strategy
+from ...trial import Trial
+
+
+class NniStrategy(Strategy):
+    """Proposes what it is handed, repeats included, and passes the results on."""
+
+    def __init__(self, on_result: Callable[[Trial], None]) -> None:
+        super().__init__(dedup=False)
+        self.queue: deque[Sample] = deque()
+        self.known: set[int] = set()
+        """The trials of earlier sittings, which are not passed on again."""
+        self._on_result = on_result
+
+    def ask(self) -> Sample | None:
+        return self.queue.popleft() if self.queue else None
+
+    def tell(self, trial: Trial) -> None:
+        if trial.id not in self.known:
+            self._on_result(trial)
+
+
+class FedExperiment(RetiariiExperiment):
+    """Runs in a thread of its own, and waits for samples until it is told that there are no more."""
+
+    strategy: NniStrategy
+
+    def __init__(self, model: Any, evaluator: Any, on_result: Callable[[Trial], None]) -> None:
+        super().__init__(model, evaluator, strategy=NniStrategy(on_result))
+        self.thread: threading.Thread | None = None
+        self.error: BaseException | None = None
+        self._ready = threading.Event()
+
+    def begin(
+        self,
+        config: RetiariiExeConfig,
+        directory: Path | None,
+        on_stored: Callable[[Trial], bool],
+        on_end: Callable[[], None],
+    ) -> None:
+        """Start the search, or resume that in `directory`, and return once it takes samples.
+
+        `on_stored` gets each trial of earlier sittings, and says whether it has ended for good.
+        """
+
+        def search() -> None:
+            try:
+                self.resume(directory, config) if directory else self.run(config)
+            except BaseException as error:
+                self.error = error
+            finally:
+                on_end()
+                self._ready.set()
+
+        self._on_stored = on_stored
+        self.thread = threading.Thread(target=search, name='retiarii-search', daemon=True)
+        self.thread.start()
+        self._ready.wait()
+
+    def _loop(self, run: Run) -> str:
+        run.open_ended = True
+        self.strategy.known = {trial.id for trial in run.stored if self._on_stored(trial)}
+        self._ready.set()
+        reason = super()._loop(run)
+        return reason if run.open_ended or '\n' in reason else "NNI's strategy has finished."
+
+    def feed(self, sample: Sample) -> None:
+        """Have `sample` tried."""
+        self.strategy.queue.append(sample)
+        if run := self._run:
+            run.wake()
+
+    def end(self, interrupt: bool) -> None:
+        """Return once the search is over: after the samples that it has, or with `interrupt` at once."""
+        if interrupt:
+            self.stop()
+        elif run := self._run:
+            run.open_ended = False
+            run.wake()
+        if self.thread is not None and self.thread is not threading.current_thread():
+            self.thread.join()

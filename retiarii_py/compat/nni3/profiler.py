@@ -1,0 +1,38 @@
+"""Peak GPU memory, for NNI's filters and penalties."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nni.nas.nn.pytorch import ModelSpace
+from nni.nas.profiler import Profiler
+
+from ...engines.scoring import Scorer
+from ...mutators import SearchSpace
+from ...profiler import MemoryProfiler
+from ...space.blueprint import preserved_random_state
+from ...space.decision import Sample
+from ...trial import check_cost_field
+from .source import ModelSpaceSource
+
+
+class PeakMemoryProfiler(Profiler):
+    """The peak GPU memory, in bytes, of a training step of the network that a sample describes. It needs no GPU.
+
+    Args:
+        model_space: The space, before a one-shot strategy has turned it into a supernet.
+        inputs: A batch, and with `keywords` the arguments of `MemoryProfiler`.
+        cost: The figure to give: `'peak_reserved'`, `'peak_allocated'`, `'params'` or `'flops'`.
+    """
+
+    def __init__(self, model_space: ModelSpace, inputs: Any, *, cost: str = 'peak_reserved', **keywords: Any) -> None:
+        super().__init__(model_space)
+        self.cost = check_cost_field(cost)
+        space = SearchSpace(ModelSpaceSource(model_space))
+        self._scorer = Scorer(space, MemoryProfiler(inputs, **keywords), limits={}, needs_cost=True)
+
+    def profile(self, sample: Sample) -> float:
+        """The figure for `sample`. Labels that its network does not use, such as an evaluator's, are ignored."""
+        with preserved_random_state():
+            _, model, profiler = self._scorer.target(sample)
+            return float(getattr(profiler(model), self.cost))

@@ -22,15 +22,14 @@ _PARENTS = 8
 _ELITE = 4
 _POOL = 200
 _ROUNDS = 3
-_WARP = 'rank'
-_BOLD = 1.0
+_NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
 class Bayesian(Strategy):
     """Models the metric with a Gaussian process, and tries the candidate with the largest expected improvement.
 
-    The model sees only the order of the results, so the metric's scale and its outliers do not matter. With
-    `minimize_cost`, an improvement is one over the best result that costs no more.
+    Neither the metric's scale nor its outliers matter. With `minimize_cost`, an improvement is one over the best
+    result that costs no more.
 
     Args:
         optimize_mode: Whether a larger or a smaller metric is better.
@@ -38,7 +37,7 @@ class Bayesian(Strategy):
         **options: Those of `Strategy`.
     """
 
-    def __init__(self, optimize_mode: OptimizeMode | None = None, startup_trials: int = 8, **options: Any) -> None:
+    def __init__(self, optimize_mode: OptimizeMode | None = None, startup_trials: int = 10, **options: Any) -> None:
         super().__init__(optimize_mode=optimize_mode, **options)
         self.startup_trials = at_least(2, startup_trials=startup_trials)
 
@@ -120,29 +119,28 @@ class Bayesian(Strategy):
         def worth(candidates: Rows) -> np.ndarray:
             features = encoding.features(candidates)
             chance = guide.admission.log_chance(features)
-            chance += 4 * np.minimum(chance - LIKELY, 0)  # what lies beyond a limit always looks promising
+            chance += 10 * np.minimum(chance - LIKELY, 0)  # what lies beyond a limit always looks promising
             best = stairs[-1]
             if priced:
                 cost, deviation = guide.admission.log_cost(COST_FIELDS.index(self.minimize_cost), features)
                 best = stairs[np.searchsorted(costs[order][by_cost], cost + deviation / 2, side='right')]
                 chance += log_cdf((ceiling - cost) / deviation)
             mean, spread = model.predict(features)
-            return log_improvement(mean, spread * _BOLD, best) + chance
+            # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
+            runner_up = _NEGLIGIBLE + np.minimum(mean - best, 0)
+            return np.logaddexp(log_improvement(mean, spread, best), runner_up) + chance
 
         return rows, worth
 
 
 def _warp(scores: np.ndarray) -> np.ndarray:
-    if _WARP == 'rank':
-        return np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
-    if _WARP == 'mix':
-        gap = scores.max() - scores
-        a = -np.log(gap + 0.3 * (np.median(gap) or gap.mean()))
-        b = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
-        return a / a.std() + b / (b.std() or 1)
-    if _WARP == 'exp':
-        return -np.log(1 - ranks(scores))
-    if _WARP == 'raw':
-        return scores
-    gap = scores.max() - scores
-    return -np.log(gap + _WARP * (np.median(gap) or gap.mean()))
+    """Scores as the model sees them: half their rank, and half the logarithm of their gap to the best.
+
+    Both keep a diverged trial from flattening the rest, and the gap keeps what ranks lose: how far ahead a result is.
+    """
+    gaps = scores.max() - scores
+    if not gaps.any():
+        return gaps
+    by_gap = -np.log(gaps + 0.3 * (np.median(gaps) or gaps.mean()))
+    by_rank = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
+    return (by_gap / by_gap.std() + by_rank / by_rank.std()) / 2

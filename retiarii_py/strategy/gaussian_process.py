@@ -11,10 +11,15 @@ import numpy as np
 
 from .encoding import Encoding, Rows
 
-# The prior of the logarithms of the hyperparameters, as a median and a spread: the variances of the additive part, of
-# the interactions and of the noise; the inverse squared length scale; and each block's own factor on that.
-_PRIOR = ((0.5, 1.0), (0.5, 1.0), (0.02, 1.5), (1.5, 0.7), (1.0, 0.7))
-_RELEVANCE_SPREAD = 0.7
+# The log-normal priors of the hyperparameters, each as a median and the spread of its logarithm.
+_PRIOR = (
+    (0.15, 1.5),  # the variance of the additive part
+    (1.2, 0.7),  # of the interactions
+    (0.01, 1.2),  # of the noise
+    (0.5, 0.6),  # the inverse squared length scale for what stands where
+    (0.7, 0.6),  # and for how often each value occurs among labels with the same candidates
+)
+_RELEVANCE_SPREAD = 0.5  # of each block's own factor on its length scale
 _MIN_NOISE = 1e-4
 _STEPS = 12
 _FIT_ROWS = 120

@@ -21,7 +21,7 @@ import optuna
 import psutil
 
 import retiarii_py.nn as nn
-from retiarii_py import FunctionalEvaluator, RetiariiExeConfig, RetiariiExperiment, Trial, model_wrapper, strategy
+from retiarii_py import FunctionalEvaluator, RetiariiExeConfig, RetiariiExperiment, model_wrapper, strategy
 
 LABELS = [f'choice{index}' for index in range(5)]
 OPTIONS = list(range(10))
@@ -39,33 +39,40 @@ def evaluate(model_cls: Callable[[], Any]) -> float:
 
 
 class Watched(strategy.Random):
-    """Notes the time of each result, and now and then the driver's memory."""
+    """Notes when it is asked, which is when the result before has come, and now and then the driver's memory."""
 
-    def __init__(self, trials: int) -> None:
+    def __init__(self) -> None:
         super().__init__(seed=0)
-        self.times = [0.0] * trials
+        self.times: list[float] = []
         self.memory: dict[int, int] = {}
 
-    def tell(self, trial: Trial) -> None:
-        self.times[trial.id - 1] = time.perf_counter()
-        if trial.id % 100 == 0:
-            self.memory[trial.id] = psutil.Process().memory_info().rss
+    def ask(self) -> dict[str, Any] | None:
+        if len(self.times) % 100 == 0:
+            self.memory[len(self.times)] = psutil.Process().memory_info().rss
+        self.times.append(time.perf_counter())
+        return super().ask()
 
     def milliseconds_up_to(self, trial: int) -> float:
         """The mean cost of the 500 trials before number `trial`."""
-        return (self.times[trial - 1] - self.times[trial - 501]) * 2
+        return (self.times[trial] - self.times[trial - 500]) * 2
 
 
-def ours(trials: int, directory: Path) -> tuple[Watched, float]:
-    """The watched search, and the seconds to its first result."""
-    watched = Watched(trials)
+class Listening(Watched):
+    """Hears each result, as a strategy that learns does. That takes a second commit per trial."""
+
+    def tell(self, trial: object) -> None:
+        pass
+
+
+def ours(watched: Watched, trials: int, directory: Path) -> float:
+    """Run the search, and return the seconds to its first result."""
     experiment = RetiariiExperiment(Space(), FunctionalEvaluator(evaluate), strategy=watched)
-    config = RetiariiExeConfig('local', max_trial_number=trials, experiment_working_directory=directory)
+    config = RetiariiExeConfig('local', max_trial_number=trials + 1, experiment_working_directory=directory)
     with (directory / 'progress.log').open('w') as log, contextlib.redirect_stdout(log):
         start = time.perf_counter()
         experiment.run(config)
-    assert sum(trial.status == 'succeeded' for trial in experiment.trials) == trials
-    return watched, watched.times[0] - start
+    assert sum(trial.status == 'succeeded' for trial in experiment.trials) == trials + 1
+    return watched.times[1] - start
 
 
 def optuna_milliseconds(storage: Any, trials: int) -> float:
@@ -96,16 +103,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.directory) as name:
         directory = Path(name).absolute()
         importing = torch_import_seconds()
-        watched, first = ours(args.trials, directory)
+        first = ours(watched := Watched(), args.trials, directory)
+        ours(listening := Listening(), 1000, directory)
         sqlite = optuna_milliseconds(f'sqlite:///{directory}/optuna.db', 300)
         file = optuna.storages.journal.JournalFileBackend(str(directory / 'journal.log'))
         journal = optuna_milliseconds(optuna.storages.JournalStorage(file), 1000)
 
-    steady = (watched.times[-1] - watched.times[99]) / (args.trials - 100) * 1000
+    steady = (watched.times[-1] - watched.times[100]) / (args.trials - 100) * 1000
     growth = (watched.memory[args.trials] - watched.memory[1000]) / (args.trials - 1000)
     print(f'retiarii-py, through a worker   {steady:6.2f} ms a trial')
     for trial in (1000, args.trials):
         print(f'  at trial {trial:<6}               {watched.milliseconds_up_to(trial):6.2f} ms')
+    print(f'  with a strategy that listens  {listening.milliseconds_up_to(1000):6.2f} ms')
     print(f'Optuna {optuna.__version__}, SQLite          {sqlite:6.2f} ms ({sqlite / steady:.1f} times ours)')
     print(f'Optuna {optuna.__version__}, journal file    {journal:6.2f} ms ({journal / steady:.1f} times ours)')
     print(f"the driver's memory grows by    {growth:6.0f} bytes a trial")

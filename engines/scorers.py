@@ -65,6 +65,10 @@ class ScorerProcesses(InlineScorers):
     def submit(self, ticket: int, sample: Sample) -> None:
         self._tasks.put(functools.partial(self._run, ticket, sample))
 
+    def lend(self, task: Task) -> None:
+        """Run other work in a scorer's warm process."""
+        self._tasks.put(task)
+
     def close(self) -> None:
         with self._lock:
             self._most = 0

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..space.decision import Chooser, following
 from ..space.errors import SampleError
 from .model import Model
 from .mutation import Mutation
@@ -12,14 +13,37 @@ from .mutator import ManyChooseManyMutator, Mutator
 from .search_space import SearchSpace
 
 
+class _Constraint(Mutator):
+    """Draws nothing, and raises `InvalidMutation` if the draws before it do not combine."""
+
+    def __init__(self, label: str, check: Callable[[Chooser], object]) -> None:
+        super().__init__(label=label)
+        self._check = check
+
+    def mutate(self, model: Model) -> None:
+        self._check(following(model.decided))
+
+    def dry_run(self, model: Model) -> tuple[list[list[Any]], Model]:
+        return [], model
+
+    def _mutations(self, model: Model) -> list[Mutation]:
+        return []
+
+
 def extract_mutation_from_pt_module(space: Any, evaluator: Any = None) -> tuple[Model, list[Mutator]]:
     """The model with nothing decided, and one mutator for each label of the unfixed build.
 
-    `ModelParameterChoice`s come first, since they can change the candidates of the rest.
+    `ModelParameterChoice`s come first, since they can change the candidates of the rest, which follow in the order of
+    their modules. Last come the checks of cells that not every draw makes valid.
     """
     search_space = SearchSpace(space, evaluator)
-    decisions = sorted(search_space.decisions.values(), key=lambda decision: decision.kind != 'parameter')
-    return Model(search_space), [ManyChooseManyMutator(decision.label) for decision in decisions]
+    order = {label: position for position, label in enumerate(search_space.source.blueprint.places)}
+    decisions = sorted(
+        search_space.decisions.values(),
+        key=lambda decision: -1 if decision.kind == 'parameter' else order.get(decision.label, len(order)),
+    )
+    mutators: list[Mutator] = [ManyChooseManyMutator(decision.label) for decision in decisions]
+    return Model(search_space), mutators + [_Constraint(*each.constraint) for each in decisions if each.constraint]
 
 
 def replay(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..space.decision import Sample
 from .mutation import Mutation
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import torch
 
     from .search_space import SearchSpace
+
+_GRAPH_NAMES = ('get_node', 'get_cell', 'graphs', 'root_graph')  # of NNI's Model
 
 
 class ModelStatus(enum.Enum):
@@ -68,6 +70,12 @@ class Model:
     def fork(self) -> Model:
         """A copy whose history can grow apart from this one's."""
         return Model(self.space, self.history)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = (
+            ' There is no graph to edit: subclass retiarii_py.ModuleMutator.' if name.startswith(_GRAPH_NAMES) else ''
+        )
+        raise AttributeError(f'Model has no attribute {name!r}.{hint}')
 
     def __repr__(self) -> str:
         return f'Model({self.python_class.__name__}, {self.decided})'

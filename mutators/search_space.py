@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..space.blueprint import Blueprint, Picks, without_weights
 from ..space.construction import add_decision, missing_label
-from ..space.decision import Chooser, Decision, InputDecision, Sample
+from ..space.decision import Chooser, Decision, InputDecision, Sample, following
 from ..space.errors import InvalidMutation, SampleError, SpaceError
 from ..space.expressions import ValueChoiceX, relabelled, resolve
 from ..space.labels import UnscopedLabel
@@ -134,9 +134,7 @@ class SearchSpace:
 
     def decision(self, label: str, decided: Mapping[str, Any]) -> Decision:
         """The meaning of `label`, given what has been decided."""
-        blueprint = self.source.blueprint_for(
-            lambda each: each.index(decided[each.label]) if each.label in decided else each.default
-        )
+        blueprint = self.source.blueprint_for(following(decided))
         if (decision := blueprint.decisions.get(label) or self.decisions.get(label)) is None:
             raise SpaceError(f'{self.source.cls.__name__} has no choice {label!r}. It has {list(self.decisions)}.')
         return decision

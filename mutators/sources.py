@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..space.blueprint import Blueprint, Blueprints, Picks, without_weights
 from ..space.construction import FIXED
 from ..space.context import ContextStack, hidden
-from ..space.decision import Chooser
+from ..space.decision import Chooser, Sample
 from ..space.errors import SpaceError
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
@@ -40,6 +40,10 @@ class Source:
     def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
         """A new network for `sample`. `overrides` replace constructor arguments."""
         raise NotImplementedError
+
+    def exported(self, sample: Sample) -> Sample:
+        """`sample` as the user's own code needs it to build the network."""
+        return sample
 
     def outline(self, sample: Mapping[str, Any]) -> torch.nn.Module:
         """The same network without weights, where its constructor allows that."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         report_intermediate_result,
         save_weights,
     )
-    from .experiment import RetiariiExeConfig, RetiariiExperiment, Retrained, StoreError
+    from .experiment import RetiariiExeConfig, RetiariiExperiment, Retrained, StoreError, debug_mutated_model
     from .mutators import Model, ModuleMutator, Mutation, Mutator, Sampler
     from .space import (
         ContextStack,
@@ -32,10 +32,14 @@ if TYPE_CHECKING:
         NoContextError,
         SampleError,
         SpaceError,
+        basic_unit,
         fixed_arch,
         get_current_context,
         model_wrapper,
         no_fixed_arch,
+        original_state_dict_hooks,
+        serialize,
+        serialize_cls,
         trace,
     )
     from .trial import Cost, Trial
@@ -62,8 +66,10 @@ __all__ = [
     'StoreError',
     'Trial',
     'WorkerError',
+    'basic_unit',
     'checkpoint',
     'current_trial',
+    'debug_mutated_model',
     'evaluator',
     'fixed_arch',
     'get_current_context',
@@ -71,10 +77,13 @@ __all__ = [
     'mutators',
     'nn',
     'no_fixed_arch',
+    'original_state_dict_hooks',
     'profiler',
     'report_final_result',
     'report_intermediate_result',
     'save_weights',
+    'serialize',
+    'serialize_cls',
     'strategy',
     'trace',
 ]

@@ -42,6 +42,9 @@ class Evaluator:
         """
         raise NotImplementedError
 
+    def _check_usable(self) -> None:
+        """Raise if every trial would fail."""
+
     @property
     def knows_its_step(self) -> bool:
         """Whether `profile_target` is implemented."""
@@ -54,15 +57,18 @@ class FunctionalEvaluator(Evaluator):
     def __init__(self, function: Callable[..., Any], **kwargs: Any) -> None:
         if not callable(function):
             raise TypeError(f'FunctionalEvaluator takes a function of the model class, not {function!r}.')
-        try:
-            inspect.signature(function, follow_wrapped=False).bind(None, **kwargs)
-        except TypeError as error:
-            name = getattr(function, '__name__', function)
-            raise TypeError(f'{name} cannot be called as {name}(model_cls, **{list(kwargs)}): {error}.') from None
-        except ValueError:  # a built-in without a signature
-            pass
         self.function = function
         self.arguments = kwargs
+
+    def _check_usable(self) -> None:
+        try:
+            inspect.signature(self.function, follow_wrapped=False).bind(None, **self.arguments)
+        except TypeError as error:
+            name = getattr(self.function, '__name__', self.function)
+            call = ', '.join(['model_cls', *(f'{keyword}=...' for keyword in self.arguments)])
+            raise TypeError(f'The evaluator cannot be called as {name}({call}): {error}.') from None
+        except ValueError:  # a built-in without a signature
+            pass
 
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
         return self.function(model_cls, **self.arguments)

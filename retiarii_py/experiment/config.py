@@ -27,7 +27,7 @@ _GONE_ENGINES = {
 # These set up NNI's manager and its generated code. Neither exists here, so any value is as good as another.
 _WITHOUT_EFFECT = (
     *('debug', 'nni_manager_ip', 'trial_code_directory', 'trial_command', 'search_space', 'use_annotation'),
-    *('tuner_gpu_indices', 'dummy_input', 'experiment_type'),
+    *('tuner_gpu_indices', 'dummy_input', 'experiment_type', 'shared_storage'),
 )
 
 
@@ -61,6 +61,7 @@ class TrainingService(Checked):
     max_trial_number_per_gpu: int | None = None
     gpu_indices: int | str | list[int] | None = None
     address: str | None = None
+    trial_cpu_number: int = 1
 
     _name = 'config.training_service'
     _checks: ClassVar[dict[str, Check]] = {
@@ -69,8 +70,13 @@ class TrainingService(Checked):
         'max_trial_number_per_gpu': optional(whole_number(1)),
         'gpu_indices': optional(parse_gpu_indices),
         'address': optional(fields.text),
+        'trial_cpu_number': whole_number(1),
         'reuse_mode': fields.anything,  # NNI's switch for warm workers
     }
+
+    def gpu_index_list(self) -> list[int] | None:
+        """`gpu_indices`, however it was written."""
+        return None if self.gpu_indices is None else parse_gpu_indices(self.gpu_indices)
 
 
 class RetiariiExeConfig(Checked):
@@ -136,7 +142,10 @@ class RetiariiExeConfig(Checked):
         **dict.fromkeys(_WITHOUT_EFFECT, fields.anything),
     }
 
-    def __init__(self, training_service_platform: str | None = None, **settings: Any) -> None:
+    def __init__(
+        self, training_service_platform: str | None = None, execution_engine: str = 'py', **settings: Any
+    ) -> None:
+        self.execution_engine = execution_engine
         self.training_service = TrainingService()
         self.training_service.platform = training_service_platform or 'local'
         for name, value in settings.items():
@@ -145,6 +154,8 @@ class RetiariiExeConfig(Checked):
     def _no_field(self, name: str) -> str:
         if name in TrainingService._checks:
             return f'config has no field {name!r}. Did you mean config.training_service.{name}?'
+        if name == 'assessor':
+            return "config has no field 'assessor'. Set config.early_stopping = strategy.MedianStop()."
         return super()._no_field(name)
 
 

@@ -63,6 +63,7 @@ class RetiariiExperiment:
             raise TypeError(f'evaluator must be an Evaluator, not {evaluator!r}.{hint}')
         if strategy is not None and not isinstance(strategy, Strategy):
             raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
+        evaluator._check_usable()
         self.base_model, self.evaluator = base_model, evaluator
         self.strategy = _directed(strategy, evaluator)
         self._attach(SearchSpace(model, evaluator, applied_mutators), None)
@@ -181,16 +182,19 @@ class RetiariiExperiment:
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:
-            with run.catching_signals(), closing(progress), _served(store, port):
-                reason = self._loop(run)
+            with _served(store, port):
+                with run.catching_signals(), closing(progress):
+                    reason = self._loop(run)
                 store.set('ending', reason)
                 store.commit()
+                if not run.stop_reason and progress.best and (config.profiler or self.evaluator.knows_its_step):
+                    from ..report import store_drawings
+
+                    store_drawings(store, self.space, config, scorers=run.scorers)
         finally:
             self._run = None
-        if not run.stop_reason and progress.best and (config.profiler or self.evaluator.knows_its_step):
-            from ..report import store_drawings
-
-            store_drawings(store, self.space, config)
+            if run.scorers:
+                run.scorers.close()
         _conclude(run, reason)
 
     def _loop(self, run: Run) -> str:
@@ -223,7 +227,9 @@ class RetiariiExperiment:
             warnings.warn(f'No trial in {self.directory} has succeeded, so there is nothing to export.', stacklevel=3)
         if formatter == 'instance':
             return [trained_model(self.space, trial) for trial in trials]
-        return [self._space.revived(trial.sample) if self._space else dict(trial.sample) for trial in trials]
+        if (space := self._space) is None:
+            return [dict(trial.sample) for trial in trials]
+        return [space.source.exported(space.revived(trial.sample)) for trial in trials]
 
     def report(self, path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()) -> Report:
         """Write the run as one HTML file, by default in its folder. The result also shows inline in a notebook.
@@ -275,7 +281,7 @@ def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
     natural = evaluator.optimize_mode
     if strategy is None:
         return strategies.Bayesian(optimize_mode=natural or 'maximize')
-    if natural and not getattr(strategy, '_has_direction', True):
+    if natural and not strategy._has_direction:
         strategy.optimize_mode = natural
     return strategy
 

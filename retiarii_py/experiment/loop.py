@@ -14,8 +14,9 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from ..engines.base import Broken, Finished, Intermediate, Job, Notice, Outcome, Started
-from ..engines.scorers import InlineScorers, Scored, Slow
+from ..engines.scorers import Scored, Slow
 from ..engines.scoring import Score
+from ..strategy import Strategy
 from ..trial import Trial, sign_of
 from . import services
 from .config import limits_of, seconds
@@ -50,9 +51,8 @@ class _Loop:
         emit = self._handle_now if engine_class.in_process else run.events.put
         self._engine = resources.enter_context(closing(engine_class(services.setup_of(run), emit)))
         run.on_signal = self._engine.interrupt
-        self._scorers: InlineScorers | None = None
         if scorer := services.scorer_of(run, self._engine.largest_gpu):
-            self._scorers = resources.enter_context(closing(services.start_scorers(run, scorer, self._engine, emit)))
+            run.scorers = services.start_scorers(run, scorer, self._engine, emit)
         limits = scorer.limits if scorer else limits_of(run.config)
         self._store.set('limits', dict(limits))
 
@@ -66,6 +66,10 @@ class _Loop:
         self._sign = sign_of(run.strategy.optimize_mode)
         self._weights = KeptWeights(run.config.keep_weights, run.strategy.optimize_mode)
         self._endings = Endings(run.config, run.progress, limits)
+        # If nothing hears of a result and nothing slow precedes the next trial, the two can share a commit.
+        hears = type(run.strategy).tell is not Strategy.tell
+        self._shares_commits = not (hears or scorer or run.strategy.model_filter)
+        self._uncommitted: list[Trial] = []
         run.strategy._begin(run.space, run.seed, limits, len(run.stored))
         self._recall()
 
@@ -80,7 +84,7 @@ class _Loop:
                 continue
             for step, value in enumerate(trial.intermediate_metrics if rule else ()):
                 self._should_stop(trial.id, step, value)
-            self._progress.recall([trial])
+            self._progress.count([trial])
             self._weights.ended(trial)
             self._run.strategy._ended(trial)
         self._run.stored = []
@@ -94,9 +98,10 @@ class _Loop:
             elif reason := self._finished():
                 break
             else:
-                self._store.commit()
+                self._commit()
                 self._progress.running(len(self._running))
                 self._take_event(timeout=self._run.time_left)
+        self._commit()
         return reason if self._run.stop_reason else self._endings.explained(reason)
 
     def _out_of_time(self) -> str | None:
@@ -129,11 +134,11 @@ class _Loop:
             return False
         elif (accepts := self._run.strategy.model_filter) and not accepts(candidate.model):
             self._judge(candidate, Score(refusal="The strategy's model_filter refused it."))
-        elif self._scorers is None:
+        elif self._run.scorers is None:
             self._judge(candidate, Score())
         else:
             self._scoring[ticket := next(self._tickets)] = candidate
-            self._scorers.submit(ticket, candidate.sample)
+            self._run.scorers.submit(ticket, candidate.sample)
         return True
 
     def _waits_for_scores(self, room: float) -> bool:
@@ -167,7 +172,7 @@ class _Loop:
         trial.started = time.time()
         self._running[trial.id] = trial
         self._store.put(trial)
-        self._store.commit()  # before its folder exists, which a later trial with this id must not inherit
+        self._commit()  # before its folder exists, which a later trial with this id must not inherit
         job = Job(
             trial.id,
             trial.sample,
@@ -233,24 +238,36 @@ class _Loop:
             raise StoreError(f'The disk of {self._store.directory} is full. Make room, then resume.')
         _settle(trial, outcome)
         self._store.put(trial)
-        if trial.status != 'rejected':  # nothing is lost with a rejection, so those are committed in batches
-            self._store.commit()
-            self._weights.ended(trial)
-        self._progress.ended(trial)
+        self._progress.count([trial])
+        if trial.status == 'rejected':  # nothing is lost with a rejection, so it waits for the next commit
+            self._progress.show(trial)
+        else:
+            self._uncommitted.append(trial)
+            if not self._shares_commits:
+                self._commit()
         self._endings.ended(trial)
         self._run.strategy._ended(trial)
+
+    def _commit(self) -> None:
+        """Make the results so far durable, and only then act on them."""
+        self._store.commit()
+        for trial in self._uncommitted:
+            self._weights.ended(trial)
+            self._progress.show(trial)
+        self._uncommitted.clear()
 
     def collect_last_results(self) -> None:
         """Once the engine is closed: keep what finished meanwhile, and mark what the time limit cut short."""
         while not self._run.events.empty():
             if isinstance(event := self._run.events.get(), (Started, Intermediate, Finished)):
                 self._handle(event)
+        self._commit()
         for trial in () if self._run.stop_reason else self._running.values():
             _settle(
                 trial, Outcome('pruned', error='Cut short by max_experiment_duration.', details={'interrupted': True})
             )
             self._store.put(trial)
-            self._progress.recall([trial])
+            self._progress.count([trial])
 
 
 def _settle(trial: Trial, outcome: Outcome) -> None:

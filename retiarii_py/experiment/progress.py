@@ -31,8 +31,8 @@ class Progress:
         self._said: set[str] = set()
         self._bar: Any = None
 
-    def recall(self, trials: Iterable[Trial]) -> None:
-        """Count trials that ended earlier."""
+    def count(self, trials: Iterable[Trial]) -> None:
+        """Count trials that have ended."""
         for trial in trials:
             self.counts[trial.status] += 1
             if trial.status == 'succeeded':
@@ -65,9 +65,8 @@ class Progress:
         """`8 succeeded, 2 rejected`."""
         return ', '.join(f'{count} {status}' for status, count in self.counts.most_common()) or 'none finished'
 
-    def ended(self, trial: Trial) -> None:
-        """Count and show a trial that has just ended."""
-        self.recall([trial])
+    def show(self, trial: Trial) -> None:
+        """Tell of a trial that has just been counted."""
         if trial.status == 'failed':
             error = trial.error if self._is_news(cause(trial)) else cause(trial)
             log = f' Its log is {trial.directory / LOG_FILE}' if trial.directory else ''

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..engines.scorers import InlineScorers
 from ..mutators import SearchSpace
 from ..space.decision import Sample
 from ..strategy import Strategy
@@ -41,6 +42,8 @@ class Run:
     open_ended: bool = False
     """Whether to wait for `wake` when the strategy has nothing to propose, rather than end."""
 
+    scorers: InlineScorers | None = None
+    """Left open by the loop, for drawing the best trials."""
     events: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
     stop_reason: str | None = None
     """Set by Ctrl-C, SIGTERM or `stop`. The loop then returns as soon as it can, and leaves the run resumable."""

@@ -32,7 +32,7 @@ def setup_of(run: Run) -> Setup:
 def _uses_of_cost(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:
     fields = ('memory_limit', 'params_limit', 'flops_limit', 'cost_filter')
     uses = [f'config.{name}' for name in fields if getattr(config, name) is not None]
-    return uses + ["the strategy's minimize_cost"] * bool(strategy.minimize_cost)
+    return uses + ["the strategy's minimize_cost"] * bool(strategy.minimize_cost and strategy._needs_cost)
 
 
 def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) -> None:
@@ -48,7 +48,8 @@ def scorer_of(run: Run, largest_gpu: int | None) -> Scorer | None:
     """The scorer, if costs are wanted and can be known. Without a memory limit, the largest GPU is the limit."""
     config, limits = run.config, limits_of(run.config)
     needed = bool(_uses_of_cost(config, run.strategy))
-    if config.profiler is None and not (run.space.evaluator.knows_its_step and (needed or largest_gpu)):
+    wanted = needed or largest_gpu or run.strategy.minimize_cost
+    if config.profiler is None and not (run.space.evaluator.knows_its_step and wanted):
         return None
     if largest_gpu:
         limits['peak_reserved'] = min(largest_gpu, limits.get('peak_reserved', largest_gpu))

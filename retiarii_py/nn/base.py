@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import warnings
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,6 +13,7 @@ from ..space.guards import Branching
 
 class _FixedOrWhole(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kwargs = cls._modernized(kwargs)  # type: ignore[attr-defined]
         if construction.is_fixed():
             return cls._fixed(*args, **kwargs)  # type: ignore[attr-defined]
         return super().__call__(*args, **kwargs)
@@ -19,6 +21,19 @@ class _FixedOrWhole(type):
 
 class ChoiceModule(Branching, torch.nn.Module, metaclass=_FixedOrWhole):
     """A module that holds all its candidates. While a sample is fixed, calling the class returns `_fixed(...)`."""
+
+    _dropped_keywords: ClassVar[tuple[str, ...]] = ()
+    """Keywords of NNI 1 that Retiarii still took and ignored."""
+
+    @classmethod
+    def _modernized(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        for name in kwargs.keys() & cls._dropped_keywords:
+            warnings.warn(f'{cls.__name__} ignores {name}=.', stacklevel=3)
+        return {
+            'label' if name == 'key' else name: value
+            for name, value in kwargs.items()
+            if name not in cls._dropped_keywords
+        }
 
 
 def note_origin(module: torch.nn.Module, path: str) -> None:

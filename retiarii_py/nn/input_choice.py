@@ -71,6 +71,8 @@ class InputChoice(ChoiceModule):
     fixed, the call returns a `ChosenInputs`. Unfixed, it takes the first inputs.
     """
 
+    _dropped_keywords = ('choose_from', 'return_mask')
+
     def __init__(
         self,
         n_candidates: int,

@@ -44,6 +44,8 @@ class LayerChoice(ChoiceModule):
     While a sample is fixed, the call returns the chosen module. Unfixed, this is a container that runs the first.
     """
 
+    _dropped_keywords = ('reduction', 'return_mask')
+
     def __init__(
         self, candidates: Candidates, *, prior: Iterable[float] | None = None, label: str | None = None
     ) -> None:

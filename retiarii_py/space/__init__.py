@@ -5,8 +5,10 @@ from .decision import Decision
 from .errors import InvalidMutation, SampleError, SpaceError
 from .expressions import ValueChoice
 from .fixing import fixed_arch, no_fixed_arch
+from .inheritance import original_state_dict_hooks
 from .labels import ModelNamespace
 from .parameter import ModelParameterChoice
+from .serializer import basic_unit, serialize, serialize_cls
 from .tracing import trace
 from .wrapper import model_wrapper
 
@@ -20,9 +22,13 @@ __all__ = [
     'SampleError',
     'SpaceError',
     'ValueChoice',
+    'basic_unit',
     'fixed_arch',
     'get_current_context',
     'model_wrapper',
     'no_fixed_arch',
+    'original_state_dict_hooks',
+    'serialize',
+    'serialize_cls',
     'trace',
 ]

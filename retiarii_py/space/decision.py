@@ -28,6 +28,9 @@ class Decision:
     `ModuleMutator` (`'module'`) or an `InputChoice` (`'input'`, see `InputDecision`).
     """
 
+    constraint: tuple[str, Callable[[Chooser], object]] | None = None
+    """A name, and a check that raises `InvalidMutation` if the decisions around this one do not combine."""
+
     def __init__(
         self, label: str, kind: Kind, candidates: Iterable[Any], prior: Iterable[float] | None = None, default: int = 0
     ) -> None:
@@ -195,6 +198,11 @@ class InputDecision(Decision):
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), 'n_chosen': self.n_chosen}
+
+
+def following(sample: Mapping[str, Any]) -> Chooser:
+    """The chooser that takes what `sample` holds, and the default where it holds nothing."""
+    return lambda decision: decision.index(sample[decision.label]) if decision.label in sample else decision.default
 
 
 def _first(matches: Iterable[bool]) -> int | None:

@@ -103,6 +103,10 @@ class ValueChoiceX(Branching):
         return self._function(*(each._evaluate(values) if isinstance(each, ValueChoiceX) else each
                                 for each in self._arguments))  # fmt: skip
 
+    def dry_run(self) -> Any:
+        """The result when every choice takes its first candidate."""
+        return self._resolve(lambda decision: 0, {})
+
     def all_options(self) -> Iterator[Any]:
         """The result for each combination of the labels in the formula."""
         from .scan import decisions_in

@@ -12,7 +12,7 @@ from . import construction as constructions
 from .blueprint import REQUEST, Blueprint, Blueprints
 from .construction import CONSTRUCTION, FIXED, Construction, Reservations, fixed_index, missing_label
 from .context import ContextStack, hidden, peek
-from .decision import Decision
+from .decision import following
 from .errors import SampleError, SpaceError, UndecidedChoiceError
 from .expressions import ValueChoiceX, resolve
 from .guards import Branching
@@ -130,13 +130,10 @@ class _FixedBuild:
                 raise
         self._check_missing_labels()
 
-    def _index(self, decision: Decision) -> int:
-        return decision.index(self.sample[decision.label]) if decision.label in self.sample else decision.default
-
     @functools.cached_property
     def _blueprint(self) -> Blueprint | None:
         try:
-            return self.blueprints.select(self._index)[0]
+            return self.blueprints.select(following(self.sample))[0]
         except UndecidedChoiceError:  # this class can only be built fixed
             return None
 
@@ -147,7 +144,7 @@ class _FixedBuild:
         if not (missing := self.construction.decisions):
             return
         blueprint = self._blueprint or Blueprint({})
-        used = [decision for decision, _ in blueprint.walk(self._index).values()]
+        used = [decision for decision, _ in blueprint.walk(following(self.sample)).values()]
         unknown = [decision for label, decision in missing.items() if label not in blueprint.decisions]
         for decision in used + unknown if blueprint.finished else used:
             if decision.label not in self.sample:

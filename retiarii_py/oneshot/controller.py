@@ -115,10 +115,10 @@ class Enas(Policy):
     scores_paths = True
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, mixer: Mixer, options: Reinforcement) -> None:
+    def __init__(self, mixer: Mixer, options: Reinforcement, controller: type[Controller] = Controller) -> None:
         super().__init__(mixer)
         self.options = options
-        self.controller = Controller(list(self.decisions.values()), **options.controller)
+        self.controller = controller(list(self.decisions.values()), **options.controller)
         recurrent = [each for name, each in self.controller.named_parameters() if not name.startswith('biases')]
         self.optimizer = torch.optim.Adam([{'params': self.controller.biases}, {'params': recurrent}], fused=True)
         self.baseline: float | None = None
@@ -138,7 +138,8 @@ class Enas(Policy):
         self.optimizer.param_groups[0]['lr'] = rate
         self.optimizer.param_groups[1]['lr'] = min(rate, max(rate / 20, 3.5e-4))
 
-    def _paths(self, draws: Draws) -> list[Path]:
+    def paths(self, draws: Draws) -> list[Path]:
+        """The rows of `draws`."""
         # Where no input was drawn but one is needed, the likeliest steps in.
         preferences = [(a + b.detach() / 1e3).tolist() for a, b in zip(draws.chosen, draws.chances, strict=True)]
         return [
@@ -149,7 +150,7 @@ class Enas(Policy):
     def draw(self) -> Path:
         if not self._waiting:
             with torch.no_grad():
-                self._waiting = self._paths(self.controller(self.paths_per_update, self.generator))
+                self._waiting = self.paths(self.controller(self.paths_per_update, self.generator))
         return self._waiting.pop()
 
     def learn(self, held_out: HeldOut) -> None:
@@ -160,7 +161,7 @@ class Enas(Policy):
     def update(self, held_out: HeldOut, batch: Any) -> None:
         """One step of the controller."""
         draws = self.controller(self.paths_per_update, self.generator)
-        paths = self._paths(draws)
+        paths = self.paths(draws)
         advantages = self._advantages(held_out.scores(batch, paths))
         credit = torch.tensor([[label in used for label in self.decisions] for used in map(self.uses, paths)])
         gains = advantages[:, None] * draws.log_probabilities + self.options.entropy_weight * draws.entropies
@@ -190,7 +191,7 @@ class Enas(Policy):
 
     def best(self) -> Path:
         with torch.no_grad():
-            return self._paths(self.controller(1, None))[0]
+            return self.paths(self.controller(1, None))[0]
 
     def state(self) -> dict[str, Any]:
         networks = {'controller': self.controller.state_dict(), 'optimizer': self.optimizer.state_dict()}

@@ -1,0 +1,180 @@
+"""`DartsTrainer`, and the modules that it puts in the place of choices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...nn import ChosenInputs, InputChoice, LayerChoice
+from ...oneshot.choices import mix_inputs, run_layers
+from ...oneshot.differentiable import Darts
+from ...oneshot.mixing import Shield
+from ...oneshot.policy import chances, count_of
+from ...oneshot.selection import Setting
+from ...space.decision import Sample
+from ._trainer import Trainer
+
+__all__ = ['DartsInputChoice', 'DartsLayerChoice', 'DartsTrainer']
+
+
+class DartsLayerChoice(nn.Module):
+    """The candidates of a `LayerChoice`, in `op_choices`, weighted by the softmax of `alpha`."""
+
+    def __init__(self, layer_choice: LayerChoice) -> None:
+        super().__init__()
+        self.name = self.label = layer_choice.label
+        self.op_choices = nn.ModuleDict()
+        self.op_choices._modules.update(layer_choice._modules)
+        self.alpha = nn.Parameter(torch.zeros(len(layer_choice)))
+        self._shield = Shield()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return run_layers(list(self.op_choices.values()), self.alpha.softmax(0), self.name, self._shield, args, kwargs)
+
+    def export(self) -> str:
+        """The name of the candidate with the greatest weight."""
+        return list(self.op_choices)[int(self.alpha.argmax())]
+
+
+class DartsInputChoice(nn.Module):
+    """The inputs of an `InputChoice`, weighted by `alpha`."""
+
+    def __init__(self, input_choice: InputChoice) -> None:
+        super().__init__()
+        self.name = self.label = input_choice.label
+        self.n_chosen, self.reduction = input_choice.n_chosen, input_choice.reduction
+        self.alpha = nn.Parameter(torch.zeros(input_choice.n_candidates))
+        self._decision = input_choice._decision
+
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
+        if self._decision.size == 1:
+            return ChosenInputs(self.export(), self.reduction)(inputs)
+        return mix_inputs(self, inputs, chances(self._decision, self.alpha))
+
+    def export(self) -> list[int]:
+        """The inputs with the greatest weights."""
+        if self._decision.size == 1:
+            return self._decision.inputs(self._decision.option(0))
+        count = self.n_chosen or max(int((self.alpha > 0).sum()), 1)
+        return self.alpha.argsort(descending=True, stable=True)[:count].tolist()
+
+
+class _Live(Mapping[str, Setting]):
+    """Weights that are computed when a layer reads them, so that a script can call the model at any time."""
+
+    def __init__(self, policy: Darts) -> None:
+        self._decisions, self._alphas = policy.mixer.decisions, policy.alphas
+
+    def __getitem__(self, label: str) -> Setting:
+        return chances(self._decisions[label], self._alphas[label]) if label in self._alphas else 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._decisions)
+
+    def __len__(self) -> int:
+        return len(self._decisions)
+
+
+class GradientTrainer(Trainer):
+    """A trainer whose `ctrl_optim` updates one `alpha` for each label."""
+
+    def _learn_with(self, policy: Darts) -> None:
+        self._policy, self.ctrl_optim = policy, policy.optimizer
+        self._alphas = list(policy.alphas.values())
+        for alpha in self._alphas:
+            alpha.data = alpha.data.to(self.device)
+        for label, module in self.nas_modules:
+            module.alpha = policy.alphas.get(label, module.alpha)
+        self._mixer.never_empty.update(label for label, each in policy.decisions.items() if count_of(each) is None)
+        self._mixer.apply(_Live(policy))
+        self._init_dataloader()
+
+    def _architecture_backward(self, loss: Tensor) -> None:
+        loss.backward(inputs=self._alphas)  # the weights need no gradient here
+
+    def _pairs(self) -> Iterator[tuple[int, tuple[Any, Any]]]:
+        return enumerate(zip(self._batches(self.train_loader), self._batches(self.valid_loader), strict=False))
+
+
+class DartsTrainer(GradientTrainer):
+    """DARTS on the two halves of `dataset`, with second-order steps if `unrolled`.
+
+    `loss` and `metrics` take the output and the target; `metrics` returns a dict.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., Tensor],
+        metrics: Callable[..., dict[str, Any]],
+        optimizer: torch.optim.Optimizer,
+        num_epochs: int,
+        dataset: Any,
+        grad_clip: float = 5.0,
+        learning_rate: float = 2.5e-3,
+        batch_size: int = 64,
+        workers: int = 4,
+        device: Any = None,
+        log_frequency: int | None = None,
+        arc_learning_rate: float = 3e-4,
+        unrolled: bool = False,
+    ) -> None:
+        modules = DartsLayerChoice, DartsInputChoice
+        super().__init__(model, loss, metrics, num_epochs, batch_size, workers, device, log_frequency, modules)
+        self.model_optim, self.dataset, self.grad_clip, self.unrolled = optimizer, dataset, grad_clip, unrolled
+        self._learn_with(Darts(self._mixer, arc_learning_rate))
+
+    def _train_one_epoch(self, epoch: int) -> None:
+        self.model.train()
+        record = self._meter(epoch, self.train_loader)
+        for step, ((x, y), held_out) in self._pairs():
+            self.ctrl_optim.zero_grad()
+            if self.unrolled:
+                self._unrolled_backward(x, y, *held_out)
+            else:
+                self._backward(*held_out)
+            self.ctrl_optim.step()
+            logits, loss = self._logits_and_loss(x, y)
+            self._descend(self.model_optim, loss, self.grad_clip)
+            record(step, logits, y, loss)
+
+    def _backward(self, val_X: Any, val_y: Any) -> None:
+        self._architecture_backward(self._logits_and_loss(val_X, val_y)[1])
+
+    def _unrolled_backward(self, trn_X: Any, trn_y: Any, val_X: Any, val_y: Any) -> None:
+        """The gradient of the validation loss after one SGD step, by equations 7 and 8 of the DARTS paper."""
+        groups = self.model_optim.param_groups
+        rules = [(weight, group) for group in groups for weight in group['params'] if weight.requires_grad]
+        weights = [weight for weight, _ in rules]
+        originals = [weight.detach().clone() for weight in weights]
+
+        def slopes(x: Any, y: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            return torch.autograd.grad(self._logits_and_loss(x, y)[1], tensors, materialize_grads=True)
+
+        def move(directions: Sequence[Tensor], distance: float) -> None:
+            for weight, original, direction in zip(weights, originals, directions, strict=True):
+                weight.detach().copy_(original + distance * direction)
+
+        steps = []
+        for (weight, group), slope in zip(rules, slopes(trn_X, trn_y, weights), strict=True):
+            velocity = self.model_optim.state.get(weight, {}).get('momentum_buffer')
+            momentum = 0 if velocity is None else group['momentum'] * velocity
+            steps.append(group['lr'] * (slope + momentum + group.get('weight_decay', 0) * weight.detach()))
+        move(steps, -1)
+        found = slopes(val_X, val_y, [*weights, *self._alphas])
+        directions = [group['lr'] * slope for (_, group), slope in zip(rules, found, strict=False)]
+        radius = 0.01 / max(float(torch.stack([each.norm() for each in directions]).norm()), 1e-12)
+        sides = []
+        for distance in (radius, -radius):
+            move(directions, distance)
+            sides.append(slopes(trn_X, trn_y, self._alphas))
+        move(directions, 0)
+        for alpha, direct, ahead, behind in zip(self._alphas, found[len(weights) :], *sides, strict=True):
+            alpha.grad = direct - (ahead - behind) / (2 * radius)
+
+    def export(self) -> Sample:
+        """The best architecture so far, as a sample for `fixed_arch`. Layers go by name, and inputs in a list."""
+        return {**super().export(), **{label: module.export() for label, module in self.nas_modules}}

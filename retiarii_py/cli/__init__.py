@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..experiment import StoreError
-from . import best, demo, run, trials
+from . import best, demo, profile, replay, report, run, trials, view
 
 __all__ = ['main']
 
-_COMMANDS = (demo, run, trials, best)
+_COMMANDS = (demo, run, trials, best, replay, report, view, profile)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

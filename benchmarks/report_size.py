@@ -1,0 +1,136 @@
+"""How long the report of a large run takes to write and to open, and how large it is.
+
+    python benchmarks/report_size.py [--trials 10000] [--labels 20] [--epochs 50]
+
+The run is made up: evolution on an additive score, with learning curves, rejections and failures. Opening is timed in
+headless Chromium, from the start of navigation until the charts in view are drawn.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from retiarii_py.experiment.store import Store
+from retiarii_py.mutators.mutation import Mutation, MutatorRecord
+from retiarii_py.trial import Cost, Trial
+
+OPERATIONS = ['skip', 'conv3', 'conv5', 'separable', 'attention']
+LIMIT = 7 * 2**30
+TRACEBACK = (
+    'Traceback (most recent call last):\n'
+    + '  File "train.py", line 41, in train\n    loss = step(model, batch)\n' * 12
+    + 'FloatingPointError: the loss diverged at step {}'
+)
+
+
+def make_run(directory: Path, trials: int, labels: int, epochs: int) -> Path:
+    """Store a run of that size in the new folder `directory`."""
+    rng = random.Random(0)
+    gains = {f'op{at}': {op: rng.random() / (2 + at) for op in OPERATIONS} for at in range(labels)}
+    space = {label: {'kind': 'layer', 'candidates': OPERATIONS, 'when': [], 'places': []} for label in gains}
+    facts = {
+        'name': 'large',
+        'created': time.time(),
+        'seed': 0,
+        'optimize_mode': 'maximize',
+        'strategy': 'RegularizedEvolution',
+        'model': {'class': 'Net', 'arguments': {}},
+        'space': space,
+        'limits': {'peak_reserved': LIMIT},
+        'ending': f'Reached max_trial_number ({trials}).',
+    }
+    population: list[Trial] = []
+    with Store.create(directory, facts) as store:
+        for number in range(1, trials + 1):
+            parent = max(rng.sample(population[-200:], 2), key=_metric) if len(population) >= 200 else None
+            changes = {label: rng.choice(OPERATIONS) for label in (rng.sample(list(gains), 1) if parent else gains)}
+            sample = {**(parent.sample if parent else {}), **changes}
+            size = sum(OPERATIONS.index(op) for op in sample.values()) / (2 * labels)
+            memory = int(2**30 * (1 + 5 * size) * rng.uniform(0.95, 1.05))
+            history = [Mutation(MutatorRecord(label, 'layer'), [op], number) for label, op in changes.items()]
+            cost = Cost(int(0.9 * memory), memory, int(2e7 * size), int(4e9 * size))
+            trial = Trial(number, 'succeeded', sample, history, parent and parent.id, cost=cost)
+            if memory > LIMIT:
+                trial.status, trial.error = 'rejected', f'It needs {memory} bytes, over the memory limit.'
+            elif rng.random() < 0.03:
+                trial.status, trial.error = 'failed', TRACEBACK.format(rng.randrange(10**6))
+            else:
+                score = sum(gains[label][op] for label, op in sample.items()) + size + rng.gauss(0, 0.03)
+                trial.metric, trial.started, trial.finished = math.tanh(score / 2), number, number + 60 * size
+                for epoch in range(epochs):
+                    store.put_intermediate(number, epoch, trial.metric * (1 - 0.8**epoch * rng.uniform(0.7, 0.9)))
+                population.append(trial)
+            store.put(trial)
+    return directory
+
+
+def _metric(trial: Trial) -> float:
+    return trial.metric or 0.0
+
+
+def start_chromium(profile: Path) -> Any:
+    """A headless Chromium that talks to nothing but its driver, or `None` where there is none."""
+    browser, driver = shutil.which('chromium') or shutil.which('chromium-browser'), shutil.which('chromedriver')
+    if not (browser and driver):
+        return None
+    os.environ.update(SE_OFFLINE='true', SE_AVOID_STATS='true')
+    from selenium.webdriver import Chrome, ChromeOptions, ChromeService
+
+    options = ChromeOptions()
+    options.binary_location = browser
+    switches = 'headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update'
+    for switch in [*switches.split(), 'disable-sync', f'user-data-dir={profile}', 'window-size=1440,1000']:
+        options.add_argument(f'--{switch}')
+    if os.geteuid() == 0:
+        options.add_argument('--no-sandbox')
+    options.set_capability('goog:loggingPrefs', {'browser': 'ALL'})
+    return Chrome(options, ChromeService(driver))
+
+
+def open_report(browser: Any, url: str) -> float:
+    """Open a report, and return the seconds that it took."""
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    browser.get(url)
+    ready = WebDriverWait(browser, 120, 0.1).until(
+        lambda _: browser.execute_script('return document.body.dataset.readyAt')
+    )
+    return float(ready) / 1000
+
+
+def main() -> None:
+    """Print the three figures beside their targets."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (('trials', 10_000), ('labels', 20), ('epochs', 50)):
+        parser.add_argument(f'--{name}', type=int, default=default)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        run = make_run(Path(folder, 'run'), args.trials, args.labels, args.epochs)
+        began = time.perf_counter()
+        subprocess.run([sys.executable, '-m', 'retiarii_py', 'report', run], check=True, stdout=subprocess.DEVNULL)
+        print(f'{args.trials} trials, {args.labels} choices, {args.epochs} intermediate results each')
+        print(f'write  {time.perf_counter() - began:5.2f} s   (the whole command; target: under 10 s)')
+        report = run / 'report.html'
+        print(f'size   {report.stat().st_size / 1e6:5.2f} MB  (target: under 15 MB)')
+        seconds = []
+        for attempt in range(3):
+            if (browser := start_chromium(Path(folder, f'profile{attempt}'))) is None:
+                sys.exit('Opening is not timed: chromium and chromedriver are not on PATH.')
+            with browser:
+                seconds.append(open_report(browser, report.as_uri()))
+        print(f'open   {statistics.median(seconds):5.2f} s   (median of 3 new browsers; target: under 3 s)')
+
+
+if __name__ == '__main__':
+    main()

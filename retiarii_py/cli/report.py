@@ -1,0 +1,29 @@
+"""`retiarii report`: a run as one HTML file."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from .arguments import add_directory
+
+
+def register(subparsers: Any) -> None:
+    """Add the command."""
+    parser = subparsers.add_parser('report', help='write a run as one HTML file that opens offline')
+    add_directory(parser)
+    parser.add_argument('-o', '--output', metavar='FILE', help='default: report.html in DIR')
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from ..report import write_report
+
+    try:
+        print(write_report(args.directory, args.output))
+    except (OSError, ValueError, ImportError) as error:
+        hint = ' Choose another place with --output.' if isinstance(error, OSError) else ''
+        print(f'retiarii: the report cannot be written. {error}.{hint}', file=sys.stderr)
+        return 1
+    return 0

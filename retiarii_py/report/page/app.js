@@ -1,0 +1,71 @@
+// Starts the page: reads the run, draws every section, and follows the server if there is one.
+
+import { drawChoices } from './choices.js';
+import { drawComparison } from './compare.js';
+import { button, byId, goTo, isDark, refill } from './dom.js';
+import { drawLineage } from './lineage.js';
+import { drawProgress } from './progress.js';
+import { drawReplay } from './replay.js';
+import { run, setRun } from './run.js';
+import { drawSettling } from './settling.js';
+import { drawFailures, drawSpace, drawSummary } from './summary.js';
+import { drawTable } from './table.js';
+
+const POLL_MILLISECONDS = 1500;
+const SECTIONS = [drawSummary, drawFailures, drawSpace, drawTable, drawProgress, drawSettling, drawReplay, drawLineage, drawComparison, drawChoices];
+
+function drawPage() {
+  for (const draw of SECTIONS) {
+    try {
+      draw();
+    } catch (error) {
+      reportError(error); // the other sections are still worth having
+    }
+  }
+  const visible = [...document.querySelectorAll('section:not([hidden])')];
+  refill(byId('sections'), visible.map(({ id }) => button(byId(id).querySelector('h2').textContent, () => goTo(id), { class: 'quiet', 'data-key': id })));
+}
+
+function setTheme(dark) {
+  document.documentElement.dataset.theme = dark ? 'dark' : 'light';
+  byId('theme').textContent = dark ? 'Light theme' : 'Dark theme';
+  if (run) drawPage();
+}
+
+/** A large run is stored as gzip in base64. */
+function unpacked(text) {
+  const letters = atob(text);
+  const data = new Uint8Array(letters.length).map((_, at) => letters.charCodeAt(at));
+  return new Response(new Blob([data]).stream().pipeThrough(new DecompressionStream('gzip'))).json();
+}
+
+async function follow(version) {
+  for (;;) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+    const response = await fetch('run.json', { headers: { 'If-None-Match': version } }).catch(() => undefined);
+    const content = response?.status === 200 && (await response.json().catch(() => undefined));
+    if (content) {
+      version = response.headers.get('ETag');
+      setRun(content);
+      drawPage();
+    } else if (response?.status === 304) {
+      drawSummary();
+    } else if (run.live) {
+      byId('state').textContent = 'The server does not answer, so this may be out of date. retiarii view DIR serves the run again.';
+    } else {
+      return;
+    }
+  }
+}
+
+const prefersDark = matchMedia('(prefers-color-scheme: dark)');
+prefersDark.addEventListener('change', () => setTheme(prefersDark.matches));
+byId('theme').addEventListener('click', () => setTheme(!isDark()));
+setTheme(prefersDark.matches);
+
+const source = byId('run');
+setRun('packed' in source.dataset ? await unpacked(source.textContent) : JSON.parse(source.textContent));
+drawPage();
+// Two frames on, the charts that are in view have been drawn.
+requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(() => (document.body.dataset.readyAt = performance.now()))));
+if (source.dataset.version) follow(`"${source.dataset.version}"`);

@@ -1,0 +1,65 @@
+// Building elements. Text only ever enters the page as text nodes and attribute values, never as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === 'function') element.addEventListener(name.slice('on'.length), value);
+    else if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
+
+export const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
+
+export const button = (text, onclick, attributes = {}) => html('button', { type: 'button', onclick, ...attributes }, text);
+
+/** Replaces the children. The keyboard's focus stays on the element with the same `data-key`. */
+export function refill(parent, ...children) {
+  const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
+  parent.replaceChildren(...present(children));
+  if (key === undefined) return;
+  [...parent.querySelectorAll('[data-key]')].find((each) => each.dataset.key === key)?.focus({ preventScroll: true });
+}
+
+/** Gives a `select` its `[value, text]` options, unless it has them: a list that is open must not be replaced. */
+export function offer(select, options, selected = select.value) {
+  const offered = JSON.stringify(options);
+  if (select.offered !== offered) select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  select.offered = offered;
+  select.value = selected;
+  if (select.selectedIndex < 0) select.selectedIndex = 0;
+}
+
+export const tile = (name, value, remark = '', tone = null) =>
+  html('div', {}, html('dt', {}, name), html('dd', { class: 'value' }, value), html('dd', {}, html('span', { class: tone }, remark)));
+
+export function goTo(id) {
+  const section = byId(id);
+  section.tabIndex = -1;
+  section.focus({ preventScroll: true });
+  section.scrollIntoView();
+}
+
+/** Asks another part of the page to show a trial. `what` is 'replay' or 'compare'. */
+export const ask = (what, trial) => document.dispatchEvent(new CustomEvent(what, { detail: trial.id }));
+
+export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+export const isDark = () => document.documentElement.dataset.theme === 'dark';
+
+export const groupBy = (items, keyOf) => {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+};

@@ -1,0 +1,147 @@
+// A figure is a caption, a canvas that holds a chart or a diagram, a note, and buttons that save it.
+
+import { ask, button, byId, colour, html } from './dom.js';
+import { decimal } from './format.js';
+import { hoverText, metricAt, run, trialOf } from './run.js';
+
+export const FONT = 'Helvetica, Arial, sans-serif';
+export const PALETTE = ['#3f83d6', '#e8923a', '#3aa67b', '#c964a6', '#8f7ee0', '#c9b234', '#4db6cf', '#d9605a', '#8d99a8'];
+
+const PNG_SCALE = 3;
+const LONGEST_PNG_SIDE = 16000;
+const MANY_TRIALS = 1000;
+
+/** The figure's canvas, emptied of any other kind of content. */
+export function canvasOf(id, kind, { title, note = '' } = {}) {
+  const figure = byId(id);
+  if (!figure.querySelector('.canvas')) {
+    const saves = ['svg', 'png'].map((format) =>
+      button(format.toUpperCase(), () => save(id, format), { class: 'quiet', title: `Save this figure as ${format.toUpperCase()}` }));
+    figure.querySelector('figcaption').append(html('span', { class: 'save' }, saves));
+    figure.append(html('div', { class: 'canvas' }), html('p', { class: 'note' }));
+  }
+  if (title) figure.querySelector('h3').textContent = title;
+  figure.querySelector('.note').textContent = note;
+  figure.classList.toggle('blank', kind === 'blank');
+  figure.hidden = false;
+  const canvas = figure.querySelector('.canvas');
+  canvas.classList.toggle('diagram', kind === 'diagram');
+  return canvas;
+}
+
+/** Says why there is nothing to draw. */
+export const blank = (id, note, title) => canvasOf(id, 'blank', { note, title });
+
+const waiting = new Map();
+const nearView = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    nearView.unobserve(target);
+    waiting.get(target)?.();
+    waiting.delete(target);
+  }
+});
+
+/** Draws with Plotly. In a large run a chart waits until it is scrolled to. Clicks on trials replay them. */
+export function chart(id, traces, layout, { height = 270, onclick = replayPoint, ...captions } = {}) {
+  const canvas = canvasOf(id, 'chart', captions);
+  canvas.style.height = `${height}px`;
+  const draw = () => {
+    if (!canvas.offsetWidth) return;
+    const settings = { displayModeBar: false, responsive: true, showTips: false };
+    Plotly.react(canvas, traces.filter((trace) => trace && (trace.x ?? trace.y).length), themed(layout, height), settings);
+    canvas.removeAllListeners('plotly_click');
+    canvas.on('plotly_click', ({ points }) => onclick(points[0]));
+  };
+  if (run.trials.length < MANY_TRIALS) return draw();
+  waiting.set(canvas, draw);
+  nearView.observe(canvas);
+}
+
+function replayPoint(point) {
+  const trial = trialOf(point.customdata ?? point.data.meta);
+  if (trial) ask('replay', trial);
+}
+
+function themed(layout, height) {
+  const axes = Object.entries(layout).filter(([name]) => /^[xy]axis/.test(name));
+  return {
+    height,
+    margin: { l: 56, r: 16, t: 8, b: 44 },
+    paper_bgcolor: colour('card'),
+    plot_bgcolor: colour('card'),
+    font: { family: FONT, size: 12, color: colour('ink') },
+    legend: { orientation: 'h', x: 0, y: 1, yanchor: 'bottom', font: { size: 11 }, traceorder: 'normal', itemwidth: 30 },
+    hovermode: 'closest',
+    hoverlabel: { bgcolor: colour('raised'), bordercolor: colour('faint'), font: { color: colour('ink') }, align: 'left' },
+    uirevision: 'kept',
+    ...layout,
+    ...Object.fromEntries(axes.map(([name, axis]) => [name, themedAxis(axis)])),
+  };
+}
+
+const themedAxis = ({ title, ...axis }) => ({
+  title: { text: title ?? '', standoff: 8, font: { size: 12, color: colour('muted') } },
+  tickfont: { size: 11, color: colour('muted') },
+  gridcolor: colour('line'),
+  zeroline: false,
+  automargin: true,
+  ...axis,
+});
+
+/** Ticks on whole numbers only, for an axis that spans `most` of them. */
+export const wholeTicks = (most) => (most <= 8 ? { dtick: 1, tickformat: 'd' } : { tickformat: ',d' });
+
+/** The metric's axis. A few results that are far worse than the rest, such as a diverged loss, are left off it. */
+export function metricAxis() {
+  const axis = { title: 'Metric' };
+  if (run.ranked.length < 10) return axis;
+  const [best, usual, worst] = [metricAt(0), metricAt(0.9), metricAt(1)];
+  const span = usual - best;
+  if (!span || (worst - best) / span < 50) return axis;
+  const range = [best - 0.08 * span, best + 2 * span].sort((a, b) => a - b);
+  return { title: `Metric (cut off at ${decimal(best + 2 * span, 3)})`, range };
+}
+
+/** One marker for each trial. */
+export const dots = (name, trials, x, y, marker, more = {}) => ({
+  name,
+  mode: 'markers',
+  x: trials.map(x),
+  y: trials.map(y),
+  customdata: trials.map((trial) => trial.id),
+  text: trials.map(hoverText),
+  hoverinfo: 'text',
+  marker: { size: dotSize(), ...marker },
+  ...more,
+});
+
+export const dotSize = () => (run.trials.length > 2000 ? 3 : run.trials.length > 200 ? 5 : 8);
+
+/** Many lines as one trace, which draws far faster. Each line is a list of `[x, y]`. */
+export function strands(lines, line, more = {}) {
+  const points = lines.flatMap((each) => [...each, [null, null]]);
+  return { mode: 'lines', x: points.map(([x]) => x), y: points.map(([, y]) => y), line, hoverinfo: 'skip', ...more };
+}
+
+async function save(id, format) {
+  const canvas = byId(id).querySelector('.canvas');
+  const name = `${run.name}-${id}.${format}`.replace(/[^\w.-]+/g, '-');
+  const size = { width: canvas.offsetWidth, height: canvas.offsetHeight, scale: format === 'png' ? PNG_SCALE : 1 };
+  const href = canvas.classList.contains('diagram')
+    ? await diagramImage(canvas.querySelector('svg'), format)
+    : await Plotly.toImage(canvas, { format, ...size });
+  html('a', { href, download: name }).click();
+}
+
+async function diagramImage(drawing, format) {
+  const copy = drawing.cloneNode(true);
+  copy.removeAttribute('style');
+  const vector = URL.createObjectURL(new Blob([new XMLSerializer().serializeToString(copy)], { type: 'image/svg+xml' }));
+  if (format === 'svg') return vector;
+  const image = html('img', { src: vector });
+  await image.decode();
+  const scale = Math.min(PNG_SCALE, LONGEST_PNG_SIDE / Math.max(image.width, image.height));
+  const pixels = html('canvas', { width: Math.round(image.width * scale), height: Math.round(image.height * scale) });
+  pixels.getContext('2d').drawImage(image, 0, 0, pixels.width, pixels.height);
+  return pixels.toDataURL('image/png');
+}

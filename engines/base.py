@@ -48,6 +48,8 @@ class Outcome:
     out_of_memory: bool = False
     spoils_worker: bool = False
     """Whether the process that ran it should run no other."""
+    used_gpu: bool = False
+    """Whether that process now has a CUDA context."""
 
 
 def timed_out(job: Job) -> Outcome:
@@ -107,6 +109,8 @@ class Setup:
     gpus_per_trial: int | None
     service: Any
     """The config's `training_service`."""
+    profiled: bool = False
+    """Whether the config has a profiler."""
 
 
 class Engine:

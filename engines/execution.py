@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import math
 import os
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..evaluator.reporting import MetricError, RunningTrial, TrialPruned, read_metric, running
@@ -59,11 +60,15 @@ def describe_error(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_ERROR else f'{text[:half]}\n...\n{text[-half:]}'
 
 
-def run_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float], bool]) -> Outcome:
-    """Train the job's candidate with the space's evaluator. `on_intermediate` says whether to stop early."""
+def trial_fields(space: SearchSpace, job: Job) -> tuple[int, Sample, Path, int, str]:
+    """The public fields of the job's `RunningTrial`."""
+    return job.id, space.revived(job.sample), job.directory, job.seed, job.run_id
+
+
+def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
+    """Train the job's candidate with the space's evaluator, which reports to `trial`."""
     import torch
 
-    trial = RunningTrial(job.id, space.revived(job.sample), job.directory, job.seed, job.run_id, on_intermediate)
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     with preserved_globals(), running(trial):
@@ -84,8 +89,20 @@ def run_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float], b
             print(outcome.error, file=log)
     if torch.cuda.is_initialized() and not outcome.spoils_worker and (peak := torch.cuda.max_memory_allocated()):
         measured = {'peak_allocated': peak, 'peak_reserved': torch.cuda.max_memory_reserved()}
-        outcome = dataclasses.replace(outcome, details={'measured': {**measured, 'gpu': torch.cuda.get_device_name()}})
+        details = {'measured': {**measured, 'gpu': torch.cuda.get_device_name()}}
+        outcome = dataclasses.replace(outcome, details=details, used_gpu=True)
     return outcome
+
+
+def release_gpu_memory() -> None:
+    """Give back to the GPU all that the allocator keeps for tensors that are no longer used."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        gc.collect()  # a model and its optimizer or trainer often form a cycle
+        with suppress(RuntimeError):  # the context is broken, and its worker about to be replaced
+            torch._C._cuda_clearCublasWorkspaces()  # each would pin the whole segment that it was cut from
+            torch.cuda.empty_cache()
 
 
 def _evaluate(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
@@ -107,7 +124,8 @@ def _evaluate(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
 
 def _failure(error: BaseException) -> Outcome:
     text = describe_error(error)
-    message = f'{type(error).__name__}: {error}'.lower() if isinstance(error, RuntimeError) else ''
+    from_child = type(error).__name__ == 'ProcessRaisedException'  # torch.multiprocessing.spawn quotes the traceback
+    message = f'{type(error).__name__}: {error}'.lower() if from_child or isinstance(error, RuntimeError) else ''
     out_of_memory = isinstance(error, MemoryError) or any(sign in message for sign in ('outofmemory', *_OUT_OF_MEMORY))
     spoils = out_of_memory or any(sign in message for sign in _STICKY)
     return Outcome('failed', error=text, out_of_memory=out_of_memory, spoils_worker=spoils)

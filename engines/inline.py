@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
+from ..evaluator.reporting import RunningTrial
 from ..mutators import SearchSpace
 from ..space.blueprint import preserved_random_state
 from .base import LOG_FILE, Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
-from .execution import Abandoned, run_trial
+from .execution import Abandoned, release_gpu_memory, run_trial, trial_fields
 
-_turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
+turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
 
 
-class _TimeUp(Abandoned):
-    pass
+class TimeUp(Abandoned):
+    """Raised by `alarm`."""
 
 
 class _Tee:
@@ -52,12 +53,11 @@ class InlineEngine(Engine):
         job.directory.mkdir(parents=True, exist_ok=True)
         self.emit(Started(job.id))
         try:
-            with _turn, _logged(job), preserved_random_state(), _alarm(job.timeout):
+            with turn, _logged(job), preserved_random_state(), alarm(job.timeout):
                 self._stop, self._in_trial = False, True
-                outcome = run_trial(
-                    _with_fresh_evaluator(self.setup.space), job, lambda value: self._report(job, value)
-                )
-        except _TimeUp:
+                trial = RunningTrial(*trial_fields(self.setup.space, job), lambda value: self._report(job, value))
+                outcome = run_trial(_with_fresh_evaluator(self.setup.space), job, trial)
+        except TimeUp:
             outcome = timed_out(job)
         except Abandoned:
             if self._loop_error:
@@ -65,6 +65,7 @@ class InlineEngine(Engine):
             return
         finally:
             self._in_trial = False
+        release_gpu_memory()
         self.emit(Finished(job.id, outcome))
 
     def _report(self, job: Job, value: float) -> bool:
@@ -103,14 +104,14 @@ def _logged(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def _alarm(seconds: float | None) -> Iterator[None]:
-    """Raise `_TimeUp` after `seconds`. Only the main thread can be interrupted."""
+def alarm(seconds: float | None) -> Iterator[None]:
+    """Raise `TimeUp` after `seconds`. Only the main thread can be interrupted."""
     if seconds is None or threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def ring(*_: object) -> None:
-        raise _TimeUp
+        raise TimeUp
 
     handler = signal.signal(signal.SIGALRM, ring)
     timer = signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -119,3 +120,6 @@ def _alarm(seconds: float | None) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)
+
+
+_turn, _alarm, _TimeUp = turn, alarm, TimeUp

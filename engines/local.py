@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import queue
 import signal
-import time
+from typing import Any
 
-from .base import LOG_FILE, Emit, Engine, Finished, Intermediate, Job, Outcome, Setup, Started, timed_out
+from .attempt import Attempt
+from .base import Emit, Engine, Finished, Job, Notice, Outcome, Setup, Started
+from .gpu_pool import GpuPool, Runner
+from .gpus import VISIBLE, Card, allowed_cards
 from .payload import Preamble, pack
-from .process import WorkerDied, WorkerProcess, tail, thread_limits
+from .process import WorkerProcess, thread_limits
 from .slot import Slot, Task
-from .worker import train
 
 _SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the driver after it reached a worker
 
@@ -21,52 +23,78 @@ class LocalEngine(Engine):
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
         super().__init__(setup, emit)
+        cards = _cards_to_place_on(setup, emit)
         payload = Preamble.of_this_process(), pack(setup.space)
-        environment = thread_limits(self.capacity)
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        environment = thread_limits(self.capacity) | ({VISIBLE: ''} if setup.gpus_per_trial == 0 else {})
         self._running: dict[int, WorkerProcess] = {}
-        self._slots = [Slot(setup.directory, environment, payload, self._tasks, emit) for _ in range(self.capacity)]
+        self._pool: GpuPool | _PlainPool
+        if cards:
+            self._pool = GpuPool(setup, cards, environment, payload, self._run, emit)
+            self.largest_gpu = self._pool.largest_gpu
+        else:
+            self._pool = _PlainPool(setup, environment, payload, self._run, emit)
 
     def submit(self, job: Job) -> None:
-        self._tasks.put(functools.partial(self._run, job))
+        self._pool.submit(job)
 
     def answer(self, trial_id: int, stop: bool) -> None:
         if worker := self._running.get(trial_id):
             worker.send(stop)
 
     def close(self) -> None:
-        Slot.close_all(self._slots)
+        self._pool.close()
 
-    def _run(self, job: Job, slot: Slot) -> None:
+    def _run(self, job: Job, slot: Slot, details: dict[str, Any]) -> Outcome | None:
+        """Run `job` on the slot's worker. `None` if the engine was closed meanwhile."""
         self._running[job.id] = worker = slot.worker()
         try:
-            outcome = self._follow(job, worker)
-        except TimeoutError:
-            slot.discard()
-            outcome = _with_log(job, str(timed_out(job).error))
-        except WorkerDied as death:
-            if slot.closing.wait(_SIGNAL_SPREAD if death.signal_number == signal.SIGTERM else 0):
-                return
-            outcome = _with_log(job, str(death))
+            attempt = Attempt(job, worker)
+            self.emit(Started(job.id, details))
+            while not isinstance(message := attempt.next(), Outcome):
+                self.emit(message)
         finally:
             del self._running[job.id]
-        if outcome.spoils_worker:
+        if message.spoils_worker:
             slot.discard()
-        slot.rest()
-        self.emit(Finished(job.id, outcome))
-
-    def _follow(self, job: Job, worker: WorkerProcess) -> Outcome:
-        worker.request(train, job)
-        deadline = job.timeout and time.monotonic() + job.timeout
-        self.emit(Started(job.id))
-        while isinstance(message := worker.receive(deadline and deadline - time.monotonic()), Intermediate):
-            self.emit(message)
-            if deadline and time.monotonic() > deadline:
-                raise TimeoutError
+            if slot.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
+                return None
         return message
 
 
-def _with_log(job: Job, cause: str) -> Outcome:
-    """A failure that left no traceback of its own: the end of the log says where it was."""
-    log = tail(job.directory / LOG_FILE)
-    return Outcome('failed', error=f'The end of its log:\n{log}\n{cause}' if log else cause)
+class _PlainPool:
+    """Workers that are all alike: a job goes to the first that is free."""
+
+    def __init__(
+        self, setup: Setup, environment: dict[str, str], payload: tuple[Preamble, bytes], run: Runner, emit: Emit
+    ) -> None:
+        self._run, self._emit = run, emit
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._slots = [Slot(setup.directory, environment, payload, self._tasks, emit) for _ in range(setup.concurrency)]
+
+    def submit(self, job: Job) -> None:
+        self._tasks.put(functools.partial(self._serve, job))
+
+    def close(self) -> None:
+        Slot.close_all(self._slots)
+
+    def _serve(self, job: Job, slot: Slot) -> None:
+        if outcome := self._run(job, slot, {}):
+            slot.rest()
+            self._emit(Finished(job.id, outcome))
+
+
+def _cards_to_place_on(setup: Setup, emit: Emit) -> list[Card]:
+    """The GPUs among which trials are placed. With none, workers see what the driver sees."""
+    import torch
+
+    indices = setup.service.gpu_index_list()
+    if setup.gpus_per_trial == 0:
+        return []
+    if setup.gpus_per_trial is None and not indices:
+        has_choices = setup.concurrency > 1 or setup.profiled or setup.service.use_active_gpu is False
+        if not has_choices or not torch.backends.cuda.is_built():
+            return []
+    cards = allowed_cards(indices, setup.gpus_per_trial)
+    if missing := sorted(set(indices or ()) - {card.index for card in cards}):
+        emit(Notice(f'Of gpu_indices, {missing} are not visible. Trials use {[card.index for card in cards]}.'))
+    return cards

@@ -10,7 +10,8 @@ import pickle
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -85,7 +86,9 @@ def _cached_function(token: str, function: Callable[..., Any], parameters: dict[
 class _Pickler(cloudpickle.Pickler):
     """Sends by value whatever a worker could not import."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any] | None) -> None:
+        if reducers:
+            self.dispatch_table = ChainMap(self.dispatch_table, dict(reducers))
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.script_names: dict[str, object] = {}
         self.by_value: dict[str, bool] = {'__main__': True}
@@ -115,10 +118,10 @@ class _Pickler(cloudpickle.Pickler):
         return self.by_value[name]
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, reducers: Mapping[type, Any] | None = None) -> bytes:
     """`value` for `unpack`, with any class or function of a script or a notebook that it needs."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, reducers)
     with _registry:
         try:
             pickler.dump(value)

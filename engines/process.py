@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,7 +26,7 @@ _PROGRAM = (
     'import sys; sys.path[:] = sys.argv[3:]; from retiarii_py.engines.guardian import main; '
     'main(int(sys.argv[1]), int(sys.argv[2]))'
 )
-_THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'OPENBLAS_NUM_THREADS')
+THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'OPENBLAS_NUM_THREADS')
 _EXIT_SECONDS = 3
 _TAIL_BYTES = 3000
 _lifelines: set[int] = set()
@@ -72,7 +72,7 @@ def thread_limits(workers: int) -> dict[str, str]:
     with suppress(OSError, ValueError):  # a container's quota
         quota, period = Path('/sys/fs/cgroup/cpu.max').read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    return dict.fromkeys(_THREAD_VARIABLES, str(max(1, min(torch.get_num_threads(), cores // workers))))
+    return dict.fromkeys(THREAD_VARIABLES, str(max(1, min(torch.get_num_threads(), cores // workers))))
 
 
 class WorkerProcess:
@@ -81,19 +81,19 @@ class WorkerProcess:
     One thread talks to it. Any thread may `kill` it, and then that thread's calls raise `WorkerDied`.
     """
 
-    def __init__(self, directory: Path, environment: Mapping[str, str]) -> None:
+    def __init__(self, directory: Path, environment: Mapping[str, str], first_on_path: Sequence[str] = ()) -> None:
         self._log = directory / WORKERS_LOG
         self._closing = threading.Lock()
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
-        self._cut = False
+        self._cut = self.has_worked = False
         self._connection = Connection(ours.detach())
-        home = str(Path(sys.modules['retiarii_py'].__path__[0]).parent)
+        path = [*first_on_path, *map(str, sys.path), str(Path(sys.modules['retiarii_py'].__path__[0]).parent)]
         try:
             with theirs, self._log.open('ab') as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, '-c', _PROGRAM, str(theirs.fileno()), str(watched), *map(str, sys.path), home],
+                    [sys.executable, '-c', _PROGRAM, str(theirs.fileno()), str(watched), *path],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -107,7 +107,7 @@ class WorkerProcess:
         finally:
             os.close(watched)
 
-    def load(self, preamble: Preamble, payload: bytes) -> None:
+    def load(self, preamble: Preamble, payload: bytes | memoryview) -> None:
         """Hand over the user's objects, and wait until the worker is ready."""
         self.send(preamble)
         with suppress(OSError):
@@ -117,6 +117,7 @@ class WorkerProcess:
 
     def request(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Have the worker call `function(worker, *arguments)`. `receive` gives the result."""
+        self.has_worked = True
         self.send((function, arguments))
 
     def send(self, message: object) -> None:
@@ -135,7 +136,7 @@ class WorkerProcess:
 
     def is_alive(self) -> bool:
         """Whether an idle worker is still there."""
-        return self._process.poll() is None
+        return not self._cut and self._process.poll() is None
 
     def last_output(self) -> str:
         """The end of what workers have printed outside trials."""

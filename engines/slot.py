@@ -33,7 +33,7 @@ class Slot:
         emit: Emit,
     ) -> None:
         self._directory, self._environment, self._payload = directory, environment, payload
-        self._tasks, self._emit = tasks, emit
+        self.tasks, self._emit = tasks, emit
         self._process: WorkerProcess | None = None
         self._busy = True
         self._lock = threading.Lock()
@@ -65,10 +65,26 @@ class Slot:
             self._process.close()
             self._process = None
 
+    def use_environment(self, environment: Mapping[str, str]) -> None:
+        """Have the next worker be one that was started with `environment`. For tasks to call."""
+        if environment != self._environment:
+            self._environment = environment
+            self.discard()
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether there is a worker that has had a request."""
+        return (process := self._process) is not None and process.has_worked and process.is_alive()
+
+    def evict(self) -> None:
+        """Kill an idle worker, from any thread. The next task gets a new one."""
+        if (process := self._process) is not None:
+            process.kill()
+
     def _serve(self) -> None:
         try:
             self.worker()
-            while self._become(busy=False) and (task := self._tasks.get()) and self._become(busy=True):
+            while self._become(busy=False) and (task := self.tasks.get()) and self._become(busy=True):
                 task(self)
         except Exception as error:
             if not self.closing.is_set():
@@ -99,6 +115,6 @@ class Slot:
         for slot in slots:
             slot.stop()
         for slot in slots:
-            slot._tasks.put(None)
+            slot.tasks.put(None)
         for slot in slots:
             slot._thread.join()

@@ -11,16 +11,18 @@ import io
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .base import LOG_FILE, Intermediate, Job, Outcome, WorkerError
-from .execution import describe_error, run_trial
+from .children import Relay
+from .execution import describe_error, release_gpu_memory, run_trial, trial_fields
 from .payload import unpack
 
+_IN_WORKER = 'RETIARII_WORKER'
 _serving = False
 
 
@@ -29,6 +31,7 @@ class Worker:
 
     def __init__(self, connection: Connection, payload: bytes) -> None:
         self.connection = connection
+        self.relay = Relay()
         self._payload = payload
         self._loaded: Any = unpack(payload)
 
@@ -47,6 +50,7 @@ def serve(channel: int) -> NoReturn:
     """Answer on the socket `channel` until the driver closes it."""
     global _serving
     _serving = True
+    os.environ[_IN_WORKER] = '1'
     os.set_inheritable(channel, False)
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -72,6 +76,11 @@ def serve(channel: int) -> NoReturn:
 
 def refuse_search_on_import() -> None:
     """Stop a script that a worker imports from starting its search again, and so on for ever."""
+    if not _serving and _IN_WORKER in os.environ and 'LOCAL_RANK' in os.environ:
+        raise WorkerError(
+            f"A trial ran {sys.argv[0]} again to get a data-parallel process, as Lightning's strategy='ddp' does, and "
+            "that would start a second search. Use strategy='ddp_spawn' or 'ddp_fork'."
+        )
     frame: Any = sys._getframe() if _serving else None
     while frame is not None:
         if frame.f_code.co_name == '<module>' and (file := frame.f_globals.get('__file__')):
@@ -97,11 +106,21 @@ def train(worker: Worker, job: Job) -> Outcome:
     try:
         job.directory.mkdir(parents=True, exist_ok=True)
         with _output_to(job.directory / LOG_FILE), _traceback_before(job.timeout):
-            outcome = run_trial(worker.fresh(), job, report)
+            outcome = _run(worker, job, report)
     except OSError as error:
         outcome = Outcome('failed', error=f'The trial could not start: {error}')
     with turn:
         over = True
+    release_gpu_memory()
+    return outcome
+
+
+def _run(worker: Worker, job: Job, report: Callable[[float], bool]) -> Outcome:
+    space = worker.fresh()
+    with worker.relay.trial(*trial_fields(space, job), report=report) as trial:
+        outcome = run_trial(space, job, trial)
+    if trial.told_to_stop and outcome.status == 'failed':  # a rank that is stopped early takes the others down
+        return Outcome('pruned', spoils_worker=True)
     return outcome
 
 

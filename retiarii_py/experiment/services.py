@@ -26,7 +26,8 @@ def setup_of(run: Run) -> Setup:
     """What the engine is started with."""
     config = run.config
     concurrency = min(config.trial_concurrency, config.max_trial_number or config.trial_concurrency)
-    return Setup(run.space, run.store.directory, concurrency, config.trial_gpu_number, config.training_service)
+    gpus, service = config.trial_gpu_number, config.training_service
+    return Setup(run.space, run.store.directory, concurrency, gpus, service, profiled=config.profiler is not None)
 
 
 def _uses_of_cost(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:

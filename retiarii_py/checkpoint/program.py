@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -123,6 +124,12 @@ class Program:
         path = module_path(label)
         while path:
             near = [i for i, node in enumerate(self.steps) if f'{node.meta["module"]}.'.startswith(f'{path}.')]
+            if len(near) == 1 and self.labels[near[0]] == path and label.partition('@')[0] != path:
+                warnings.warn(
+                    f'The checkpointing plan cuts inside {path!r}, which now has to run as a whole, as a module with '
+                    'hooks does. Training may need more memory than planned: plan again with the model as it is now.',
+                    stacklevel=2,
+                )
             if near:
                 return near
             path = path.rpartition('.')[0]

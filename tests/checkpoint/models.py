@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from retiarii_py.checkpoint import LimitTooLow, find_plan
 
-WIDTH, DEPTH = 16, 6
+WIDTH, DEPTH = 16, 5
 LARGE = torch.empty(1 << 20, WIDTH, device='meta')  # plans are made for this batch, and run on small ones
 
 

@@ -17,6 +17,7 @@ from tests.checkpoint.models import (
     WIDTH,
     Looping,
     Stack,
+    UNet,
     Untraceable,
     assert_same_training,
     smallest,
@@ -88,6 +89,26 @@ def test_a_real_step_needs_less_memory(kind):
     assert peak(fit_to_memory(model, LARGE, smallest(model))) < 0.55 * peak(model)
 
 
+def test_a_plan_holds_under_a_tracker_with_global_hooks():
+    tracking = pytest.importorskip('torch.distributed._tools.mem_tracker')
+    model, peaks = Stack(), []
+    for module in (model, apply_plan(model, tightest(model))):
+        with tracking.MemTracker() as tracker:
+            module(torch.randn(4096, WIDTH)).sum().backward()
+        peaks.append(tracker.get_tracker_snapshot('peak')[torch.device('cpu')]['Total'])
+
+    assert peaks[1] < 0.55 * peaks[0]
+
+
+def test_a_later_hook_that_hides_the_cuts_gets_a_warning():
+    model = Stack()
+    reference, planned = copy.deepcopy(model), apply_plan(model, tightest(model))
+    planned.blocks.register_forward_hook(lambda *call: None)
+
+    with pytest.warns(UserWarning, match="cuts inside 'blocks'"):
+        assert_same_training(planned, reference)
+
+
 @pytest.mark.parametrize('cost', ['flops', 'time'])
 @pytest.mark.parametrize('kind', [Stack, Untraceable])
 def test_planning_leaves_the_model_as_it_was(kind, cost):
@@ -101,6 +122,19 @@ def test_planning_leaves_the_model_as_it_was(kind, cost):
     assert not any(module.training for module in model.modules())
     assert planned is not model and profile(planned, x).fits(limit)
     assert_same_training(planned.train(), reference.train())
+
+
+def test_a_residual_block_stays_whole():
+    for segment in tightest(Stack()).segments:
+        assert segment.first == 'stem' or segment.first.endswith('.first')
+        assert segment.last == 'stem' or segment.last.endswith(':add')
+
+
+def test_layers_under_long_skip_connections_are_planned():
+    model = UNet()
+    planned = fit_to_memory(copy.deepcopy(model), LARGE, profile(model, LARGE).peak_allocated // 2)
+
+    assert_same_training(planned, model)
 
 
 def test_a_long_chain_nests_deeply():

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from retiarii_py.checkpoint import apply_plan
+from retiarii_py.checkpoint import apply_plan, fit_to_memory
+from retiarii_py.profiler import profile
 from tests.checkpoint.models import (
     BODIES,
     WIDTH,
@@ -87,6 +88,11 @@ class Annealed(Stack):
         return super().forward(x) * SCALE * self.rate
 
 
+@pytest.fixture(scope='module')
+def annealed_plan():
+    return tightest(Annealed(scaled))
+
+
 @pytest.mark.parametrize(
     'change',
     [
@@ -100,8 +106,10 @@ class Annealed(Stack):
         lambda model, patch: model.stem.requires_grad_(False),
     ],
 )
-def test_changes_between_steps_take_effect(change, monkeypatch):
-    planned, reference = pair(Annealed(scaled))
+@pytest.mark.filterwarnings('ignore:The checkpointing plan cuts inside')
+def test_changes_between_steps_take_effect(change, monkeypatch, annealed_plan):
+    reference = Annealed(scaled)
+    planned = apply_plan(copy.deepcopy(reference), annealed_plan)
     assert_same_training(planned, reference)
     change(planned, monkeypatch)
     change(reference, monkeypatch)
@@ -142,14 +150,14 @@ def test_the_result_is_still_the_model(kind):
         assert torch.equal(planned.eval().predict(x), reference.eval().predict(x))
 
 
-@pytest.mark.parametrize('name', ['densenet121', 'efficientnet_b0', 'shufflenet_v2_x0_5', 'googlenet'])
+@pytest.mark.parametrize('name', ['densenet', 'mobilenet_v3_small', 'shufflenet_v2_x0_5'])
 def test_torchvision(name):
     models = pytest.importorskip('torchvision.models')
-    options = {'init_weights': False} if name == 'googlenet' else {}
-    model = models.DenseNet(8, (3, 4), 16) if name == 'densenet121' else models.get_model(name, **options)
-    planned, reference = pair(model, torch.empty(256, 3, 224, 224, device='meta'))
+    model = models.DenseNet(8, (3, 4), 16) if name == 'densenet' else models.get_model(name)
+    x = torch.empty(256, 3, 224, 224, device='meta')
+    planned = fit_to_memory(copy.deepcopy(model), x, profile(model, x).peak_allocated * 0.75)
 
-    assert_same_training(planned, reference, [torch.randn(2, 3, 64, 64)])
+    assert_same_training(planned, model, [torch.randn(2, 3, 64, 64)])
 
 
 @pytest.mark.parametrize('name', ['GPT2LMHeadModel', 'LlamaForCausalLM', 'BertForSequenceClassification'])

@@ -9,6 +9,7 @@ import random
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -123,11 +124,13 @@ class MetaTracer(TracerBase):
             self.targets[path] = module
             return self.record('call_module', path, args, kwargs)
         self._patches.shadow_builtins(module)
+        # Global hooks, such as a memory tracker's, watch real runs and are not shown proxies.
+        run = partial(call, module) if has_hooks(module) else module.forward
         if not path:
-            return call(module, *args, **kwargs)
+            return run(*args, **kwargs)
         outer, self.scope = self.scope, Scope(path, type(module))
         self.module_stack[path] = (path, type(module))
-        result = self._through(module, lambda: call(module, *args, **kwargs))
+        result = self._through(module, lambda: run(*args, **kwargs))
         self.module_stack.pop(path, None)
         self.scope = outer
         return result

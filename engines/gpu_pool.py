@@ -130,7 +130,7 @@ class GpuPool:
         """An idle worker on `gpus`, else a new one, which at capacity replaces one that idles elsewhere."""
         idle = [seat for seat in self._seats if not seat.demand]
         if warm := [seat for seat in idle if seat.gpus == gpus]:
-            seat = max(warm, key=lambda seat: seat.has_context)
+            seat = max(warm, key=lambda seat: (seat.has_context, seat.slot.has_worked))
         elif len(self._seats) < self._capacity:
             seat = self._add_seat(gpus)
         else:

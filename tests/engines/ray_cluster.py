@@ -86,8 +86,9 @@ def _serve():
     common = {'node_ip_address': '127.0.0.1', 'include_dashboard': False, 'include_log_monitor': False}
     # A lost node is noticed in seconds, where the default takes half a minute.
     checks = {'health_check_initial_delay_ms': 0, 'health_check_period_ms': 500, 'health_check_failure_threshold': 4}
+    settings = {**checks, 'worker_niceness': 0}  # at Ray's low priority, they would starve on a busy machine
     cluster = Cluster()
-    cluster.add_node(num_cpus=0, no_monitor=True, _system_config=checks, **common)
+    cluster.add_node(num_cpus=0, no_monitor=True, _system_config=settings, **common)
     authentication = {name: value for name, value in os.environ.items() if name == 'RAY_AUTH_MODE'}
     print(json.dumps({'RAY_ADDRESS': cluster.address, **authentication}), file=replies)
     nodes = {}
@@ -96,7 +97,7 @@ def _serve():
         if command == 'add':
             node = cluster.add_node(**argument, **common)
             nodes[argument := node.node_id] = node
-        else:
+        elif argument in nodes:
             raylet = psutil.Process(nodes[argument].all_processes['raylet'][0].process.pid)
             _kill([raylet, *raylet.children(recursive=True)])
             cluster.remove_node(nodes.pop(argument), allow_graceful=False)

@@ -1,0 +1,37 @@
+import importlib.util
+import inspect
+import sys
+
+import pytest
+
+from tests.engines import fake_nvml
+from tests.engines.ray_cluster import LocalCluster
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """A machine whose GPUs are `nvml.cards`."""
+    monkeypatch.setitem(sys.modules, 'pynvml', fake_nvml)
+    monkeypatch.setattr(fake_nvml, 'cards', [])
+    monkeypatch.delenv('CUDA_VISIBLE_DEVICES', raising=False)
+    return fake_nvml
+
+
+@pytest.fixture(scope='module')
+def cluster(tmp_path_factory):
+    """A Ray cluster with only its head node, which this process finds through RAY_ADDRESS. GPUs there are fakes."""
+    if importlib.util.find_spec('ray') is None:
+        pytest.skip('Ray is not installed')
+    fakes = tmp_path_factory.mktemp('fakes')
+    (fakes / 'pynvml.py').write_text(f'{inspect.getsource(fake_nvml)}\ncards = [Card(24)]\n')
+    started = LocalCluster(PYTHONPATH=str(fakes))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in started.environment.items():
+                patch.setenv(name, value)
+            if 'ray' in sys.modules:  # it has read its settings already
+                patch.setattr('ray._private.ray_constants.ENABLE_RAY_CLUSTER', False)
+                getattr(importlib.import_module('ray.cluster_utils'), 'reset_auth_token_state', lambda: None)()
+            yield started
+    finally:
+        started.close()

@@ -100,7 +100,7 @@ class Decision:
                 return index
         value = from_numpy(value)
         if self.kind == 'layer':
-            found = _first(str(candidate) == str(value) for candidate in self.candidates)
+            found = _first(_name(candidate) == _name(value) for candidate in self.candidates)
         elif is_stand_in(value):
             found = self._find_stand_in(value)
         else:
@@ -174,9 +174,9 @@ class InputDecision(Decision):
         value = from_numpy(value)
         chosen = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
         names = {str(each): each for each in self.candidates}
-        if self.n_chosen not in (None, len(chosen)) or any(str(each) not in names for each in chosen):
+        if self.n_chosen not in (None, len(chosen)) or any(_name(each) not in names for each in chosen):
             raise SampleError(f'{value!r} is not a candidate of {self.label!r}, which takes {self.allowed()}.')
-        return [names[str(each)] for each in chosen]
+        return [names[_name(each)] for each in chosen]
 
     def index(self, value: Any) -> int:
         """As `Decision.index`. Inputs that repeat or are out of order count as the nearest subset."""
@@ -203,6 +203,11 @@ class InputDecision(Decision):
 def following(sample: Mapping[str, Any]) -> Chooser:
     """The chooser that takes what `sample` holds, and the default where it holds nothing."""
     return lambda decision: decision.index(sample[decision.label]) if decision.label in sample else decision.default
+
+
+def _name(key: Any) -> str:
+    """A key or an index as text. One that has been through a table of floats reads as it did before."""
+    return str(int(key) if isinstance(key, float) and key.is_integer() else key)
 
 
 def _first(matches: Iterable[bool]) -> int | None:

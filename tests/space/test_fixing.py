@@ -112,6 +112,12 @@ def test_a_saved_sample_fixes_the_same_model(tmp_path, encoding):
     assert shapes(build(Space, file)) == shapes(build(Space, {'model_1': (3, 1), 'model_2': 1}))
 
 
+def test_indices_that_became_floats_are_still_indices():
+    Space = space_of(lambda: nn.Sequential(nn.InputChoice(3, 2), nn.LayerChoice([nn.ReLU(), nn.Tanh()])))
+    inputs, layer = build(Space, {'model_1': [0.0, 2.0], 'model_2': 1.0}).body
+    assert (inputs.chosen, type(layer)) == ([0, 2], nn.Tanh)
+
+
 def test_a_file_that_holds_no_sample(tmp_path):
     (file := tmp_path / 'sample.json').write_text('{"width": 8,')
     with pytest.raises(SampleError, match='sample.json is not valid JSON'):

@@ -53,7 +53,8 @@ class Scorer:
         with on_meta():
             model = self.space.build(sample)
         if self.profiler is None:
-            return model, *self.space.evaluator_for(sample).profile_target(model)
+            module, profiler = self.space.evaluator_for(sample).profile_target(model)
+            return model, module, profiler
         return model, model, self.profiler.for_sample(self.space.revived(sample))
 
     def score(self, sample: Sample) -> Score:

@@ -82,7 +82,7 @@ class ModuleMutator(Mutator):
 
     def _edit(self, network: torch.nn.Module, choose: Chooser) -> int:
         """Edit `network` and return how many modules matched."""
-        targets = [
+        targets: list[tuple[str, Any]] = [
             (name, module)
             for name, module in network.named_modules(remove_duplicate=False)
             if name and isinstance(module, self.types) and any(fnmatch.fnmatchcase(name, p) for p in self.patterns)

@@ -218,7 +218,7 @@ def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]
         return evaluator, Blueprint({})
     unlabelled = [label for label in found if isinstance(label, UnscopedLabel) and label not in network.decisions]
     if unlabelled:
-        labels = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
+        labels: dict[str, str] = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
         evaluator = substitute(evaluator, ValueChoiceX, lambda expression: relabelled(expression, labels))
     if stuck := decisions_in(resolve(evaluator, lambda decision: 0)):
         raise SpaceError(

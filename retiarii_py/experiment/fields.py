@@ -91,5 +91,5 @@ flag = holds(lambda value: isinstance(value, bool), 'True or False')
 path = holds(lambda value: isinstance(value, (str, os.PathLike)), 'a path')
 function = holds(callable, 'a function')
 fraction = holds(
-    lambda value: isinstance(value, Real) and not isinstance(value, bool) and value >= 0, 'a number from 0'
+    lambda value: isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0, 'a number from 0'
 )

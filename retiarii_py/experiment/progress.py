@@ -84,7 +84,7 @@ class Progress:
         metric = 'no result' if trial.metric is None else f'{trial.metric:.6g}'
         if self.best and self.best[0] is trial:
             metric += ' (best)'
-        cost = trial.cost and f'{trial.cost}{", checkpointed" * ("checkpoint_plan" in trial.details)}'
+        cost = str(trial.cost or '') + ', checkpointed' * ('checkpoint_plan' in trial.details)
         sample = format_sample(trial.sample)
         return ' | '.join(filter(None, [metric, cost, sample[:_SAMPLE_WIDTH] + '...' * (len(sample) > _SAMPLE_WIDTH)]))
 

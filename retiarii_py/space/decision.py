@@ -154,7 +154,7 @@ class InputDecision(Decision):
     def option(self, index: int) -> Any:
         if self.n_chosen is None:
             return [each for each in self.candidates if index >> each & 1]
-        chosen = []
+        chosen: list[int] = []
         for each in reversed(self.candidates):  # the combinatorial number system
             if len(chosen) < self.n_chosen and (below := math.comb(each, self.n_chosen - len(chosen))) <= index:
                 index -= below

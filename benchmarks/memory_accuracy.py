@@ -63,6 +63,7 @@ def build(name: str) -> torch.nn.Module:
     if name in LANGUAGE_MODELS:
         import transformers
 
+        transformers.logging.set_verbosity_error()
         kind, config = LANGUAGE_MODELS[name]
         model_class = getattr(transformers, kind)
         with on_meta():

@@ -8,39 +8,17 @@ import contextlib
 import json
 import os
 import pkgutil
-import re
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from ..units import format_bytes, parse_bytes
+from ..units import format_bytes
 from .arguments import positive
+from .inputs import UsageError, make_inputs, parse_input, parse_size
 
 if TYPE_CHECKING:
     import torch
-
-_DTYPES = ('float32', 'float16', 'bfloat16', 'float64', 'int64', 'int32', 'long', 'uint8', 'bool')
-_INPUT = re.compile(r'(?:(\w+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?')
-
-
-class _UsageError(Exception):
-    """The command line is at fault, not the model."""
-
-
-class _Input(NamedTuple):
-    name: str | None
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def _input(text: str) -> _Input:
-    match = _INPUT.fullmatch(text)
-    if not match:
-        raise argparse.ArgumentTypeError(f'{text!r} is not a shape such as 32x3x224x224 or input_ids=8x512:int64')
-    if match[3] and match[3] not in _DTYPES:
-        raise argparse.ArgumentTypeError(f'the dtype {match[3]!r} is not one of {", ".join(_DTYPES)}')
-    return _Input(match[1], tuple(map(int, re.split('[x,]', match[2]))), match[3] or 'float32')
 
 
 def _keyword(text: str) -> tuple[str, Any]:
@@ -53,13 +31,6 @@ def _keyword(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def register(subparsers: Any) -> None:
     """Add the command."""
     parser = subparsers.add_parser('profile', help="predict a model's GPU memory, without a GPU", description=__doc__)
@@ -67,7 +38,7 @@ def register(subparsers: Any) -> None:
     add('model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file')
     add(
         '--input',
-        type=_input,
+        type=parse_input,
         action='append',
         required=True,
         metavar='[NAME=]SHAPE[:DTYPE]',
@@ -79,7 +50,13 @@ def register(subparsers: Any) -> None:
     add('--precision', choices=('fp32', 'fp16', 'bf16'), default='fp32', help='default: fp32')
     add('--gpu', help='a name such as A100; default: the local GPU, else L40S')
     add('--inference', action='store_true', help='a forward pass in eval mode, without gradients')
-    add('--limit', '--memory-limit', type=_size, metavar='SIZE', help='also find the largest batch within, say, 8GiB')
+    add(
+        '--limit',
+        '--memory-limit',
+        type=parse_size,
+        metavar='SIZE',
+        help='also find the largest batch within, say, 8GiB',
+    )
     add('--depth', type=positive, help='how many levels of modules the table shows')
     add('--json', action='store_true', help='print the figures as JSON')
     parser.set_defaults(run=_run)
@@ -89,20 +66,20 @@ def _find(target: str) -> Any:
     """What `module:name` or `path/file.py:name` names."""
     module, _, name = target.rpartition(':')
     if not (module and name):
-        raise _UsageError(f'{target!r} is not MODULE:NAME, such as torchvision.models:resnet50 or model.py:Net')
+        raise UsageError(f'{target!r} is not MODULE:NAME, such as torchvision.models:resnet50 or model.py:Net')
     folder = os.getcwd()
     if module.endswith('.py'):
         if not (path := Path(module)).is_file():
-            raise _UsageError(f'there is no file {module}')
+            raise UsageError(f'there is no file {module}')
         folder, module = str(path.resolve().parent), path.stem
     sys.path.insert(0, folder)
     try:
         found = pkgutil.resolve_name(f'{module}:')
     except ModuleNotFoundError as error:
-        raise _UsageError(f'cannot import {module}: {error}') from None
+        raise UsageError(f'cannot import {module}: {error}') from None
     for part in name.split('.'):
         if not hasattr(found, part):
-            raise _UsageError(f'{module} has no {name!r}')
+            raise UsageError(f'{module} has no {name!r}')
         found = getattr(found, part)
     return found
 
@@ -116,28 +93,14 @@ def _build(args: argparse.Namespace) -> torch.nn.Module:
     model = _find(args.model)
     if callable(model) and not isinstance(model, torch.nn.Module):
         if args.sample and not args.sample.is_file():
-            raise _UsageError(f'there is no file {args.sample}')
+            raise UsageError(f'there is no file {args.sample}')
         with fixed_arch(args.sample or {}, verbose=False), on_meta():
             model = model(**dict(args.arg))
     elif args.arg or args.sample:
-        raise _UsageError(f'--arg and --sample need a class or a function, which {args.model} is not')
+        raise UsageError(f'--arg and --sample need a class or a function, which {args.model} is not')
     if not isinstance(model, torch.nn.Module):
-        raise _UsageError(f'{args.model} gives a {type(model).__name__}, not a torch.nn.Module')
+        raise UsageError(f'{args.model} gives a {type(model).__name__}, not a torch.nn.Module')
     return model
-
-
-def _tensors(inputs: list[_Input]) -> Any:
-    """Meta tensors, but integers and booleans are ones, since a model may read them."""
-    import torch
-
-    names = [each.name for each in inputs]
-    if any(names) and (not all(names) or len(set(names)) < len(names)):
-        raise _UsageError('give every --input a name of its own, or none of them')
-    tensors = []
-    for each in inputs:
-        dtype = getattr(torch, each.dtype)
-        tensors.append(torch.ones(each.shape, dtype=dtype, device='meta' if dtype.is_floating_point else 'cpu'))
-    return dict(zip(names, tensors, strict=True)) if any(names) else tuple(tensors)
 
 
 def _report(args: argparse.Namespace) -> str:
@@ -147,8 +110,8 @@ def _report(args: argparse.Namespace) -> str:
     try:
         find_gpu(args.gpu)
     except ValueError as error:
-        raise _UsageError(error) from None
-    inputs, model = _tensors(args.input), _build(args)
+        raise UsageError(error) from None
+    inputs, model = make_inputs(args.input), _build(args)
     keywords = {'optimizer': args.optimizer, 'precision': args.precision, 'gpu': args.gpu}
     keywords['training'] = not args.inference
     result = profile(model, inputs, **keywords)
@@ -171,7 +134,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what the model prints stays out of the report
             report = _report(args)
-    except (_UsageError, UnsupportedOperation) as error:
+    except (UsageError, UnsupportedOperation) as error:
         problem = str(error)
     except SampleError as error:
         problem = (

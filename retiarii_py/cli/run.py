@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import Any
 
-from .profile import _input, _size, _tensors, _UsageError
+from .inputs import UsageError, make_inputs, parse_input, parse_size
 
 
 def register(subparsers: Any) -> None:
@@ -20,12 +20,12 @@ def register(subparsers: Any) -> None:
     add = parser.add_argument
     add(
         '--input',
-        type=_input,
+        type=parse_input,
         action='append',
         metavar='[NAME=]SHAPE[:DTYPE]',
         help="predict each candidate's memory for a batch such as 64x3x32x32; repeat it for more arguments of forward",
     )
-    add('--memory-limit', type=_size, metavar='SIZE', help='reject the candidates that need more than, say, 8GiB')
+    add('--memory-limit', type=parse_size, metavar='SIZE', help='reject the candidates that need more than, say, 8GiB')
     add('--optimizer', choices=('sgd', 'adam', 'adamw'), help='for the prediction (default: adam)')
     add('--precision', choices=('fp32', 'fp16', 'bf16'), help='for the prediction (default: fp32)')
     add('--resume', metavar='DIR', help="continue this run of the script's search")
@@ -53,6 +53,6 @@ def _profiler(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Any:
     from ..profiler import MemoryProfiler
 
     try:
-        return MemoryProfiler(_tensors(args.input), **settings)
-    except _UsageError as error:
+        return MemoryProfiler(make_inputs(args.input), **settings)
+    except UsageError as error:
         parser.error(str(error))

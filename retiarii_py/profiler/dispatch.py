@@ -14,7 +14,7 @@ from . import memo
 from .cuda.scratch import Scratch
 from .log import Kind, Operator, Phase
 from .memo import META, Traits
-from .support import RANDOM, unsupported
+from .support import OFFLOADED, RANDOM, unsupported
 from .values import Value
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class OperatorMode(TorchDispatchMode):
         if device is not None and device != META:
             if op is aten._to_copy.default and not args[0].is_floating_point() and self.ledger.view(args[0]):
                 return op(self.ledger.read(args[0], traits.name), **kwargs)
+            if op is aten._to_copy.default and device.type == 'cpu' and args[0].is_floating_point():
+                self.recorder.note(OFFLOADED)
             return self._run(op, traits, args, {**kwargs, 'device': META})
         if op is aten._pack_padded_sequence.default:
             return self._log(traits, op(args[0], self.ledger.read(args[1], traits.name), args[2]))

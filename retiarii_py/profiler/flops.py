@@ -12,8 +12,9 @@ from .cuda import convolution
 aten = torch.ops.aten
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scores: int, values: int) -> int:
+def _attention(operands: Any, scores: int, values: int) -> int:
     """`scores` products as large as the query's with the keys, and `values` as large as that with the values."""
+    query, key, value = operands
     return 2 * query.shape[:3].numel() * key.shape[2] * (scores * query.shape[3] + values * value.shape[3])
 
 
@@ -37,15 +38,17 @@ _FUSED_ATTENTION = [f'_scaled_dot_product_{kernel}_attention' for kernel in ('fl
 # Those that torch's counter lacks, or counts without regard to groups.
 _FORMULAS: dict[Any, Any] = {
     aten.convolution: lambda args, y: convolution.flops(args[0], args[1], y, args[6]),
-    aten.convolution_backward: lambda args, _: convolution.flops(*args[1:3], args[0], args[7]) * sum(args[10][:2]),
+    aten.convolution_backward: lambda args, _: (
+        convolution.flops(args[1], args[2], args[0], args[7]) * sum(args[10][:2])
+    ),
     aten._grouped_mm: _grouped,
     aten._trilinear: _trilinear,
     aten.mv: lambda args, _: 2 * args[0].numel(),
     aten.dot: lambda args, _: 2 * args[0].numel(),
     aten.addmv: lambda args, _: 2 * args[1].numel(),
     aten.addbmm: lambda args, _: 2 * args[1].numel() * args[2].shape[-1],
-    **{getattr(aten, name): lambda args, _: _attention(*args[:3], 1, 1) for name in _FUSED_ATTENTION},
-    **{getattr(aten, f'{name}_backward'): lambda args, _: _attention(*args[1:4], 3, 2) for name in _FUSED_ATTENTION},
+    **{getattr(aten, name): lambda args, _: _attention(args[:3], 1, 1) for name in _FUSED_ATTENTION},
+    **{getattr(aten, f'{name}_backward'): lambda args, _: _attention(args[1:4], 3, 2) for name in _FUSED_ATTENTION},
 }
 
 

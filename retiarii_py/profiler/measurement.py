@@ -18,6 +18,7 @@ from ..units import format_bytes
 from .cuda.gpus import find_gpu
 from .recorder import PRECISIONS, map_tensors
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model
+from .stand_in import lazy_like
 
 _STEPS = 3
 
@@ -52,7 +53,7 @@ def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     loose = [value for module in model.modules() for value in vars(module).values() if type(value) is Tensor]
     for tensor in (*model.parameters(), *model.buffers(), *loose):
         if is_lazy(tensor):
-            copies[id(tensor)] = type(tensor)(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)
+            copies[id(tensor)] = lazy_like(tensor, device)
         else:
             real = _materialize(tensor, device)
             copies[id(tensor)] = nn.Parameter(real, real.requires_grad) if isinstance(tensor, nn.Parameter) else real

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from .log import Kind
 from .memo import META
+from .support import OFFLOADED
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -157,7 +158,7 @@ class PlacementMode(TorchFunctionMode):
             if not args[0].is_meta:
                 return func(*args, **kwargs)
             if args[0].is_floating_point():
-                self.recorder.note('tensors moved to the CPU are counted as staying on the GPU')
+                self.recorder.note(OFFLOADED)
         return moved(func, args, kwargs, META)
 
     def _retype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

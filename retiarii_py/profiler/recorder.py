@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from .cuda.autocast import Autocast
-from .cuda.gpus import find_gpu
+from .cuda.gpus import Gpu, find_gpu
 from .cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
 from .isolation import collector_paused, eager, own_randomness
@@ -70,7 +70,8 @@ class Recorder:
     """
 
     def __init__(self, gpu: str | None = None, precision: str = 'fp32') -> None:
-        self.gpu, self.precision = find_gpu(gpu), precision
+        self.gpu: Gpu = find_gpu(gpu)
+        self.precision = precision
         self.phase = Phase.PLACEHOLDER
         self.module: str | None = None
         self.log = Log([Operator('load', self.phase, '', 0, 0)])

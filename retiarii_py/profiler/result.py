@@ -49,9 +49,9 @@ class Profile:
         At the cap the allocator releases its cache and cuDNN picks leaner algorithms, so a step can fit below
         `peak_reserved`. The CUDA context, about 0.5 GB, is outside the cap.
         """
-        cap = parse_bytes(limit)
+        cap = parse_bytes(limit)  # each release of the cache rearranges the blocks, so this takes a step more
         try:
-            return cap >= self.peak_reserved or bool(self._loop.replay(steps=2, cap=cap))
+            return cap >= self.peak_reserved or bool(self._loop.replay(steps=3, cap=cap))
         except OutOfMemory:
             return False
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from .ledger import Ledger
 from .log import Kind
@@ -63,13 +63,18 @@ def meta_weights(modules: list[tuple[str, nn.Module]], ledger: Ledger) -> Iterat
                 module.__class__ = kind
 
 
+def lazy_like(tensor: Any, device: torch.device | str) -> Tensor:
+    """A new parameter or buffer of a lazy layer, still without a shape."""
+    return type(tensor)(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)
+
+
 def _lend(slots: list[tuple[str, Any, str, Tensor]], ledger: Ledger) -> None:
-    dense = {id(t): t for *_, t in slots if not isinstance(t, UninitializedTensorMixin) and t.layout == torch.strided}
+    dense = {id(t): t for *_, t in slots if not is_lazy(t) and t.layout == torch.strided}
     users = Counter(id(tensor.untyped_storage()) for tensor in dense.values())
     shared: dict[int, torch.UntypedStorage] = {}
     for path, table, name, tensor in slots:
-        if isinstance(tensor, UninitializedTensorMixin):
-            table[name] = type(tensor)(requires_grad=tensor.requires_grad, device='meta', dtype=tensor.dtype)
+        if is_lazy(tensor):
+            table[name] = lazy_like(tensor, 'meta')
             continue
         within = None
         if id(tensor) in dense and users[id(data := tensor.untyped_storage())] > 1:

@@ -20,6 +20,7 @@ _DEVICE_TROUBLE = (
     *('meta device', 'meta tensor', 'device meta', "'meta' backend", 'autocastipu'),
     *('nvidia driver', 'compiled with cuda', 'type torch.cuda.', 'no cuda gpus'),
 )
+OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
 
 

@@ -66,7 +66,7 @@ class Value:
             data = target.value.data.clone()
             self.function(target.over(data), *args[1:], **kwargs)
         else:
-            data = torch.UntypedStorage(self.nbytes, device='cpu').fill_(0)
+            data = torch.zeros(self.nbytes, dtype=torch.uint8, device='cpu').untyped_storage()
             place = View(self, *self.place).over(data)
             place.copy_(tree_leaves(self.function(*args, **kwargs))[self.output].detach())
         self.data = data

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -157,3 +158,10 @@ def test_bad_settings(keywords, error, words):
 def test_a_class_is_not_a_model():
     with pytest.raises(TypeError, match='the class Linear'):
         profile(nn.Linear, IMAGES)
+
+
+def test_the_example_in_the_docs_runs(capsys):
+    page = (Path(__file__).parents[2] / 'docs' / 'profiler.md').read_text()
+    exec(page.split('```python')[1].split('```')[0], {})
+    *_, fits, batch = capsys.readouterr().out.split()
+    assert (fits == 'True') == (int(batch) >= 16)

@@ -101,6 +101,11 @@ def test_grouped_and_bilinear_products():
     assert profile(nn.Bilinear(16, 16, 3), (X, X)).flops == 3 * LINEAR_FLOPS
 
 
+def offloading(self, x):
+    with torch.autograd.graph.save_on_cpu():
+        return self.linear(x)
+
+
 def encoder():
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
 
@@ -117,6 +122,7 @@ def test_inference_with_a_padding_mask():
         (Lambda(lambda self, x: self.linear(x) * random.random()), X, {}, 'one draw'),
         (Lambda(lambda self, x: self.linear(x) * np.random.rand()), X, {}, 'one draw'),
         (Lambda(lambda self, x: self.linear(x).cpu()), X, {}, 'moved to the CPU'),
+        (Lambda(offloading), X, {}, 'moved to the CPU'),
         (Lambda(lambda self, x: self.linear(x).detach()), X, {}, 'no backward pass'),
         (Lambda(lambda self, x, m: self.linear(x) * bool(m.all())), (X, IDS.to('meta')), {}, 'all ones'),
         (encoder(), (SEQUENCE, meta(200, 200)), {}, 'not to be causal'),

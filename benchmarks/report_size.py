@@ -3,7 +3,7 @@
     python benchmarks/report_size.py [--trials 10000] [--labels 20] [--epochs 50]
 
 The run is made up: evolution on an additive score, with learning curves, rejections and failures. Opening is timed in
-headless Chromium, from the start of navigation until the charts in view are drawn.
+headless Chromium, from the start of navigation.
 """
 
 from __future__ import annotations
@@ -98,15 +98,16 @@ def start_chromium(profile: Path) -> Any:
     return Chrome(options, ChromeService(driver))
 
 
-def open_report(browser: Any, url: str) -> float:
-    """Open a report, and return the seconds that it took."""
+def open_report(browser: Any, url: str) -> tuple[float, float]:
+    """Open a report. Returns the seconds until its first screen showed, and until every section was drawn."""
     from selenium.webdriver.support.wait import WebDriverWait
 
     browser.get(url)
-    ready = WebDriverWait(browser, 120, 0.1).until(
-        lambda _: browser.execute_script('return document.body.dataset.readyAt')
-    )
-    return float(ready) / 1000
+    if errors := [entry['message'] for entry in browser.get_log('browser') if entry['source'] == 'javascript']:
+        raise RuntimeError(f'The page has errors: {errors}')
+    script = 'const { shownAt, drawnAt } = document.body.dataset; return drawnAt && [shownAt, drawnAt]'
+    shown, drawn = WebDriverWait(browser, 200, 0.1).until(lambda _: browser.execute_script(script))
+    return float(shown) / 1000, float(drawn) / 1000
 
 
 def main() -> None:
@@ -129,7 +130,9 @@ def main() -> None:
                 sys.exit('Opening is not timed: chromium and chromedriver are not on PATH.')
             with browser:
                 seconds.append(open_report(browser, report.as_uri()))
-        print(f'open   {statistics.median(seconds):5.2f} s   (median of 3 new browsers; target: under 3 s)')
+        shown, drawn = map(statistics.median, zip(*seconds, strict=True))
+        print(f'open   {shown:5.2f} s   (the first screen, median of 3 new browsers; target: under 3 s)')
+        print(f'       {drawn:5.2f} s   (every section)')
 
 
 if __name__ == '__main__':

@@ -15,9 +15,9 @@ _OUTLIER_PERCENT = 1
 def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labels: int) -> list[float]:
     """The share of the metric's variance that each label explains, or nothing if the trials cannot tell.
 
-    A sample is `[label, option, label, option, ...]`. The metric is fitted as a sum of one effect per option, all labels
-    together, so a label gets no credit for merely going along with another, as labels do in evolution. What noise
-    alone would explain is subtracted.
+    A sample is `[label, option, label, option, ...]`. The metric is fitted as a sum of one effect per option, all
+    labels together, so a label gets no credit for merely going along with another, as labels do in evolution. A share
+    that noise alone could give is scaled down.
     """
     if len(metrics) < _FEWEST_TRIALS:
         return []
@@ -45,6 +45,7 @@ def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labe
 
     shares = [0.0] * labels
     for label, effect in effects.items():
-        by_chance = (len(counts[label]) - 1) * residual.var()
-        shares[label] = round(max(0.0, float(effect @ effect - by_chance)) / len(metrics), 4)
+        if explained := float(effect @ effect):
+            by_chance = (len(counts[label]) - 1) * float(residual.var())
+            shares[label] = round(explained / len(metrics) * explained / (explained + by_chance), 4)
     return shares

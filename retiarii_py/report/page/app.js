@@ -12,18 +12,34 @@ import { drawFailures, drawSpace, drawSummary } from './summary.js';
 import { drawTable } from './table.js';
 
 const POLL_MILLISECONDS = 1500;
-const SECTIONS = [drawSummary, drawFailures, drawSpace, drawTable, drawProgress, drawSettling, drawReplay, drawLineage, drawComparison, drawChoices];
+const MANY_TRIALS = 1000;
+const FIRST_SCREEN = [drawSummary, drawFailures, drawSpace, drawTable, drawProgress, drawSettling];
+const FURTHER_DOWN = [drawReplay, drawLineage, drawComparison, drawChoices];
 
-function drawPage() {
-  for (const draw of SECTIONS) {
-    try {
-      draw();
-    } catch (error) {
-      reportError(error); // the other sections are still worth having
-    }
+const painted = () => new Promise((resolve) => setTimeout(resolve, 30));
+
+/** A large run is drawn a section at a time, so that its first screen shows early. The body says when each part was. */
+async function drawPage() {
+  const isLarge = run.trials.length > MANY_TRIALS;
+  FIRST_SCREEN.forEach(attempt);
+  if (isLarge) await painted();
+  document.body.dataset.shownAt ??= performance.now();
+  for (const draw of FURTHER_DOWN) {
+    attempt(draw);
+    if (isLarge) await painted();
   }
   const visible = [...document.querySelectorAll('section:not([hidden])')];
   refill(byId('sections'), visible.map(({ id }) => button(byId(id).querySelector('h2').textContent, () => goTo(id), { class: 'quiet', 'data-key': id })));
+  document.body.dataset.drawnAt = performance.now();
+}
+
+/** If one section fails, the others are still worth having. */
+function attempt(draw) {
+  try {
+    draw();
+  } catch (error) {
+    reportError(error);
+  }
 }
 
 function setTheme(dark) {
@@ -47,7 +63,7 @@ async function follow(version) {
     if (content) {
       version = response.headers.get('ETag');
       setRun(content);
-      drawPage();
+      await drawPage();
     } else if (response?.status === 304) {
       drawSummary();
     } else if (run.live) {
@@ -66,6 +82,4 @@ setTheme(prefersDark.matches);
 const source = byId('run');
 setRun('packed' in source.dataset ? await unpacked(source.textContent) : JSON.parse(source.textContent));
 drawPage();
-// Two frames on, the charts that are in view have been drawn.
-requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(() => (document.body.dataset.readyAt = performance.now()))));
 if (source.dataset.version) follow(`"${source.dataset.version}"`);

@@ -7,7 +7,7 @@ import { hoverText, optionText, run } from './run.js';
 
 const MOST_BARS = 14;
 const MOST_OPTIONS = 24;
-const MOST_DOTS = 400;
+const MOST_BOX_DOTS = 400;
 const FEW_TRIALS = 30;
 
 let pickedLabel;
@@ -44,7 +44,7 @@ function drawImportance(labels, selected) {
     uirevision: null,
   };
   const caution = run.ranked.length < FEW_TRIALS ? ` With ${run.ranked.length} trials this is a rough guide.` : '';
-  const note = `Each choice's own effect, fitted together with the others and less what chance would give.${caution}`;
+  const note = `Each choice's own effect, fitted together with the others and scaled down where chance could give it.${caution}`;
   chart('importance', [bars], layout, { note, height: 320, onclick: (point) => pickLabel(labels[point.y]) });
 }
 
@@ -55,7 +55,7 @@ function drawOptions(label) {
   const shown = groups.slice(0, MOST_OPTIONS).sort(([a], [b]) => a - b);
   const boxes = shown.map(([, trials], place) => ({
     type: 'box', x0: place, y: trials.map((trial) => trial.metric), text: trials.map(hoverText), customdata: trials.map((trial) => trial.id),
-    boxpoints: run.ranked.length <= MOST_DOTS ? 'all' : false, pointpos: 0, jitter: 0.5, hoveron: 'points', hoverinfo: 'text', width: 0.5,
+    boxpoints: run.ranked.length <= MOST_BOX_DOTS ? 'all' : false, pointpos: 0, jitter: 0.5, hoveron: 'points', hoverinfo: 'text', width: 0.5,
     line: { color: colour('accent'), width: 1.2 }, fillcolor: colour('accent-wash'), marker: { size: 5, opacity: 0.7 },
   }));
   const ticktext = shown.map(([option, trials]) => `${literally(shortened(optionText(label, option), 18))}<br>n = ${whole(trials.length)}`);

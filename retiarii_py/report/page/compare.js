@@ -31,7 +31,7 @@ export function drawComparison() {
   const frames = trials.map((trial) => frameOf(trial));
   const view = frames.filter((frame) => frame?.nodes).length === 1 ? 'choices' : 'folded';
   const sides = trials.map((trial, side) => ({ owner: trial, sample: sampleOf(trial), frame: frames[side] }));
-  sides.forEach((shown, side) => comparedFigures[side].draw({ shown, other: sides[1 - side], title: `Trial ${shown.owner.id}`, view }));
+  sides.forEach((shown, side) => comparedFigures[side].draw({ shown, other: sides[1 - side], otherName: `trial ${trials[1 - side].id}`, title: `Trial ${shown.owner.id}`, view }));
 }
 
 const comparisonRow = (name, cells, last, attributes = {}) =>
@@ -51,7 +51,7 @@ function figureRows(trials) {
   const rows = measures.map(({ name, of, write, sign }) => {
     const values = trials.map(of);
     const change = values[1] - values[0];
-    const verdict = change ? html('span', { class: toneOf(change, sign) }, signed(change, write)) : '';
+    const verdict = change ? html('span', { class: toneOf(change, sign) }, signed(change, sign ? (gap) => decimal(gap, 3) : write)) : '';
     return values.some((value) => value !== undefined) && comparisonRow(name, values.map((value) => (value === undefined ? NONE : write(value))), verdict);
   });
   return [comparisonRow('Status', trials.map((trial) => trial.status), ''), rows];

@@ -1,11 +1,13 @@
 // Boxes and arrows, laid out by dagre. Colours and fonts are attributes, so that a saved drawing stands alone.
 
-import { colour, html, refill, svg } from './dom.js';
+import { colour, groupBy, html, refill, svg } from './dom.js';
 import { FONT } from './figures.js';
 
 const BOX_HEIGHT = 36;
 const PADDING = 9;
 const MARGIN = 14;
+const FRAME_PADDING = 7;
+const FRAME_CAPTION = 16;
 const SMALLEST_SCALE = 0.7;
 
 const ruler = html('canvas').getContext('2d');
@@ -30,6 +32,7 @@ export function drawDiagram(canvas, boxes, arrows, { direction, description, fol
   dagre.layout(nodes, edges, { rankdir: direction, ...spacing }, {});
 
   const places = nodes.map(({ x, y, width, height }) => ({ left: x - width / 2, top: y - height / 2, width, height }));
+  fitFrames(boxes, places, edges.flatMap((edge) => edge.points));
   const corners = [...places.flatMap((at) => [{ x: at.left, y: at.top }, { x: at.left + at.width, y: at.top + at.height }]), ...edges.flatMap((edge) => edge.points)];
   const extent = (axis, pick) => corners.reduce((bound, corner) => pick(bound, corner[axis]), corners[0][axis]);
   const [x, y] = [extent('x', Math.min) - MARGIN, extent('y', Math.min) - MARGIN];
@@ -47,6 +50,30 @@ export function drawDiagram(canvas, boxes, arrows, { direction, description, fol
     const top = (focus.top - y) * scale;
     if (top < canvas.scrollTop || top > canvas.scrollTop + canvas.clientHeight * 0.7) canvas.scrollTop = top - canvas.clientHeight * 0.35;
     canvas.scrollLeft = (focus.left + focus.width / 2 - x) * scale - canvas.clientWidth / 2;
+  }
+}
+
+/** Dagre leaves no room for a frame's caption, and too much at its sides. This makes the one and takes the other. */
+function fitFrames(boxes, places, points) {
+  const inside = groupBy(boxes.keys(), (place) => boxes[place].parent);
+  const frames = [...boxes.keys()].filter((place) => boxes[place].open).reverse(); // inner ones first
+  const held = (frame) => inside.get(boxes[frame].id).map((place) => places[place]);
+  const captionsAbove = new Map();
+  for (const frame of frames) {
+    const top = Math.min(...held(frame).map((each) => each.top));
+    const captions = 1 + Math.max(...held(frame).map((each) => (each.top === top && each.captions) || 0));
+    Object.assign(places[frame], { top, captions });
+    captionsAbove.set(top, Math.max(captions, captionsAbove.get(top) ?? 0));
+  }
+  const lowered = (y) => [...captionsAbove].reduce((sum, [top, captions]) => sum + (y >= top - 0.5 ? captions * (FRAME_CAPTION - 3) : 0), y);
+  for (const point of points) point.y = lowered(point.y);
+  for (const place of places) place.top = lowered(place.top);
+  for (const frame of frames) {
+    const bound = (pick, edge) => pick(...held(frame).map(edge));
+    const left = bound(Math.min, (each) => each.left) - FRAME_PADDING;
+    const top = bound(Math.min, (each) => each.top) - FRAME_CAPTION;
+    const width = bound(Math.max, (each) => each.left + each.width) + FRAME_PADDING + 2 - left;
+    Object.assign(places[frame], { left, top, width, height: bound(Math.max, (each) => each.top + each.height) + FRAME_PADDING - top });
   }
 }
 

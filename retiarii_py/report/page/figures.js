@@ -5,11 +5,11 @@ import { decimal } from './format.js';
 import { hoverText, metricAt, run, trialOf } from './run.js';
 
 export const FONT = 'Helvetica, Arial, sans-serif';
-export const PALETTE = ['#3f83d6', '#e8923a', '#3aa67b', '#c964a6', '#8f7ee0', '#c9b234', '#4db6cf', '#d9605a', '#8d99a8'];
+export const PALETTE = ['#3f83d6', '#e8923a', '#3aa67b', '#c964a6', '#8f7ee0', '#c9b234', '#4db6cf', '#d9605a', '#a7b1be'];
 
 const PNG_SCALE = 3;
 const LONGEST_PNG_SIDE = 16000;
-const MANY_TRIALS = 1000;
+const MOST_DOTS = 500;
 
 /** The figure's canvas, emptied of any other kind of content. */
 export function canvasOf(id, kind, { title, note = '' } = {}) {
@@ -32,29 +32,43 @@ export function canvasOf(id, kind, { title, note = '' } = {}) {
 /** Says why there is nothing to draw. */
 export const blank = (id, note, title) => canvasOf(id, 'blank', { note, title });
 
-const waiting = new Map();
-const nearView = new IntersectionObserver((entries) => {
-  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-    nearView.unobserve(target);
-    waiting.get(target)?.();
-    waiting.delete(target);
-  }
-});
-
-/** Draws with Plotly. In a large run a chart waits until it is scrolled to. Clicks on trials replay them. */
+/** Draws with Plotly. Clicks on trials replay them. */
 export function chart(id, traces, layout, { height = 270, onclick = replayPoint, ...captions } = {}) {
   const canvas = canvasOf(id, 'chart', captions);
   canvas.style.height = `${height}px`;
+  const present = traces.filter((trace) => trace && (trace.x ?? trace.y).length);
   const draw = () => {
-    if (!canvas.offsetWidth) return;
     const settings = { displayModeBar: false, responsive: true, showTips: false };
-    Plotly.react(canvas, traces.filter((trace) => trace && (trace.x ?? trace.y).length), themed(layout, height), settings);
-    canvas.removeAllListeners('plotly_click');
-    canvas.on('plotly_click', ({ points }) => onclick(points[0]));
+    Plotly.react(canvas, present.map((trace) => withDots(trace, canvas, layout)), themed(layout, height), settings);
   };
-  if (run.trials.length < MANY_TRIALS) return draw();
-  waiting.set(canvas, draw);
-  nearView.observe(canvas);
+  draw();
+  for (const event of ['plotly_click', 'plotly_relayout']) canvas.removeAllListeners(event);
+  canvas.on('plotly_click', ({ points }) => onclick(points[0]));
+  if (present.some((trace) => trace.trials?.length > MOST_DOTS)) canvas.on('plotly_relayout', () => setTimeout(draw));
+}
+
+/** A trace of `dots` for Plotly. In a crowd, dots that would cover each other are drawn once until a zoom parts them. */
+function withDots({ trials, ...trace }, canvas, layout) {
+  if (!trials) return trace;
+  let kept = [...trials.keys()];
+  if (kept.length > MOST_DOTS) {
+    const size = trace.marker.size;
+    const column = cells(trace.x, canvas.offsetWidth / size, layout.xaxis, canvas.layout?.xaxis);
+    const row = trace.yaxis ? () => 0 : cells(trace.y, (0.7 * canvas.offsetHeight) / size, layout.yaxis, canvas.layout?.yaxis);
+    kept = [...new Map(kept.map((at) => [`${column(at)} ${row(at)}`, at])).values()];
+  }
+  const only = (values) => (Array.isArray(values) ? kept.map((at) => values[at]) : values);
+  const shown = only(trials);
+  const marker = { ...trace.marker, color: only(trace.marker.color) };
+  return { ...trace, x: only(trace.x), y: only(trace.y), marker, customdata: shown.map((trial) => trial.id), text: only(trace.text) ?? shown.map(hoverText) };
+}
+
+/** Divides the visible part of an axis into `count` cells, and gives the cell of the value at a position. */
+function cells(values, count, axis, drawnAxis) {
+  const scaled = axis.type === 'log' ? values.map(Math.log10) : values;
+  const extent = [Math.min, Math.max].map((pick) => scaled.reduce((a, b) => pick(a, b)));
+  const [start, end] = (drawnAxis?.autorange === false && drawnAxis.range) || axis.range || extent;
+  return (at) => Math.max(-1, Math.min(Math.ceil(count) + 1, Math.floor((count * (scaled[at] - start)) / (end - start))));
 }
 
 function replayPoint(point) {
@@ -108,14 +122,13 @@ export const dots = (name, trials, x, y, marker, more = {}) => ({
   mode: 'markers',
   x: trials.map(x),
   y: trials.map(y),
-  customdata: trials.map((trial) => trial.id),
-  text: trials.map(hoverText),
+  trials,
   hoverinfo: 'text',
   marker: { size: dotSize(), ...marker },
   ...more,
 });
 
-export const dotSize = () => (run.trials.length > 2000 ? 3 : run.trials.length > 200 ? 5 : 8);
+export const dotSize = () => (run.trials.length > 200 ? 5 : 8);
 
 /** Many lines as one trace, which draws far faster. Each line is a list of `[x, y]`. */
 export function strands(lines, line, more = {}) {

@@ -20,15 +20,15 @@ export function drawLineage() {
 
   const deepest = nodes.reduce((most, node) => Math.max(most, node.depth), 0);
   const named = run.trials.length <= MOST_NAMED;
-  const size = named ? 20 : dotSize() + 1;
+  const size = named ? 20 : dotSize() + 2;
   const numbered = (trials, color) => named && { ...dots('', trials, x, y, {}), mode: 'text', text: trials.map((trial) => trial.id), textfont: { size: 10, color }, hoverinfo: 'skip', showlegend: false };
   const scored = run.trials.filter((trial) => trial.metric !== undefined).sort((a, b) => run.sign * (a.metric - b.metric));
   const unscored = (status) => run.trials.filter((trial) => trial.metric === undefined && trial.status === status);
   const scale = scored.length ? metricScale(scored) : {};
   const hollow = (color, symbol) => ({ size: named ? 17 : size, symbol, color: colour('card'), line: { width: 1.2, color: colour(color) } });
   const traces = [
-    strands(nodes.slice(1).map(branch), { color: colour('faint'), width: named ? 1 : 0.5 }, { showlegend: false, opacity: 0.7 }),
-    strands(path.map(branch), { color: colour('mark'), width: 3 }, { name: `path to the best (trial ${run.best?.id})` }),
+    strands([tour(nodes)], { color: colour('faint'), width: named ? 1 : 0.5, simplify: false }, { showlegend: false, opacity: 0.7 }),
+    run.best && strands([path.reverse().flatMap(branch)], { color: colour('mark'), width: 3 }, { name: `path to the best (trial ${run.best.id})` }),
     { x: [0], y: [nodes[0].row], mode: 'markers+text', text: ['space'], textposition: 'middle left', marker: { size: 9, color: colour('muted') }, hoverinfo: 'skip', showlegend: false, cliponaxis: false },
     ...Object.entries({ rejected: 'faint', failed: 'bad', running: 'good', pruned: 'faint' }).map(([status, color]) =>
       dots(status, unscored(status), x, y, hollow(color, status === 'rejected' ? 'square' : 'circle'))),
@@ -88,6 +88,24 @@ function spread(nodes) {
     if (node.parent) node.parent.free += node.rows;
   }
   return nodes[0].rows;
+}
+
+/** Every branch in one stroke, out to each leaf and back, since Plotly makes an element of each separate line. */
+function tour(nodes) {
+  const children = groupBy(nodes, (node) => node.parent);
+  const points = [];
+  const pending = children.get(nodes[0]).map((node) => ({ node }));
+  while (pending.length) {
+    const { node, returning } = pending.pop();
+    if (returning) {
+      points.push(...branch(node).reverse().slice(1));
+    } else {
+      points.push(...branch(node).slice(points.length ? 1 : 0));
+      pending.push({ node, returning: true });
+      for (const child of children.get(node) ?? []) pending.push({ node: child });
+    }
+  }
+  return points;
 }
 
 function branch({ parent, depth, row }) {

@@ -32,6 +32,7 @@ export function drawMemory(trial) {
     xaxis: { range: [0, 1], tickvals: wide.map(({ start, end }) => (start + end) / 2), ticktext: wide.map(({ phase }) => phase), showgrid: false, tickangle: 0, unifiedhovertitle: { text: ' ' } },
     yaxis: { title: unit.trim(), range: [0, (1.1 * Math.max(highest, ...levels.map(([, level]) => level))) / divisor] },
     margin: { l: 56, r: 16, t: 8, b: 28 },
+    legend: { font: { size: 11 }, traceorder: 'reversed', itemsizing: 'constant' },
     hovermode: 'x unified',
     uirevision: trial.id,
     shapes: [

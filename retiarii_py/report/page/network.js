@@ -36,7 +36,7 @@ export class NetworkFigure {
     };
   }
 
-  graph({ shown, other, view }) {
+  graph({ shown, other, otherName, view }) {
     const operations = operationsOf(shown.frame);
     const gone = other?.frame?.nodes ? markChanges(operations, operationsOf(other.frame)) : 0;
     const root = modulesOf(operations);
@@ -56,8 +56,8 @@ export class NetworkFigure {
     const links = operations.flatMap((operation) => operation.inputs.map((input) => ({ from: boxOf.get(input), to: boxOf.get(operation) })));
     const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(([link]) => link).filter(({ from, to }) => from !== to);
     const changed = operations.filter((operation) => operation.changed).length;
-    const changes = [changed && `${plural(changed, 'operation')} in orange ${changed === 1 ? 'differs' : 'differ'}`, gone && `${gone} ${gone === 1 ? 'is' : 'are'} gone`];
-    const verdict = other?.frame?.nodes ? `${changes.filter(Boolean).join('; ') || 'The graph is the same'}. ` : '';
+    const changes = [changed && `${plural(changed, 'operation')} changed (orange)`, gone && `${gone} gone`];
+    const verdict = other?.frame?.nodes ? `Against ${otherName}: ${changes.filter(Boolean).join(', ') || 'the same operations'}. ` : '';
     return { boxes, arrows, note: `${verdict}Boxes show the memory kept for backward and the output's shape. Click a stack to unfold it.` };
   }
 

@@ -5,7 +5,7 @@ import { blank, chart, dotSize, dots, metricAxis, strands, wholeTicks } from './
 import { byteScale, bytes, literally, percent, whole } from './format.js';
 import { ALLOCATED, COSTS, FLOPS, MEMORY, PARAMS, hoverText, run, trialOf, withStatus } from './run.js';
 
-const MOST_CURVES = 200;
+const MOST_CURVES = 150;
 
 const idOf = (trial) => trial.id;
 const metricOf = (trial) => trial.metric;
@@ -117,9 +117,9 @@ function drawPareto() {
   const layout = { xaxis, ...axes, showlegend: true, uirevision: cost.field };
   if (limit) {
     const at = limit / divisor;
-    const label = { text: `limit ${cost.write(limit)}`, textposition: 'start', textangle: -90, xanchor: 'right', yanchor: 'bottom', font: { size: 11, color: colour('bad') } };
+    const label = { text: `limit ${cost.write(limit)}`, textangle: -90, xanchor: 'left', yanchor: 'top', font: { size: 11, color: colour('bad') } };
     layout.shapes = [{ type: 'line', x0: at, x1: at, yref: 'paper', y0: 0, y1: 1, line: { color: colour('bad'), width: 1.5, dash: 'dash' } }];
-    layout.annotations = [{ x: logarithmic ? Math.log10(at) : at, y: 0.3, yref: 'paper', showarrow: false, ...label, textposition: undefined }];
+    layout.annotations = [{ x: logarithmic ? Math.log10(at) : at, y: 1, yref: 'paper', showarrow: false, ...label }];
   }
   chart('pareto', [...traces, dots('Pareto front', front, x, metricOf, { color: colour('mark'), size: Math.max(6, dotSize()) }, frontLine), star(x)], layout);
 }

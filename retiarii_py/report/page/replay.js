@@ -73,7 +73,7 @@ function showStep(position) {
     list.scrollTop = entry.offsetTop - list.clientHeight / 2;
   }
   const view = byId('architecture-view').value;
-  architecture.draw({ shown: step, other: steps[position - 1], touched: step.label, title: changeText(step, position), view });
+  architecture.draw({ shown: step, other: steps[position - 1], otherName: 'the last step', touched: step.label, title: changeText(step, position), view });
   drawJourney(position);
   return `Step ${step.count} of ${steps.at(-1).count}`;
 }
@@ -92,8 +92,8 @@ function stepTile(measure, position) {
 
 function drawJourney(position) {
   const known = (measure) => steps.map((step, at) => [at, measure.of(step)]).filter(([, value]) => value !== undefined);
-  const panels = [METRIC, MEMORY, PARAMS].filter((measure) => known(measure).length);
-  if (panels.length === 0) return blank('journey', 'No step has a metric or a cost.');
+  const panels = [METRIC, MEMORY, PARAMS].filter((measure) => known(measure).length > 1);
+  if (panels.length === 0) return blank('journey', 'A chart of the steps needs the metric or the cost of two of them.');
   const layout = {
     xaxis: { title: 'Step', range: [-0.4, steps.length - 0.6], anchor: panels.length > 1 ? `y${panels.length}` : 'y', showgrid: false, fixedrange: true, ...wholeTicks(steps.length) },
     shapes: [{ type: 'line', x0: position, x1: position, yref: 'paper', y0: 0, y1: 1, line: { color: colour('mark'), width: 2 }, layer: 'below' }],

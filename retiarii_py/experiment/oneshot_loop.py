@@ -20,7 +20,7 @@ from ..oneshot.limits import Admission
 from ..oneshot.selection import Path, Refusal, cannot_share
 from ..oneshot.strategies import OneShotStrategy
 from ..oneshot.supernet import SUPERNET_FILE, Supernet
-from ..oneshot.training import Training
+from ..oneshot.training import Training, borrowed
 from ..space.errors import SpaceError
 from ..space.values import to_json
 from ..trial import COST_FIELDS, Cost, Trial, best_trials
@@ -41,9 +41,10 @@ class _Stopped(BaseException):
 
 def search(run: Run) -> str:
     """Train the supernet, from its last finished epoch. Returns why the search ended."""
-    with preserved_globals():
+    evaluator = _evaluator_of(run)
+    with preserved_globals(), borrowed(evaluator.module):
         try:
-            return _Search(run).run()
+            return _Search(run, evaluator).run()
         except (_Stopped, SystemExit):  # Lightning answers SIGTERM with the latter
             if not run.stop_reason:
                 raise
@@ -109,10 +110,10 @@ class _Prices:
 
 
 class _Search:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, evaluator: Lightning) -> None:
         assert isinstance(run.strategy, OneShotStrategy)
         self._run, self._store, self._strategy = run, run.store, run.strategy
-        self._evaluator = _evaluator_of(run)
+        self._evaluator = evaluator
         self._record = run.store.attachment('oneshot') or {'method': type(run.strategy).__name__, 'epochs': []}
         if self._record['method'] != type(run.strategy).__name__:
             raise ValueError(f'{run.store.directory} was searched by {self._record["method"]}: resume it with that.')
@@ -121,7 +122,7 @@ class _Search:
 
     def run(self) -> str:
         run, strategy = self._run, self._strategy
-        run.progress.recall(run.stored)
+        run.progress.count(run.stored)
         if self._record.get('finished') == [*self._length, limits_of(run.config)]:
             strategy.model = Supernet.load(run.base_model, self._store.directory)
             return 'The supernet is trained already.'
@@ -225,4 +226,4 @@ class _Search:
         kept = KeptWeights(run.config.keep_weights, run.strategy.optimize_mode)
         for trial in [*run.stored, *trials]:
             kept.ended(trial)
-        run.progress.recall(trials)
+        run.progress.count(trials)

@@ -24,7 +24,8 @@ def batch_statistics(model: nn.Module, training: bool = False, track: bool = Fal
     momenta = [norm.momentum for norm in norms]
     model.train(training)
     for norm in norms:
-        norm.training, norm.track_running_stats = True, track
+        # A lazy norm gets its buffers only in a call that tracks.
+        norm.training, norm.track_running_stats = True, track or nn.parameter.is_lazy(norm.running_mean)
     try:
         yield norms
     finally:

@@ -17,6 +17,7 @@ from .policy import HeldOut, Policy, Probabilities, chances, count_of, rate_for,
 from .selection import Path
 
 _DRAWS_FOR_PROBABILITIES = 64
+_UPDATES = 80  # a short search updates the controller more often, to get about this many
 
 
 @dataclass
@@ -110,9 +111,10 @@ class Reinforcement:
 
 
 class Enas(Policy):
-    """After every few training batches, scores as many paths on one held-out batch and updates the controller."""
+    """After every few training batches, scores some paths on one held-out batch and updates the controller."""
 
     scores_paths = True
+    warmup_share = 0.3
     optimizer: torch.optim.Optimizer
 
     def __init__(self, mixer: Mixer, options: Reinforcement, controller: type[Controller] = Controller) -> None:
@@ -131,10 +133,11 @@ class Enas(Policy):
         self._waiting = []
 
     def plan(self, steps: float) -> None:
-        self.paths_per_update = self.options.paths_per_update or int(min(max(steps / 100, 8), 20))
+        self.interval = self.options.paths_per_update or int(min(max(steps / _UPDATES, 2), 20))
+        self.paths_per_update = self.options.paths_per_update or max(self.interval, 8)
         rate = self.options.learning_rate
         if rate is None:
-            rate = rate_for(steps / self.paths_per_update, 6.0, 0.1)
+            rate = rate_for(steps / self.interval, 3.0, 0.1)
         self.optimizer.param_groups[0]['lr'] = rate
         self.optimizer.param_groups[1]['lr'] = min(rate, max(rate / 20, 3.5e-4))
 
@@ -155,7 +158,7 @@ class Enas(Policy):
 
     def learn(self, held_out: HeldOut) -> None:
         self._steps += 1
-        if self._steps % self.paths_per_update == 0:
+        if self._steps % self.interval == 0:
             self.update(held_out, held_out.batch())
 
     def update(self, held_out: HeldOut, batch: Any) -> None:

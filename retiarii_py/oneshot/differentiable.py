@@ -104,7 +104,7 @@ class Gumbel(Darts):
 class BinaryGates(Darts):
     """Runs one drawn candidate of each `LayerChoice` (Cai et al., 2019). Inputs, sizes and depths are mixed."""
 
-    draws_layers = True
+    draws_layers, warmup_share = True, 0.3
     betas, weight_decay = (0.0, 0.999), 0.0
 
     def settings(self) -> dict[str, Setting]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from ..evaluator import Evaluator, current_trial, save_weights
 from ..space.decision import Sample
+from ..space.guards import Branching
 from .batch_norm import norms_in, recalibrate
 from .strategies import OneShotStrategy
 from .supernet import CALIBRATION_BATCHES, Supernet
@@ -31,7 +32,7 @@ class _Recalibration:
             recalibrate(module, (placed(trainer, module, batch) for batch in self.batches), Probe(module).loss)
 
 
-class InheritedWeights(Evaluator):
+class InheritedWeights(Evaluator, Branching):
     """Gives each candidate its weights from a supernet and scores it without training.
 
     Args:
@@ -50,6 +51,9 @@ class InheritedWeights(Evaluator):
         self.evaluator = evaluator
         self.optimize_mode = evaluator.optimize_mode if self._lightning else None
         self._batches = None if data is None else list(itertools.islice(data, CALIBRATION_BATCHES))
+
+    def _branches(self) -> Iterator[tuple[str, None, object]]:
+        yield '', None, self.evaluator  # the supernet's choices are the space's, not this evaluator's
 
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> Any:
         if (trial := current_trial()) is None:

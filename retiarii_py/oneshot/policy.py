@@ -66,6 +66,8 @@ class Policy:
     """Whether a step runs one candidate of each `LayerChoice`."""
     scores_paths = False
     """Whether it learns from the validation metric, and not from gradients."""
+    warmup_share = 0.0
+    """The epochs in which only the weights learn, by default. Where favourites train more, an early lead would last."""
     optimizer: torch.optim.Optimizer | None = None
 
     def __init__(self, mixer: Mixer) -> None:

@@ -29,7 +29,8 @@ class OneShotStrategy(Strategy):
     """Trains one supernet with a Lightning evaluator, in this process.
 
     Args:
-        warmup_epochs: Epochs at the start in which only the weights learn.
+        warmup_epochs: Epochs at the start in which only the weights learn. By default none, but 30% of the epochs
+            for `Proxyless` and `ENAS`.
         gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
         **common: `seed`, `optimize_mode` and `model_filter`, as for any strategy.
     """
@@ -43,7 +44,7 @@ class OneShotStrategy(Strategy):
         self,
         mutation_hooks: Any = None,
         *,
-        warmup_epochs: int = 0,
+        warmup_epochs: int | None = None,
         gradient_clip_val: float | None = None,
         **common: Any,
     ) -> None:
@@ -52,7 +53,7 @@ class OneShotStrategy(Strategy):
         if unknown := common.keys() - {'seed', 'optimize_mode', 'model_filter'}:
             raise TypeError(f'{type(self).__name__} takes no argument {min(unknown)!r}.')
         super().__init__(**common)
-        self.warmup_epochs = _number('warmup_epochs', warmup_epochs, whole=True) or 0
+        self.warmup_epochs = _number('warmup_epochs', warmup_epochs, whole=True)
         self.gradient_clip_val = _number('gradient_clip_val', gradient_clip_val)
 
     def attach_model(self, base_model: Any) -> None:
@@ -132,7 +133,7 @@ class ENAS(OneShotStrategy):
         baseline_decay: Compare rewards with their moving average. By default, with the others of the same update.
         ctrl_steps_aggregate: Paths per update. By default from 8 to 20, with the length of the search.
         ctrl_grad_clip: The greatest norm of the controller's gradient, or 0.
-        ctrl_learning_rate: By default 6 / the number of updates, from 3e-4 to 0.1.
+        ctrl_learning_rate: By default 3 / the number of updates, from 3e-4 to 0.1.
         log_prob_every_n_step: Accepted for NNI's sake. Probabilities are stored each epoch.
         reward_metric_name: What `validation_step` logs as the reward. By default the evaluator's metric.
     """

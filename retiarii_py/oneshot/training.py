@@ -32,7 +32,19 @@ from .strategies import OneShotStrategy
 from .supernet import CALIBRATION_BATCHES, Supernet
 
 CHECKPOINT_FILE = 'last.ckpt'
+_LIGHTNINGS_LIMIT = 1000  # its `max_epochs` when none is given
 _STATE = 'one-shot search'
+
+
+@contextmanager
+def borrowed(module: Any) -> Iterator[None]:
+    """Take the supernet out of a Lightning module afterwards, so that its evaluator can serve another search."""
+    parts = dict(module._modules)
+    module.running_mode = 'oneshot'
+    try:
+        yield
+    finally:
+        vars(module).update(running_mode='multi', _modules=parts)
 
 
 class Training:
@@ -62,14 +74,13 @@ class Training:
         self._reported: list[float] = []
         self._steps = 0  # of this epoch
         self._validated = False  # since the last step
-        self._total_epochs = math.inf
+        self._total_epochs, self._warmup_epochs = math.inf, 0
 
         if not (evaluator._has('train') and evaluator._has('val')):
             raise ValueError(
                 f'{type(strategy).__name__} needs train_dataloaders for the weights and val_dataloaders for the '
                 'architecture. Split the training set in two, for example with torch.utils.data.random_split.'
             )
-        self.module.running_mode = 'oneshot'
         self.trainer = evaluator._prepare(self.mixer.model, directory, [])
         if self.trainer.num_devices * self.trainer.num_nodes > 1:
             raise ValueError(f'{type(strategy).__name__} trains on one device: give the trainer devices=1.')
@@ -185,10 +196,14 @@ class Training:
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         epochs = trainer.max_epochs if (trainer.max_epochs or -1) > 0 else math.inf
-        steps = max(epochs - self.strategy.warmup_epochs, 1) * trainer.num_training_batches
         most = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
-        self.policy.plan(min(steps, most))
-        self._total_epochs = min(epochs, most / max(trainer.num_training_batches, 1))
+        batches = max(trainer.num_training_batches, 1)
+        self._total_epochs = total = epochs if batches == math.inf else min(epochs, most / batches)
+        if self.strategy.warmup_epochs is not None:
+            self._warmup_epochs = self.strategy.warmup_epochs
+        elif total < _LIGHTNINGS_LIMIT:  # otherwise something else is meant to end the search
+            self._warmup_epochs = int(self.policy.warmup_share * total)
+        self.policy.plan(min(max(total - self._warmup_epochs, 1) * batches, most))
 
     def on_train_batch_start(self, trainer: Any, module: nn.Module, *args: Any) -> None:
         if self.before_batch():
@@ -198,7 +213,7 @@ class Training:
             self.policy.start_epoch(min(len(self.epochs) / max(self._total_epochs - 1, 1), 1))
         self._steps += 1
         self._validated = False
-        if len(self.epochs) >= self.strategy.warmup_epochs:
+        if len(self.epochs) >= self._warmup_epochs:
             self.policy.learn(self.held_out)
         self.mixer.apply(self.policy.draw())
 

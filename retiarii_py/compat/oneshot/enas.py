@@ -112,7 +112,7 @@ class EnasTrainer(PathTrainer):
 
     def _train_controller(self, epoch: int) -> None:
         data: Any = ValidationData(self, self.reward_function)
-        for _ in range(math.ceil(len(self.valid_loader) / self._policy.paths_per_update)):
+        for _ in range(math.ceil(len(self.valid_loader) / self._policy.interval)):
             self._policy.update(data, data.batch())
 
     def _train_one_epoch(self, epoch: int) -> None:

@@ -66,6 +66,9 @@ class Lightning(Evaluator):
         self.metric = metric
         self._batch: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), 'trainer': self._template}
+
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> None:
         self.fit(model_cls)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
+import secrets
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -54,10 +56,10 @@ class RetiariiExperiment(experiment.RetiariiExperiment):
             )
         super().__init__(_with_wrapper(base_model), evaluator, applied_mutators, strategy)
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
-        """The name of the run's folder."""
-        return self.directory.name
+        """The name of the run's folder. Read or set before the run, it becomes the start of that name."""
+        return self._directory.name if self._directory else secrets.token_hex(4)
 
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         if self._trainer is not None:
@@ -68,6 +70,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment):
     def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
         checked = super()._checked(config)
         self.config = config
+        checked.experiment_name = vars(self).get('id', checked.experiment_name)
         if config.execution_engine == 'base' and type(self.space.source) is WrappedClass:
             self._space = SearchSpace(CallableValues(self.base_model), self.evaluator, self.space.mutators)
         return checked

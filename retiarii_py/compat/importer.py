@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import sys
 from collections.abc import Iterator
 from importlib.abc import Loader, MetaPathFinder
@@ -45,6 +46,11 @@ def _stand_in() -> ModuleType:
     nni = ModuleType('nni', 'The part of NNI that Retiarii scripts use, provided by retiarii_py.')
     vars(nni).update(__spec__=ModuleSpec('nni', None, is_package=True), __path__=[], __getattr__=missing)
     vars(nni)['__version__'] = '2.10.1'  # the interface that is offered
+    logger = logging.getLogger('nni')  # importing NNI sends this logger to the console, and scripts rely on that
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := logging.StreamHandler(sys.stdout))
+    handler.setFormatter(logging.Formatter('[%(asctime)s] %(message)s', '%Y-%m-%d %H:%M:%S'))
+    logger.propagate = False
     return nni
 
 
@@ -69,16 +75,16 @@ class _Finder(MetaPathFinder, Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        old = _OldModule(module.__name__)
+        old = _OldModule(module)
         vars(module).update(__getattr__=old.find, __dir__=old.names)
 
 
 class _OldModule:
     """Looks names up on first use, so that importing `nni.retiarii.evaluator` does not import Lightning."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._path = _path(name) or ''
+    def __init__(self, module: ModuleType) -> None:
+        self._module, self._name = module, module.__name__
+        self._path = _path(self._name) or ''
 
     def _homes(self) -> Iterator[tuple[str, list[str]]]:
         for home, names in MODULES[self._path].items():
@@ -95,7 +101,7 @@ class _OldModule:
                 return importlib.import_module(f'{self._name}.{name}')
             for home, names in self._homes():
                 if name in names:
-                    return getattr(importlib.import_module(home), name)
+                    return vars(self._module).setdefault(name, getattr(importlib.import_module(home), name))
             if advice := GONE_NAMES.get(name) or GONE_MODULES.get(f'{self._path}.{name}'.lstrip('.')):
                 raise _gone(f'{self._name}.{name}', advice)
         raise AttributeError(f'module {self._name!r} has no attribute {name!r}. {_MIGRATION}')

@@ -45,6 +45,7 @@ MODULES: dict[str, Homes] = {
     **{f'nn.pytorch.{name}': _NN for name in ('api', 'cell', 'component', 'hypermodule', 'nasbench101', 'nn')},
     'nn.pytorch.mutator': {'mutators': 'ManyChooseManyMutator extract_mutation_from_pt_module'},
     'oneshot': {'compat.oneshot': ALL},
+    'oneshot.interface': {'compat.oneshot.interface': ALL},
     'oneshot.pytorch': {'compat.oneshot': ALL},
     **{
         f'oneshot.pytorch.{name}': {f'compat.oneshot.{name}': ALL}
@@ -80,7 +81,7 @@ GONE_MODULES = {
     **dict.fromkeys(('execution', 'integration', 'integration_api', 'trial_entry', 'strategy.utils'), _NO_ENGINE),
     **dict.fromkeys(('evaluator.pytorch.cgo', 'execution.cgo_engine', 'execution.logical_optimizer'), _NO_CGO),
     **dict.fromkeys(('evaluator.tensorflow', 'experiment.tensorflow', 'nn.tensorflow'), _NO_TENSORFLOW),
-    'hub': 'Its spaces live on in nni.nas.hub.pytorch of NNI 3.0 (pip install nni==3.0); RetiariiExperiment takes them.',
+    'hub': 'Use nni.nas.hub.pytorch of NNI 3.0 (pip install nni==3.0). RetiariiExperiment takes its spaces.',
     'nn.pytorch.mutation_utils': 'For a choice of your own, write a module that holds nn.LayerChoice or ValueChoice.',
     'oneshot': _NO_SUPERMODULES,
     'strategy.local_debug_strategy': "Use debug_mutated_model, or RetiariiExeConfig('inline').",

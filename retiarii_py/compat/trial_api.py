@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -36,20 +37,23 @@ def _outside(name: str, default: Any, *arguments: Any) -> Any:
     return _originals[name](*arguments) if name in _originals else default
 
 
-def _report(function: Callable[[Any], None], metric: Any) -> None:
-    if reporting.current_trial() is None:
-        function = _originals.get(function.__name__, function)
-    function(metric)
+def _report(function: Callable[[Any], None], kind: str, metric: Any) -> None:
+    if reporting.current_trial() is not None:
+        function(metric)
+    elif function.__name__ in _originals:
+        _originals[function.__name__](metric)
+    else:
+        logging.getLogger('nni').info('%s result: %s', kind, metric)
 
 
 def report_final_result(metric: Any) -> None:
     """Set the trial's result."""
-    _report(reporting.report_final_result, metric)
+    _report(reporting.report_final_result, 'Final', metric)
 
 
 def report_intermediate_result(metric: Any) -> None:
     """Record a point of the trial's learning curve."""
-    _report(reporting.report_intermediate_result, metric)
+    _report(reporting.report_intermediate_result, 'Intermediate', metric)
 
 
 def get_current_parameter(tag: str | None = None) -> Any:

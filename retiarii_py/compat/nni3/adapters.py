@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from nni.mutable import Constraint, Mutable, SampleValidationError
+from nni.mutable import Constraint, Mutable, Numerical, SampleValidationError
 from nni.nas.evaluator import Evaluator as NniEvaluator
 from nni.nas.space import ExecutableModelSpace, ModelStatus
 
@@ -16,7 +16,7 @@ from ...space.errors import InvalidMutation
 from ...space.expressions import _leaf
 from ...space.wrapper import is_space
 from .channel import as_nni_trial
-from .decisions import decision_of, value_of
+from .decisions import decision_of
 from .source import ModelSpaceSource
 
 
@@ -50,15 +50,17 @@ class _Hosted(Evaluator):
     """Runs an evaluator of NNI's. `choices` shows its mutables to the search."""
 
     def __init__(self, evaluator: NniEvaluator, choices: dict[str, Any]) -> None:
-        self.evaluator = evaluator
+        self.evaluator, self.choices = evaluator, choices
 
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
         trial, evaluator = current_trial(), self.evaluator
         if trial is None:
             raise RuntimeError('Outside a trial, call the evaluate() of the NNI evaluator itself.')
-        if choices := _choices_of(evaluator):
+        if mutables := _choices_of(evaluator):
+            # A choice resolves to its nearest candidate, but a range keeps the sample's own number.
             values = {
-                label: value_of(decision_of(each, inputs=False), trial.sample[label]) for label, each in choices.items()
+                label: (trial.sample if isinstance(each, Numerical) else self.choices)[label]
+                for label, each in mutables.items()
             }
             try:
                 evaluator = evaluator.freeze(values)

@@ -59,6 +59,8 @@ class RetiariiEngine(ExecutionEngine):
         self._models: list[ExecutableModelSpace] = []
         self._waiting: defaultdict[bytes, deque[ExecutableModelSpace]] = defaultdict(deque)
         self._recalled: set[int] = set()
+        self._earlier: dict[bytes, tuple[int, Trial]] = {}
+        """The results of earlier sittings, each with its place in `_models`."""
         self._unfinished = self._spent = 0
         self._over = False
 
@@ -72,15 +74,24 @@ class RetiariiEngine(ExecutionEngine):
         for model in models:
             if not model.status.frozen() or model.status.completed() or model.sample is None:
                 raise ValueError(f'Only a model that is frozen and not yet trained can be submitted, not {model}.')
-            sample, _ = self._search.space.mutate(model.sample)
-            with self._changed:
-                self._models.append(model)
-                if accepted := not self._over:
-                    self._expect(model, self._search.space.key(sample))
-            if accepted:
-                self._search.feed(sample)
-            else:
-                self.dispatch_model_event(TrainingEndEvent(model, ModelStatus.Interrupted))
+            for event in self._submit(model):
+                self.dispatch_model_event(event)
+
+    def _submit(self, model: ExecutableModelSpace) -> list[Any]:
+        """Start `model`, or else return the events that end it at once."""
+        sample, _ = self._search.space.mutate(model.sample)
+        key = self._search.space.key(sample)
+        with self._changed:
+            if key in self._earlier:  # a strategy whose process was killed starts over, and need not train again
+                place, trial = self._earlier.pop(key)
+                self._models[place] = model
+                return _events(model, trial)
+            self._models.append(model)
+            if self._over:
+                return [TrainingEndEvent(model, ModelStatus.Interrupted)]
+            self._expect(model, key)
+        self._search.feed(sample)
+        return []
 
     def list_models(self, status: ModelStatus | None = None) -> list[ExecutableModelSpace]:
         return [model for model in list(self._models) if status in (None, model.status)]
@@ -147,6 +158,7 @@ class RetiariiEngine(ExecutionEngine):
             self._recalled.add(id(model))
             return False
         self._spent += 1
+        self._earlier[space.key(trial.sample)] = len(self._models) - 1, trial
         for event in _events(model, trial):
             self.default_callback(event)
         return True

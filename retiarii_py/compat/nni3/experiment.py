@@ -5,6 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from nni.mutable.utils import label
 from nni.nas import experiment
 from nni.nas.execution import ExecutionEngine
 from nni.nas.oneshot.pytorch.strategy import OneShotStrategy
@@ -15,6 +18,11 @@ from .engine import RetiariiEngine
 
 _FIELDS = ('experiment_name', 'max_trial_number', 'max_experiment_duration', 'max_trial_duration', 'trial_gpu_number')
 _SERVICE_FIELDS = ('use_active_gpu', 'max_trial_number_per_gpu', 'gpu_indices')
+# What NNI's strategies save. NNI reads it with `torch.load`, which has since come to refuse types that are not listed.
+_STRATEGY_STATE: list[Any] = [
+    *(label, frozenset, np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
+    *(type(np.dtype(name)) for name in ('uint32', 'int64', 'float64')),
+]
 
 
 class NasExperiment(experiment.NasExperiment):
@@ -51,6 +59,16 @@ class NasExperiment(experiment.NasExperiment):
         _fill(config, values)
         _fill(config.training_service, {name: getattr(service, name) for name in _SERVICE_FIELDS})
         return config
+
+    def load_checkpoint(self) -> None:
+        try:
+            with torch.serialization.safe_globals(_STRATEGY_STATE):
+                super().load_checkpoint()
+        except BaseException:
+            if self._engine is not None:
+                self._engine.shutdown()
+            self._engine = None  # or NNI would save an empty state over the checkpoint as it exits
+            raise
 
     def _nni_manager_required(self) -> bool:
         return False

@@ -46,9 +46,7 @@ class ModelSpaceSource(Source):
 
     def __init__(self, space: ModelSpace, keep_weights: bool = False) -> None:
         if not isinstance(space, ModelSpace):
-            raise SpaceError(
-                f'{type(space).__name__} is no search space: derive it from nni.nas.nn.pytorch.ModelSpace.'
-            )
+            raise SpaceError(f"{type(space).__name__} is no search space: derive it from NNI's ModelSpace.")
         self.cls, self._args, self.kwargs = type(space), space.trace_args, space.trace_kwargs
         self._weighted = space if keep_weights else None
         mutables = space.simplify()

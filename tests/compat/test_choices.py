@@ -1,0 +1,188 @@
+import itertools
+import pickle
+import random
+
+import pytest
+import torch
+
+import retiarii_py.nn as nn
+from retiarii_py import (
+    FunctionalEvaluator,
+    InvalidMutation,
+    ModuleMutator,
+    RetiariiExperiment,
+    Sampler,
+    basic_unit,
+    current_trial,
+    debug_mutated_model,
+    fixed_arch,
+    model_wrapper,
+    original_state_dict_hooks,
+    serialize,
+    strategy,
+)
+from retiarii_py.mutators import SearchSpace, extract_mutation_from_pt_module
+from retiarii_py.strategy.base import grid
+
+
+@model_wrapper
+class One(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.part = make()
+
+    def forward(self, x):
+        return self.part(x)
+
+
+def fixed(make, sample):
+    with fixed_arch(sample):
+        return One(make)
+
+
+def cell(nodes=5, edges=7):
+    operations = {'linear': lambda width: nn.Linear(width, width), 'tanh': lambda width: nn.Tanh()}
+    return nn.NasBench101Cell(operations, 4, 7, nn.Linear, nodes, edges, label='c')
+
+
+def graph(*inputs, **operations):
+    wiring = {f'c/input{node}': sources for node, sources in enumerate(inputs, start=1)}
+    return {'c/num_nodes': len(inputs) + 1, **wiring, **{f'c/{name}': op for name, op in operations.items()}}
+
+
+def test_101_cell_computes_the_graph_written_out():
+    model = fixed(cell, graph(0, [0, 1], [], [0, 1, 2], op1='linear', op2='tanh')).part
+    x = torch.randn(2, 4)
+    first = model.ops[1](model.projections[1](x))
+    second = torch.tanh(first[:, :3] + model.projections[2](x))
+    assert model.hidden_features == [4, 4, 3, 7]
+    torch.testing.assert_close(model(x), torch.cat([first, second], 1) + model.projections[3](x))
+
+
+@pytest.mark.parametrize(
+    ('sample', 'message'),
+    [(graph(0, []), 'No path'), (graph([], 1), 'No path'), (graph(0, [0, 1], [0, 1, 2], [0, 1, 2]), '9 edges')],
+)
+def test_101_cell_refuses_an_invalid_graph(sample, message):
+    with pytest.raises(InvalidMutation, match=message):
+        fixed(cell, sample)
+
+
+def test_101_mutators_refuse_exactly_the_graphs_that_cannot_be_built():
+    class Drawn(Sampler):
+        def choice(self, candidates, *context):
+            return rng.choice(candidates)
+
+    rng, outcomes = random.Random(0), set()
+    for _ in range(60):
+        model, mutators = extract_mutation_from_pt_module(One(cell))
+        try:
+            for mutator in mutators:
+                model = mutator.bind_sampler(Drawn()).apply(model)
+        except InvalidMutation:
+            outcomes.add('invalid')
+            with pytest.raises(InvalidMutation):
+                model.build()
+        else:
+            outcomes.add('valid')
+            assert model.build()(torch.ones(2, 4)).shape == (2, 7)
+    assert outcomes == {'valid', 'invalid'}
+
+
+def test_101_sample_holds_only_the_operations_that_run():
+    samples = list(grid(SearchSpace(One(lambda: cell(nodes=3)))))
+    assert len(samples) == 2 + 2 * 4 + 2  # two graphs of three nodes use the inner one
+    assert {len(sample) for sample in samples if sample['c/num_nodes'] == 2} == {2}
+
+
+def test_search_rejects_invalid_101_graphs(make_config):
+    evaluator = FunctionalEvaluator(lambda model_cls: model_cls()(torch.ones(1, 4)).sum().item())
+    exp = RetiariiExperiment(One(cell), evaluator, strategy=strategy.Random(seed=0))
+    exp.run(make_config(max_trial_number=8))
+    assert [trial.status for trial in exp.trials].count('succeeded') == 8
+    assert {trial.status for trial in exp.trials} == {'succeeded', 'rejected'}
+
+
+def test_auto_activation_has_swish_and_pickles():
+    sample = {'model_1__unary_0': '6', 'model_1__unary_1': '0', 'model_1__binary_0': '6'}
+    model = pickle.loads(pickle.dumps(fixed(nn.AutoActivation, sample)))
+    x = torch.linspace(-3, 3, 7)
+    torch.testing.assert_close(model(x), torch.nn.functional.silu(x))
+    assert list(model.state_dict()) == ['part.first_unary.beta']
+
+
+def test_every_activation_keeps_the_shape_and_has_a_gradient():
+    for unary, binary in zip(range(22), itertools.cycle(range(10))):
+        sample = {'model_1__unary_0': unary, 'model_1__unary_1': 14, 'model_1__binary_0': binary}
+        x = torch.linspace(0.1, 1, 6).view(2, 3).requires_grad_()
+        fixed(nn.AutoActivation, sample)(x).backward(torch.ones(2, 3))
+        assert x.grad.isfinite().all()
+
+
+def test_a_mutator_fills_a_placeholder():
+    class Fill(ModuleMutator):
+        def mutate_module(self, name, module):
+            return nn.Linear(module.related_info['width'], self.choice([2, 5]))
+
+    model = nn.Sequential(nn.Placeholder('slot', width=3))
+    space = SearchSpace(model, applied_mutators=[Fill(types=nn.Placeholder)])
+    assert model(torch.ones(3)).tolist() == [1, 1, 1]
+    assert [space.build(sample)(torch.ones(3)).numel() for sample in grid(space)] == [2, 5]
+
+
+@basic_unit
+class Padded(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Identity() for _ in range(size))
+
+
+def test_basic_unit_sees_plain_values():
+    space = SearchSpace(One(lambda: Padded(nn.ValueChoice([1, 3]) + 1)))
+    assert [len(space.build(sample).part.layers) for sample in grid(space)] == [2, 4]
+    with pytest.raises(TypeError, match='torch.nn.Module'):
+        basic_unit(dict)
+
+
+def test_serialize_remembers_arguments():
+    assert serialize(torch.nn.Linear, 2, out_features=3).trace_kwargs == {'in_features': 2, 'out_features': 3}
+
+
+def nested():
+    def block(index):
+        inner = nn.LayerChoice({'a': nn.Linear(3, 3), 'b': nn.BatchNorm1d(3)}, label=f'inner{index}')
+        return nn.LayerChoice([nn.Linear(3, 3), nn.Sequential(inner)], label=f'outer{index}')
+
+    return nn.LayerChoice([nn.Linear(3, 3), nn.Repeat(block, (1, 3), label='depth')], label='top')
+
+
+def test_a_fixed_model_inherits_the_weights_of_the_space():
+    space, x = One(nested).eval(), torch.randn(2, 3)
+    blocks = space.part[1].blocks
+    blocks[0][1][0]['b'].running_mean += 1
+    model = fixed(nested, {'top': 1, 'depth': 2, 'outer0': 1, 'inner0': 'b', 'outer1': 0}).eval()
+    plain_keys = list(model.state_dict())
+    with original_state_dict_hooks(model):
+        model.load_state_dict(space.state_dict())
+        saved = model.state_dict()
+        with pytest.raises(RuntimeError, match='stray'):
+            model.load_state_dict({**saved, 'stray': x})
+        with pytest.raises(RuntimeError, match='Missing'):
+            model.load_state_dict({})
+    torch.testing.assert_close(model(x), blocks[1][0](blocks[0][1][0]['b'](x)))
+    assert len(saved) == len(plain_keys) and saved.keys() < space.state_dict().keys()
+    assert list(model.state_dict()) == plain_keys
+
+
+def test_debug_mutated_model_runs_the_first_candidate_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    seen = []
+
+    def train(model_cls, rate):
+        seen.append((current_trial().sample['top'], type(model_cls().part)))
+        return 1 / rate
+
+    assert debug_mutated_model(One(nested), FunctionalEvaluator(train, rate=nn.ValueChoice([4, 8])), []) == 0.25
+    assert seen == [(0, torch.nn.Linear)] and not list(tmp_path.iterdir())
+    with pytest.raises(ZeroDivisionError):
+        debug_mutated_model(One(nested), FunctionalEvaluator(train, rate=0))

@@ -21,7 +21,6 @@ _IN_FLIGHT = 64
 _PARENTS = 8
 _ELITE = 4
 _POOL = 200
-_ROUNDS = 3
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
@@ -71,14 +70,15 @@ class Bayesian(Strategy):
         pool = [encoding.mutants(rows, _POOL // 2, changes=1 + rows.shape[1] / 2)]
         best, best_worth = None, -np.inf
         slow_walks = bool(self.space.mutators)
-        for round_ in range(_ROUNDS):
+        rounds = min(3 + len(encoding.genes) // 10, 6)  # more labels make a longer climb
+        for round_ in range(rounds):
             pool += [encoding.mutants(parents, _POOL, changes=1.6), encoding.crossings(parents, _POOL // 4)]
             candidates = guide.unseen(np.vstack(pool), taken)
             if not len(candidates):
                 break
             parents = candidates[np.argsort(-worth(candidates), kind='stable')[:_ELITE]]
             pool = [parents]
-            if slow_walks and round_ < _ROUNDS - 1:
+            if slow_walks and round_ < rounds - 1:
                 continue
             wishes = np.where((parents == UNUSED) & (self.rng.random() < 0.7), habits, parents)
             samples = [each for each in map(encoding.decode, wishes[: 2 if slow_walks else None]) if guide.allows(each)]

@@ -7,7 +7,15 @@ import pytest
 import torch
 
 import retiarii_py.nn as nn
-from retiarii_py import InvalidMutation, RetiariiExperiment, current_trial, model_wrapper, report_intermediate_result
+from retiarii_py import (
+    FunctionalEvaluator,
+    InvalidMutation,
+    ModuleMutator,
+    RetiariiExperiment,
+    current_trial,
+    model_wrapper,
+    report_intermediate_result,
+)
 from retiarii_py.mutators import SearchSpace
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.strategy import MedianStop
@@ -89,6 +97,24 @@ def test_a_small_space_is_searched_exactly_once_and_the_run_ends(make, search, s
     assert {trial.status for trial in exp.trials} == {'succeeded'}
     assert len(exp.trials) == size
     assert set(map(SearchSpace.key, samples(exp))) == set(map(SearchSpace.key, grid(exp.space)))
+
+
+class Replacement(ModuleMutator):
+    def mutate_module(self, name, module):
+        if self.choice(['keep', 'dropout']) == 'dropout':
+            return torch.nn.Dropout(self.choice([0.1, 0.2, 0.3]))
+
+
+def test_the_choices_of_module_mutators_and_of_the_evaluator_are_searched(make, make_config):
+    def evaluate(model_cls, rate):
+        return rate + sum(getattr(module, 'p', 0) for module in model_cls())
+
+    evaluator = FunctionalEvaluator(evaluate, rate=nn.ValueChoice([1, 2], label='rate'))
+    network = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU())
+    exp = RetiariiExperiment(network, evaluator, [Replacement('*', torch.nn.ReLU)], make())
+    exp.run(make_config(max_trial_number=50, log_level='error', seed=0))
+    assert len(exp.trials) == distinct(exp.trials) == 32
+    assert max(trial.metric for trial in exp.trials) == pytest.approx(2.6)
 
 
 def test_a_sample_has_only_the_labels_in_use(make, search):

@@ -81,8 +81,12 @@ def shortfall(trials):
 
 
 @pytest.mark.parametrize('name', LEARNERS)
-def test_a_cost_as_second_objective_gives_a_better_front(name):
-    with_cost = shortfall(search(LEARNERS[name](minimize_cost='params'), 100))
-    assert with_cost < shortfall(search(strategy.Random(), 100))
-    if name == 'Bayesian':
-        assert with_cost < 2
+def test_a_cost_as_second_objective_draws_the_search_to_the_front(name):
+    late = search(LEARNERS[name](minimize_cost='params'), 100)[60:]
+    gaps = [METRICS[trial.cost.params >= PARAMS].max() - trial.metric for trial in late]
+    assert np.mean(gaps) < 5.5  # chance gives 7.4
+    assert np.median([trial.cost.params for trial in late]) < HIGH  # the metric alone leads to the largest
+
+
+def test_bayesian_covers_the_front():
+    assert shortfall(search(strategy.Bayesian(minimize_cost='params'), 100)) < 2  # chance gives 4

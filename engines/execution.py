@@ -46,6 +46,12 @@ class CandidateFactory:
 
         return apply_plan(model, Plan.from_json(self.plan))
 
+    def __getattr__(self, name: str) -> Any:
+        """It stands for the user's class, so it has that class's constants and names."""
+        if 'space' not in vars(self) or (name.startswith('__') and name != '__qualname__'):
+            raise AttributeError(name)
+        return getattr(self.space.source.cls, name)
+
     def __repr__(self) -> str:
         return f'<{self.__name__} for {self.sample}>'
 
@@ -80,7 +86,7 @@ def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
             outcome = Outcome('pruned')
         except InvalidMutation as error:
             outcome = Outcome('rejected', error=f'InvalidMutation: {error}')
-        except Abandoned:
+        except (Abandoned, KeyboardInterrupt):
             raise
         except BaseException as error:
             outcome = _failure(error)

@@ -109,6 +109,8 @@ def train(worker: Worker, job: Job) -> Outcome:
             outcome = _run(worker, job, report)
     except OSError as error:
         outcome = Outcome('failed', error=f'The trial could not start: {error}')
+    except KeyboardInterrupt as error:  # the trial's own, since Ctrl-C reaches only the driver
+        outcome = Outcome('failed', error=describe_error(error))
     with turn:
         over = True
     release_gpu_memory()

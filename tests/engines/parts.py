@@ -19,10 +19,12 @@ PATIENCE = 200
 
 @model_wrapper
 class Net(nn.Module):
+    CLASSES = 3
+
     def __init__(self, widths=(2,)):
         super().__init__()
         width = nn.ValueChoice(list(widths), label='width')
-        self.layers = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3))
+        self.layers = nn.Sequential(nn.Linear(4, width), nn.Linear(width, self.CLASSES))
 
     def forward(self, x):
         return self.layers(x)

@@ -40,7 +40,7 @@ def act(model_cls, behaviour, shared, outside):
             (trial.directory / 'plots' / 'curve.txt').write_text(os.environ['NNI_OUTPUT_DIR'])
             torch.nn.init.constant_((model := model_cls()).layers[0].weight, 7)
             save_weights(model)
-            report_final_result({'default': 100, 'loss': 0.5})
+            report_final_result({'default': 100, 'loss': 0.5, 'classes': model_cls.CLASSES})
         case 'raise':
             raise ValueError('the data is missing')
         case 'meddle' | 'inspect':
@@ -124,6 +124,10 @@ def test_results_and_curves_are_stored(search):
     assert trial.intermediate_metrics == [1, 2, 3]
 
 
+def test_model_cls_has_the_attributes_of_the_users_class(search):
+    assert search.trials['learn'].metrics['classes'] == 3
+
+
 def test_logs_files_and_weights_end_up_in_the_trials_folder(search):
     directory = search.trials['learn'].directory
     assert (directory / 'trial.log').read_text() == 'on standard output\non standard error\n'
@@ -171,3 +175,13 @@ def test_a_crash_fails_one_trial_and_leaves_no_child(search):
     error = search.trials['crash'].error
     assert 'about to crash' in error and 'killed by SIGSEGV' in error
     assert is_gone(int((search.outside / 'child').read_text()))
+
+
+def test_a_keyboard_interrupt_ends_an_inline_search_and_spares_its_trial(make_config):
+    def interrupted(model_cls):
+        raise KeyboardInterrupt
+
+    experiment = RetiariiExperiment(Net(), FunctionalEvaluator(interrupted), strategy=strategy.GridSearch())
+    with pytest.raises(KeyboardInterrupt):
+        experiment.run(make_config('inline'))
+    assert [trial.status for trial in experiment.trials] == ['running']

@@ -93,11 +93,11 @@ def compare(name: str, batch: int) -> None:
     print(f'\n{name}, batch {batch}: {whole.peak_allocated // MIB} MiB allocated with no plan')
     print(f'smallest limit: {smallest // MIB} MiB, against {min(reached) // MIB} MiB for checkpoint_sequential')
     print('limit (MiB)  of peak  extra FLOPs  checkpoint_sequential')
-    for limit in sorted({*limits, *reached, smallest}, reverse=True):
+    for limit in sorted({*limits, *sorted(reached)[::3], smallest}, reverse=True):
         fitting = [(result.step_flops, count) for count, result in peers.items() if result.fits(limit)]
         peer = f'{min(fitting)[0] / whole.step_flops - 1:.1%} ({min(fitting)[1]} segments)' if fitting else 'no fit'
         ours = f'{find_plan(model, x, limit).extra_flops:.1%}' if limit >= smallest else 'no fit'
-        mark = '  <- its own least limit' if limit in reached else ''
+        mark = '  <- the least limit of one segment count' if limit in reached else ''
         print(f'{limit // MIB:11}  {limit / whole.peak_allocated:7.0%}  {ours:>11}  {peer}{mark}', flush=True)
 
 

@@ -31,6 +31,7 @@ _BOOKKEEPING = {
 }
 _PLAIN_ATTRIBUTES = {'data', 'grad', '_grad'}
 
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _hooks: OrderedDict[int, tuple[Before | None, After | None]] = OrderedDict()
 
 
@@ -104,7 +105,7 @@ class HookTensor(torch.Tensor):
                 return unchanged[id(tensor)]
             if tensor.layout != torch.strided:
                 return tensor
-            viewed = (source for key, source in sources.items() if torch._C._is_alias_of(tensor, plain[key]))
+            viewed = (source for key, source in sources.items() if _is_alias_of(tensor, plain[key]))
             return _wrap(tensor, next(viewed, None), cls)
 
         return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, wrap, result)
@@ -222,7 +223,7 @@ def _writable(tensor: HookTensor, name: str) -> torch.Tensor:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if not torch._C._is_alias_of(first, second):
+    if not _is_alias_of(first, second):
         return False
     if first.element_size() != second.element_size():
         return True

@@ -25,7 +25,8 @@ _FIRST_STRIDE = 0.05  # of the limit: about how far the solver's figure is from 
 _CLOSE_ENOUGH = 0.002  # of the forward pass: a saving that is not worth another profile
 _EFFORT = 360  # profiles times stages. A long chain needs fewer tries, because its fragmentation varies less
 _FEWEST_TRIES = 2
-_ROOMY = 1.5  # times the solver's least budget: well above the smallest limit
+_SAMPLES = 8  # of the tightest options, and as many again of those near them
+_ROOMY = 1.75  # times the solver's least budget: well above the smallest limit
 
 
 def find_plan(
@@ -101,17 +102,17 @@ class _Frontier:
         """The cheapest option that needs at most `budget`, or else the tightest."""
         return min(bisect_left(self._options, -budget, key=lambda option: -option.budget), len(self._options) - 1)
 
-    def tightest(self) -> range:
+    def tightest(self) -> list[int]:
         """The options that give the smallest limit. The solver's last may fragment more than one with some room."""
         last = len(self._options) - 1
-        first = self._within(_least_cap(self.profile(last)) - self._fixed)
-        return range(last, first - 1, -1 - (last - first) // (2 * self._tries))
+        near = range(last, self._within(_least_cap(self.profile(last)) - self._fixed) - 1, -1)
+        return [*near[:_SAMPLES], *near[_SAMPLES :: 1 + len(near) // _SAMPLES]]
 
     def plan(self, cap: int) -> Plan | None:
         """The cheapest option that the allocator fits under `cap`, as far as a few profiles can tell."""
         known = len(self._profiles)
         best = self._any_fitting(cap)
-        if best is None:
+        if best is None or not self._reaches(cap):
             return None
         options, spare = self._options, cap - self.profile(best).peak_allocated
         cheaper = range(self._within(max(cap - self._fixed, options[best].budget + spare)), best)
@@ -132,18 +133,18 @@ class _Frontier:
         """Starts where the solver expects the answer, and takes ever longer strides to tighter options."""
         stride = cap * _FIRST_STRIDE
         index = self._within(cap - self._fixed - stride)
-        while not self._surely_fits(index, cap):
+        while not self.profile(index).fits(cap):
             if index == len(self._options) - 1:
-                return next((index for index in self.tightest() if self._surely_fits(index, cap)), None)
+                return next((index for index in self.tightest() if self.profile(index).fits(cap)), None)
             stride *= 2
             index = max(index + 1, self._within(self._options[index].budget - stride))
         return index
 
-    def _surely_fits(self, index: int, cap: int) -> bool:
-        """An option can fit by luck at a few caps below its least. Those would undercut the smallest limit."""
-        result = self.profile(index)
-        roomy = cap > _ROOMY * (self._fixed + self._options[-1].budget)
-        return result.fits(cap) and (roomy or cap >= _least_cap(result))
+    def _reaches(self, cap: int) -> bool:
+        """Whether `cap` is at least the smallest limit. Below it an option can fit by luck, which is not relied on."""
+        if cap > _ROOMY * (self._fixed + self._options[-1].budget):
+            return True
+        return any(cap >= _least_cap(self.profile(index)) for index in self.tightest())
 
 
 class _Planner:
@@ -192,10 +193,8 @@ class _Planner:
         """The least limit above `refused` for which `plan` has an answer."""
         results = [frontier.profile(index) for frontier in self._frontiers for index in frontier.tightest()]
         limit = min(map(_least_cap, (self.baseline, *results)))
-        while limit <= refused or not self.plan(limit):
+        while limit <= refused or not any(result.fits(limit) for result in (self.baseline, *results)):
             limit += _GRAIN
-        while limit - _GRAIN > refused and self.plan(limit - _GRAIN):
-            limit -= _GRAIN
         return limit
 
 

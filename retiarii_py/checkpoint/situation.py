@@ -49,7 +49,7 @@ def situation(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
         return layout, inputs, tuple(_module(module, names) for module in modules), *(_value(v, names) for v in outside)
 
 
-def _module(module: nn.Module, names: frozenset[str]) -> Hashable:
+def _module(module: nn.Module, names: frozenset[str]) -> tuple:
     tensors = chain(module._parameters.values(), module._buffers.values())
     any_name = 'getattr' in names
     return (
@@ -65,7 +65,7 @@ def _module(module: nn.Module, names: frozenset[str]) -> Hashable:
     )
 
 
-def _value(value: Any, names: frozenset[str], depth: int = _DEPTH) -> Hashable:
+def _value(value: Any, names: frozenset[str], depth: int = _DEPTH) -> Any:
     if isinstance(value, (*SETTINGS, FunctionType, BuiltinFunctionType)):
         return value
     if isinstance(value, MethodType):

@@ -112,7 +112,8 @@ def time_calls(subject: Subject, over: str) -> dict[str, float]:
                 torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed),
                 HookTensor.register_hooks(stopwatch.before, stopwatch.after),
             ):
-                (_graph_pass if over == 'graph' else _submodule_pass)(model, *map_tensors(real, inputs), stopwatch)
+                args, kwargs = map_tensors(real, inputs)
+                (_graph_pass if over == 'graph' else _submodule_pass)(model, args, kwargs, stopwatch)
         finally:
             state.restore()
         passes.append(stopwatch.seconds)

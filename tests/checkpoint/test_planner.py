@@ -59,6 +59,15 @@ def test_an_impossible_limit_gives_the_smallest_possible_one():
     assert pickle.loads(pickle.dumps(error.value)).smallest == least
 
 
+def test_no_limit_below_the_smallest_has_a_plan():
+    model = UNet()
+    least = smallest(model)
+    for share in (0.9, 0.97, 0.99):
+        with pytest.raises(LimitTooLow) as error:
+            find_plan(model, LARGE, least * share)
+        assert error.value.smallest == least
+
+
 def test_inference_cannot_be_helped():
     whole = profile(Stack(), LARGE, training=False)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import inspect
 import math
 import sys
 import threading
@@ -134,10 +135,8 @@ class Patches(contextlib.ExitStack):
         for cls in type(module).__mro__:
             if cls not in self._seen:
                 self._seen.add(cls)
-                forward = vars(cls).get('forward') if cls is not nn.Module else None
-                while hasattr(forward, '__wrapped__'):
-                    forward = forward.__wrapped__
-                namespace = getattr(forward, '__globals__', {})
+                forward: Any = vars(cls).get('forward') if cls is not nn.Module else None
+                namespace = getattr(inspect.unwrap(forward), '__globals__', {})
                 for name, replacement in (('len', _len), ('isinstance', _isinstance)):
                     if namespace.get(name, getattr(builtins, name)) is getattr(builtins, name):
                         namespace[name] = replacement

@@ -102,7 +102,7 @@ class MetaProxy(Proxy):
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.meta, dict):
             return iter(self.meta)
-        return iter([self[index] for index in range(len(self))])
+        return iter([self[index] for index in range(len(self))])  # type: ignore[index]
 
     def keys(self) -> Any:
         return self.meta.keys()

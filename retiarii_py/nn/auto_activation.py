@@ -61,7 +61,7 @@ class Formula(torch.nn.Module):
             self.beta = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, *operands: Tensor) -> Tensor:
-        return _FUNCTIONS[self.text](*operands, *self._parameters.values())
+        return _FUNCTIONS[self.text](*operands, *([self.beta] if 'beta' in self.text else []))
 
     def extra_repr(self) -> str:
         return self.text
@@ -91,3 +91,6 @@ class AutoActivation(torch.nn.Module):
         for unary, binary in zip(self.unaries, self.binaries, strict=True):
             result = binary(result, unary(x))
         return result
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return torch.fx.symbolic_trace(self)  # TorchScript cannot look a function up in a table

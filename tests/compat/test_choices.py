@@ -103,12 +103,13 @@ def test_search_rejects_invalid_101_graphs(make_config):
     assert {trial.status for trial in exp.trials} == {'succeeded', 'rejected'}
 
 
-def test_auto_activation_has_swish_and_pickles():
+def test_auto_activation_has_swish_and_exports():
     sample = {'model_1__unary_0': '6', 'model_1__unary_1': '0', 'model_1__binary_0': '6'}
     model = pickle.loads(pickle.dumps(fixed(nn.AutoActivation, sample)))
     x = torch.linspace(-3, 3, 7)
     torch.testing.assert_close(model(x), torch.nn.functional.silu(x))
     assert list(model.state_dict()) == ['part.first_unary.beta']
+    torch.testing.assert_close(torch.jit.script(model.part)(x), model(x))
 
 
 def test_every_activation_keeps_the_shape_and_has_a_gradient():

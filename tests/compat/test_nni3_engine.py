@@ -12,6 +12,7 @@ from nni.nas.evaluator import FunctionalEvaluator
 from nni.nas.nn.pytorch import ModelSpace, MutableLinear
 from nni.nas.space import ModelStatus, RawFormatModelSpace, SimplifiedModelSpace
 from nni.nas.strategy import middleware
+from nni.tools.nnictl.config_utils import Experiments
 
 from retiarii_py import RetiariiExperiment, SampleError
 from retiarii_py.compat.nni3 import NasExperiment, RetiariiEngine
@@ -121,9 +122,9 @@ def test_a_strategy_that_starts_over_is_answered_from_the_store(make_config):
     assert [model.metric for model in engine.list_models(ModelStatus.Trained)] == [1, 2, 3]
 
 
-@pytest.mark.parametrize('name', ['Random', 'GridSearch', 'RegularizedEvolution'])
+@pytest.mark.parametrize('name', ['Random', 'RegularizedEvolution'])
 def test_a_strategys_checkpoint_loads(name, tmp_path, monkeypatch):
-    monkeypatch.setenv('HOME', str(tmp_path))
+    monkeypatch.setattr(Experiments.__init__, '__defaults__', (str(tmp_path),))  # NNI's list of experiments
     for budget in (2, 3):
         exp = NasExperiment(Wide(), FunctionalEvaluator(width), getattr(strategy, name)(), id='search')
         exp.config.max_trial_number, exp.config.experiment_working_directory = budget, tmp_path

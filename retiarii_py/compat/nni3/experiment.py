@@ -5,9 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from nni.mutable.utils import label
 from nni.nas import experiment
 from nni.nas.execution import ExecutionEngine
 from nni.nas.oneshot.pytorch.strategy import OneShotStrategy
@@ -18,11 +16,6 @@ from .engine import RetiariiEngine
 
 _FIELDS = ('experiment_name', 'max_trial_number', 'max_experiment_duration', 'max_trial_duration', 'trial_gpu_number')
 _SERVICE_FIELDS = ('use_active_gpu', 'max_trial_number_per_gpu', 'gpu_indices')
-# What NNI's strategies save. NNI reads it with `torch.load`, which has since come to refuse types that are not listed.
-_STRATEGY_STATE: list[Any] = [
-    *(label, frozenset, np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
-    *(type(np.dtype(name)) for name in ('uint32', 'int64', 'float64')),
-]
 
 
 class NasExperiment(experiment.NasExperiment):
@@ -31,6 +24,8 @@ class NasExperiment(experiment.NasExperiment):
     The budget, concurrency and GPUs come from `config`, as before. `retiarii_config` holds what NNI has no field
     for, such as `profiler` and `memory_limit`; what is set there wins.
     """
+
+    _engine: ExecutionEngine | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -61,14 +56,17 @@ class NasExperiment(experiment.NasExperiment):
         return config
 
     def load_checkpoint(self) -> None:
-        try:
-            with torch.serialization.safe_globals(_STRATEGY_STATE):
-                super().load_checkpoint()
-        except BaseException:
-            if self._engine is not None:
-                self._engine.shutdown()
-            self._engine = None  # or NNI would save an empty state over the checkpoint as it exits
-            raise
+        file = self._checkpoint_directory / 'state.ckpt.torch'
+        if self._engine is None or not file.exists():
+            return super().load_checkpoint()
+        # NNI would read this pickle of its own with `torch.load`'s defaults, which now refuse a strategy's state.
+        # Without an engine it only checks the config, and does not save over the file if this fails.
+        engine, self._engine = self._engine, None
+        super().load_checkpoint()
+        state = torch.load(file, weights_only=False)
+        self.strategy.load_state_dict(state['strategy'])
+        engine.load_state_dict(state['engine'])
+        self._engine = engine
 
     def _nni_manager_required(self) -> bool:
         return False

@@ -31,7 +31,7 @@ export function drawComparison() {
   const frames = trials.map((trial) => frameOf(trial));
   const view = frames.filter((frame) => frame?.nodes).length === 1 ? 'choices' : 'folded';
   const sides = trials.map((trial, side) => ({ owner: trial, sample: sampleOf(trial), frame: frames[side] }));
-  sides.forEach((shown, side) => comparedFigures[side].draw({ shown, other: sides[1 - side], otherName: `trial ${trials[1 - side].id}`, title: `Trial ${shown.owner.id}`, view }));
+  sides.forEach((shown, side) => comparedFigures[side].draw({ shown, other: sides[1 - side], otherName: `trial ${trials[1 - side].id}`, title: `Trial ${shown.owner.id}`, view }, trials.map((trial) => trial.id).join()));
 }
 
 const comparisonRow = (name, cells, last, attributes = {}) =>

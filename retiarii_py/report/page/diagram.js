@@ -1,9 +1,11 @@
-// Boxes and arrows, laid out by dagre. Colours and fonts are attributes, so that a saved drawing stands alone.
+// Boxes and arrows laid out by dagre, or boxes as an outline. Colours and fonts are attributes, so that a saved drawing stands alone.
 
 import { colour, groupBy, html, refill, svg } from './dom.js';
 import { FONT } from './figures.js';
 
 const BOX_HEIGHT = 36;
+const ROW_HEIGHT = 22;
+const INDENT = 24;
 const PADDING = 9;
 const MARGIN = 14;
 const FRAME_PADDING = 7;
@@ -20,20 +22,11 @@ function widthOf(text = '', size, weight = 400) {
 /**
  * Draws into `canvas` and scrolls to what is `marked`. A box has two lines of text, `title` and `figure` above
  * `subtitle` and `subfigure`. One that is `open` is a frame around the boxes that name it as their `parent`.
+ * Without `arrows` the boxes are an outline: each has one line, and hangs under its `parent`.
  */
-export function drawDiagram(canvas, boxes, arrows, { direction, description, follow = true }) {
-  const ids = new Map(boxes.map((box, place) => [box.id, `box${place}`]));
-  const needed = (box) =>
-    2 * PADDING + 14 + Math.max(widthOf(box.title, 12, 700) + widthOf(box.figure, 11), widthOf(box.subtitle, 10.5) + widthOf(box.subfigure, 10.5));
-  const least = direction === 'tb' ? 190 : 60;
-  const nodes = boxes.map((box) => ({ v: ids.get(box.id), parent: ids.get(box.parent), width: Math.max(least, needed(box)), height: BOX_HEIGHT }));
-  const edges = arrows.map(({ from, to }) => ({ v: ids.get(from), w: ids.get(to) }));
-  const spacing = direction === 'tb' ? { ranksep: 16, nodesep: 18, edgesep: 14 } : { ranksep: 30, nodesep: 8, edgesep: 6 };
-  dagre.layout(nodes, edges, { rankdir: direction, ...spacing }, {});
-
-  const places = nodes.map(({ x, y, width, height }) => ({ left: x - width / 2, top: y - height / 2, width, height }));
-  fitFrames(boxes, places, edges.flatMap((edge) => edge.points));
-  const corners = [...places.flatMap((at) => [{ x: at.left, y: at.top }, { x: at.left + at.width, y: at.top + at.height }]), ...edges.flatMap((edge) => edge.points)];
+export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
+  const { places, routes } = arrows ? asFlow(boxes, arrows) : asOutline(boxes);
+  const corners = [...places.flatMap((at) => [{ x: at.left, y: at.top }, { x: at.left + at.width, y: at.top + at.height }]), ...routes.flat()];
   const extent = (axis, pick) => corners.reduce((bound, corner) => pick(bound, corner[axis]), corners[0][axis]);
   const [x, y] = [extent('x', Math.min) - MARGIN, extent('y', Math.min) - MARGIN];
   const [width, height] = [Math.ceil(extent('x', Math.max) + MARGIN - x), Math.ceil(extent('y', Math.max) + MARGIN - y)];
@@ -42,7 +35,7 @@ export function drawDiagram(canvas, boxes, arrows, { direction, description, fol
   const scale = Math.max(SMALLEST_SCALE, canvas.offsetHeight / height > 0.8 ? Math.min(fitted, (canvas.offsetHeight - 1) / height) : fitted);
   const size = { width, height, viewBox: `${x} ${y} ${width} ${height}`, style: `width: ${width * scale}px; height: ${height * scale}px` };
   refill(canvas, svg('svg', { ...size, 'font-family': FONT, role: 'group', 'aria-label': description },
-    svg('rect', { x, y, width, height, fill: colour('card') }), drawn(true), edges.map((edge) => drawArrow(edge.points)), drawn(false)));
+    svg('rect', { x, y, width, height, fill: colour('card') }), drawn(true), routes.map(arrows ? drawArrow : drawBranch), drawn(false)));
   canvas.tabIndex = 0;
 
   const focus = places[boxes.findIndex((box) => box.marked && !box.open)];
@@ -52,6 +45,36 @@ export function drawDiagram(canvas, boxes, arrows, { direction, description, fol
     canvas.scrollLeft = (focus.left + focus.width / 2 - x) * scale - canvas.clientWidth / 2;
   }
 }
+
+const boxWidth = (box) =>
+  2 * PADDING + 14 + Math.max(widthOf(box.title, 12, 700) + widthOf(box.figure, 11), widthOf(box.subtitle, 10.5) + widthOf(box.subfigure, 10.5));
+
+function asFlow(boxes, arrows) {
+  const ids = new Map(boxes.map((box, place) => [box.id, `box${place}`]));
+  const nodes = boxes.map((box) => ({ v: ids.get(box.id), parent: ids.get(box.parent), width: Math.max(190, boxWidth(box)), height: BOX_HEIGHT }));
+  const edges = arrows.map(({ from, to }) => ({ v: ids.get(from), w: ids.get(to) }));
+  dagre.layout(nodes, edges, { ranksep: 16, nodesep: 18, edgesep: 14 }, {});
+  const places = nodes.map(({ x, y, width, height }) => ({ left: x - width / 2, top: y - height / 2, width, height }));
+  const routes = edges.map((edge) => edge.points);
+  fitFrames(boxes, places, routes.flat());
+  return { places, routes };
+}
+
+function asOutline(boxes) {
+  const placeOf = new Map();
+  const routes = [];
+  boxes.forEach((box, row) => {
+    const above = placeOf.get(box.parent);
+    const [left, top] = [above ? above.left + INDENT : 0, row * (ROW_HEIGHT + 6)];
+    placeOf.set(box.id, { left, top, height: ROW_HEIGHT });
+    if (above) routes.push([{ x: left - INDENT / 2, y: above.top + ROW_HEIGHT }, { x: left, y: top + ROW_HEIGHT / 2 }]);
+  });
+  const places = [...placeOf.values()];
+  const right = places.reduce((most, { left }, row) => Math.max(most, left + boxWidth(boxes[row])), 260);
+  return { places: places.map((place) => ({ ...place, width: right - place.left })), routes };
+}
+
+const drawBranch = ([from, to]) => svg('path', { d: `M${from.x} ${from.y}V${to.y}H${to.x}`, fill: 'none', stroke: colour('faint') });
 
 /** Dagre leaves no room for a frame's caption, and too much at its sides. This makes the one and takes the other. */
 function fitFrames(boxes, places, points) {
@@ -85,7 +108,7 @@ function interactive(box) {
     event.preventDefault();
     box.toggle();
   };
-  return { ...state, role: 'button', tabindex: 0, 'aria-expanded': String(Boolean(box.open)), 'data-key': box.id, onclick: box.toggle, onkeydown };
+  return { ...state, role: 'button', tabindex: 0, 'aria-expanded': String(Boolean(box.expanded)), 'data-key': box.id, onclick: box.toggle, onkeydown };
 }
 
 function drawFrame(box, { left, top, width, height }) {
@@ -99,17 +122,17 @@ function drawFrame(box, { left, top, width, height }) {
 
 function drawBox(box, { left, top, width, height }) {
   const [fill, stroke] = box.marked ? ['mark-wash', 'mark'] : box.plain ? ['card', 'faint'] : ['accent-wash', 'accent'];
-  const outline = { width, height, rx: box.plain ? 12 : 5, fill: colour(fill), stroke: colour(stroke), 'stroke-width': box.marked ? 1.8 : 0.8 };
+  const outline = { width, height, rx: box.plain ? 11 : 5, fill: colour(fill), stroke: colour(stroke), 'stroke-width': box.marked ? 1.8 : 0.8 };
   const text = (words, isRight, y, size, tone, weight) =>
     words && svg('text', { x: isRight ? width - PADDING : PADDING, y, 'text-anchor': isRight && 'end', 'font-size': size, 'font-weight': weight, fill: colour(tone) }, words);
   return svg('g', { transform: `translate(${left} ${top})`, ...interactive(box) },
     svg('title', {}, box.tooltip),
-    box.toggle && svg('rect', { ...outline, x: 3, y: 3, 'stroke-width': 0.6 }),
+    box.toggle && !box.expanded && svg('rect', { ...outline, x: 3, y: 3, 'stroke-width': 0.6 }),
     svg('rect', outline),
     box.load > 0 && svg('rect', { x: PADDING, y: height - 3.5, width: Math.max(1, box.load * (width - 2 * PADDING)), height: 2, fill: colour(stroke), opacity: 0.7 }),
     [
       text(box.title, false, 15, 12, 'ink', 700),
-      text(box.figure, true, 15, 11, 'ink'),
+      text(box.figure, true, 15, 11, box.subtitle === undefined ? 'muted' : 'ink'),
       text(box.subtitle, false, 28, 10.5, 'muted'),
       text(box.subfigure, true, 28, 10.5, box.subfigureMarked ? 'mark' : 'muted', box.subfigureMarked && 700),
     ].filter(Boolean));

@@ -50,7 +50,14 @@ export function goTo(id) {
 /** Asks another part of the page to show a trial. `what` is 'replay' or 'compare'. */
 export const ask = (what, trial) => document.dispatchEvent(new CustomEvent(what, { detail: trial.id }));
 
-export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const colours = new Map();
+
+/** A colour of the style sheet in the present theme. It is remembered, since asking makes the browser restyle. */
+export function colour(name) {
+  const key = `${isDark()} ${name}`;
+  if (!colours.has(key)) colours.set(key, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
+  return colours.get(key);
+}
 
 export const isDark = () => document.documentElement.dataset.theme === 'dark';
 

@@ -53,13 +53,13 @@ function withDots({ trials, ...trace }, canvas, layout) {
   let kept = [...trials.keys()];
   if (kept.length > MOST_DOTS) {
     const size = trace.marker.size;
-    const column = cells(trace.x, canvas.offsetWidth / size, layout.xaxis, canvas.layout?.xaxis);
-    const row = trace.yaxis ? () => 0 : cells(trace.y, (0.7 * canvas.offsetHeight) / size, layout.yaxis, canvas.layout?.yaxis);
+    const column = cells(trace.x, (canvas.offsetWidth - 90) / size, layout.xaxis, canvas.layout?.xaxis);
+    const row = trace.yaxis ? () => 0 : cells(trace.y, Math.max(20, canvas.offsetHeight - 120) / size, layout.yaxis, canvas.layout?.yaxis);
     kept = [...new Map(kept.map((at) => [`${column(at)} ${row(at)}`, at])).values()];
   }
   const only = (values) => (Array.isArray(values) ? kept.map((at) => values[at]) : values);
   const shown = only(trials);
-  const marker = { ...trace.marker, color: only(trace.marker.color) };
+  const marker = { ...trace.marker, color: only(trace.marker.color), symbol: only(trace.marker.symbol) };
   return { ...trace, x: only(trace.x), y: only(trace.y), marker, customdata: shown.map((trial) => trial.id), text: only(trace.text) ?? shown.map(hoverText) };
 }
 

@@ -23,7 +23,7 @@ function numbered(seen, name) {
   return `${name}#${seen.get(name)}`;
 }
 
-/** Marks what is new, set differently or wired differently than in `others`. Returns how many of those are gone. */
+/** Marks what is new, set differently or wired differently than in `others`. Returns how many fewer there are. */
 export function markChanges(operations, others) {
   const before = new Map(others.map((operation) => [operation.id, operation]));
   const wiring = (operation) => operation.inputs.map((input) => input.id).join();
@@ -32,9 +32,8 @@ export function markChanges(operations, others) {
     operation.replaced = twin?.settings !== operation.settings;
     operation.changed = operation.replaced || (wiring(twin) !== wiring(operation) && !operation.inputs.some((input) => input.replaced));
     operation.reshaped = Boolean(twin) && String(twin.shapes) !== String(operation.shapes);
-    before.delete(operation.id);
   }
-  return before.size;
+  return Math.max(0, others.length - operations.length);
 }
 
 /** The tree of modules. A module that runs twice appears twice, so folding one never makes a cycle. */

@@ -28,6 +28,7 @@ export function decimal(value, digits = 5) {
 }
 
 export function duration(seconds) {
+  if (seconds < 1) return `${(1000 * seconds).toFixed(0)} ms`;
   if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 2 : 0)} s`;
   return seconds < 5400 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }

@@ -2,7 +2,7 @@
 
 import { byId, colour, groupBy, isDark } from './dom.js';
 import { chart, dotSize, dots, strands, wholeTicks } from './figures.js';
-import { literally, shortened } from './format.js';
+import { literally, tail } from './format.js';
 import { choiceText, metricAt, parentOf, run } from './run.js';
 
 const MOST_NAMED = 60;
@@ -26,13 +26,15 @@ export function drawLineage() {
   const unscored = (status) => run.trials.filter((trial) => trial.metric === undefined && trial.status === status);
   const scale = scored.length ? metricScale(scored) : {};
   const hollow = (color, symbol) => ({ size: named ? 17 : size, symbol, color: colour('card'), line: { width: 1.2, color: colour(color) } });
+  const trail = run.best && strands([path.reverse().flatMap(branch)], { color: colour('mark'), width: 3 }, { name: `path to the best (trial ${run.best.id})`, legendrank: 1 });
   const traces = [
     strands([tour(nodes)], { color: colour('faint'), width: named ? 1 : 0.5, simplify: false }, { showlegend: false, opacity: 0.7 }),
-    run.best && strands([path.reverse().flatMap(branch)], { color: colour('mark'), width: 3 }, { name: `path to the best (trial ${run.best.id})` }),
+    named && trail,
     { x: [0], y: [nodes[0].row], mode: 'markers+text', text: ['space'], textposition: 'middle left', marker: { size: 9, color: colour('muted') }, hoverinfo: 'skip', showlegend: false, cliponaxis: false },
     ...Object.entries({ rejected: 'faint', failed: 'bad', running: 'good', pruned: 'faint' }).map(([status, color]) =>
       dots(status, unscored(status), x, y, hollow(color, status === 'rejected' ? 'square' : 'circle'))),
     dots('', scored, x, y, { size, color: scored.map((trial) => trial.metric), ...scale }, { showlegend: false }),
+    !named && trail,
     dots('checkpointed', run.trials.filter((trial) => trial.plan), x, y, { size: size + 5, symbol: 'diamond-open', color: colour('plan') }),
     run.best && dots('', [run.best], x, y, { size: size + 7, symbol: 'circle-open', color: colour('mark'), line: { width: 2.5 } }, { showlegend: false }),
     numbered(run.trials.filter((trial) => trial.metric === undefined), colour('muted')),
@@ -42,7 +44,7 @@ export function drawLineage() {
     margin: { l: 52, r: 16, t: 8, b: 44 },
     xaxis: { title: evolved ? 'Generation' : 'Mutations applied', showgrid: false, ...wholeTicks(deepest) },
     yaxis: { visible: false, range: [leaves - 0.2 + leaves * 0.02, -0.8 - leaves * 0.02] },
-    annotations: deepest <= 10 ? path.filter((node) => node.change).map(caption) : [],
+    annotations: deepest <= 10 ? path.filter((node) => node.change).map((node) => caption(node, deepest)) : [],
     showlegend: true,
   };
   chart('tree', traces, layout, {
@@ -113,9 +115,9 @@ function branch({ parent, depth, row }) {
   return [[parent.depth, parent.row], [fork, parent.row], [fork, row], [depth, row]];
 }
 
-const caption = ({ depth, row, change }) => ({
+const caption = ({ depth, row, change }, deepest) => ({
   x: depth - 0.4, y: row, yanchor: 'bottom', showarrow: false, font: { size: 11, color: colour('mark') },
-  text: change.length ? literally(shortened(choiceText(change), 22)) : '',
+  text: change.length ? literally(tail(choiceText(change), Math.floor(130 / deepest))) : '',
 });
 
 /** The best trials stand out most from the background. The worst tenth share one colour. */

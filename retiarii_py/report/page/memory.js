@@ -12,7 +12,7 @@ export function drawMemory(trial) {
   const title = `Memory over a step of trial ${trial.id}`;
   const timeline = timelineOf(trial);
   if (!timeline) {
-    const remedy = trial.cost ? `exp.report(trials=[${trial.id}]) adds it.` : 'It needs a cost, which config.profiler gives.';
+    const remedy = run.profiled ? `exp.report(trials=[${trial.id}]) adds it.` : 'It needs a cost, which config.profiler gives.';
     return blank('memory', `No timeline is stored for this trial. ${remedy}`, title);
   }
   const { position, reserved, kinds, phases, peak } = timeline;

@@ -18,34 +18,35 @@ export class NetworkFigure {
 
   /**
    * `shown` and `other` each have a `sample` and perhaps a `frame`; what differs from `other` is marked. `view` is
-   * 'folded', 'unfolded' or 'choices'.
+   * 'folded', 'unfolded' or 'choices'. It scrolls to the first mark, unless the `key` is that of the last drawing.
    */
-  draw(request, follow = true) {
-    this.request = request;
+  draw(request, key) {
+    const follow = key !== this.key;
+    Object.assign(this, { request, key });
     const { shown, title, view = 'folded' } = request;
     const asGraph = shown.frame?.nodes?.length && view !== 'choices';
     const { boxes, arrows, note } = asGraph ? this.graph(request) : this.choices(request);
     const canvas = canvasOf(this.id, 'diagram', { title, note });
-    drawDiagram(canvas, boxes, arrows, { direction: asGraph ? 'tb' : 'lr', description: title, follow });
+    drawDiagram(canvas, boxes, arrows, { description: title, follow });
   }
 
   toggler(id, open) {
     return () => {
       this.toggled.set(id, !open);
-      this.draw(this.request, false);
+      this.draw(this.request, this.key);
     };
   }
 
   graph({ shown, other, otherName, view }) {
     const operations = operationsOf(shown.frame);
-    const gone = other?.frame?.nodes ? markChanges(operations, operationsOf(other.frame)) : 0;
+    const fewer = other?.frame?.nodes ? markChanges(operations, operationsOf(other.frame)) : 0;
     const root = modulesOf(operations);
     const suggested = modulesToOpen(root);
     const boxes = [];
     const boxOf = new Map();
     const visit = (item, parent) => {
       const open = item.parts && (this.toggled.get(item.id) ?? (view === 'unfolded' || suggested.has(item.id)));
-      boxes.push({ ...describe(item), id: item.id, parent, open, toggle: item.parts && this.toggler(item.id, open) });
+      boxes.push({ ...describe(item), id: item.id, parent, open, expanded: open, toggle: item.parts && this.toggler(item.id, open) });
       if (open) item.parts.forEach((part) => visit(part, item.id));
       else item.operations.forEach((operation) => boxOf.set(operation, item.id));
     };
@@ -56,7 +57,7 @@ export class NetworkFigure {
     const links = operations.flatMap((operation) => operation.inputs.map((input) => ({ from: boxOf.get(input), to: boxOf.get(operation) })));
     const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(([link]) => link).filter(({ from, to }) => from !== to);
     const changed = operations.filter((operation) => operation.changed).length;
-    const changes = [changed && `${plural(changed, 'operation')} changed (orange)`, gone && `${gone} gone`];
+    const changes = [changed && `${plural(changed, 'operation')} changed (orange)`, fewer && `${fewer} fewer in all`];
     const verdict = other?.frame?.nodes ? `Against ${otherName}: ${changes.filter(Boolean).join(', ') || 'the same operations'}. ` : '';
     return { boxes, arrows, note: `${verdict}Boxes show the memory kept for backward and the output's shape. Click a stack to unfold it.` };
   }
@@ -65,13 +66,11 @@ export class NetworkFigure {
     const { sample } = shown;
     const isMarked = (label) => label === touched || Boolean(other && other.sample.get(label) !== sample.get(label));
     const guardOf = (label) => run.labels[label].when?.flatMap((guards) => guards.flatMap((guard) => guard.labels).reverse()).map(labelNumber).find((each) => each !== label && sample.has(each));
-    const boxes = [{ id: 'root', title: shortened(run.model?.class ?? 'Space', 30), subtitle: plural(sample.size, 'choice'), plain: true }];
-    const arrows = [];
+    const boxes = [{ id: 'root', title: shortened(run.model?.class ?? 'Space', 30), figure: plural(sample.size, 'choice'), plain: true }];
     const below = groupBy(sample.keys(), guardOf);
     const family = (label) => [label, ...(below.get(label) ?? []).flatMap(family)];
-    const add = (label, from) => {
-      boxes.push({ id: label, ...describeChoice(label, sample.get(label)), marked: isMarked(label) });
-      arrows.push({ from, to: label });
+    const add = (label, parent) => {
+      boxes.push({ id: label, parent, ...describeChoice(label, sample.get(label)), marked: isMarked(label) });
       for (const child of below.get(label) ?? []) add(child, label);
     };
     const groups = groupBy(below.get(undefined) ?? [], (label) => (sample.size > MOST_UNGROUPED ? moduleOfChoice(label) : ''));
@@ -80,12 +79,11 @@ export class NetworkFigure {
       const members = labels.flatMap(family);
       const open = id === 'root' || (this.toggled.get(id) ?? (view === 'unfolded' || members.some(isMarked)));
       if (id !== 'root') {
-        boxes.push({ id, title: shortened(module, 30), subtitle: plural(members.length, 'choice'), plain: true, marked: !open && members.some(isMarked), toggle: this.toggler(id, open) });
-        arrows.push({ from: 'root', to: id });
+        boxes.push({ id, parent: 'root', title: shortened(module, 30), figure: plural(members.length, 'choice'), plain: true, marked: !open && members.some(isMarked), toggle: this.toggler(id, open), expanded: open });
       }
       if (open) labels.forEach((label) => add(label, id));
     }
-    return { boxes, arrows, note: view === 'choices' ? '' : whyNoGraph(shown) };
+    return { boxes, note: view === 'choices' ? '' : whyNoGraph(shown) };
   }
 }
 
@@ -120,7 +118,7 @@ function describeChoice(number, option) {
   const label = run.labels[number];
   const chosen = optionText(number, option) + (label.types?.[option] && /^\d+$/.test(optionText(number, option)) ? ` (${label.types[option]})` : '');
   const offered = `${label.kind === 'input' ? 'of the inputs' : 'of'} ${(label.candidates ?? label.options).join(', ')}`;
-  return { title: `${tail(label.name, 34)} = ${shortened(chosen, 26)}`, subtitle: shortened(offered, 44), tooltip: `${label.name} = ${chosen}\n${offered}` };
+  return { title: `${tail(label.name, 34)} = ${shortened(chosen, 26)}`, figure: shortened(offered, 36), tooltip: `${label.name} = ${chosen}\n${offered}` };
 }
 
 /** The top module that a choice sits in. A mutator's labels end in the path of the module that it edits. */
@@ -133,6 +131,6 @@ function moduleOfChoice(number) {
 
 function whyNoGraph({ frame, owner }) {
   if (frame?.problem) return `Drawn from its choices, since it could not be traced. ${frame.problem}`;
-  if (!run.trials.some((trial) => trial.cost)) return 'Drawn from its choices. A dataflow graph needs example inputs: set config.profiler.';
+  if (!run.profiled) return 'Drawn from its choices. A dataflow graph needs example inputs: set config.profiler.';
   return `Drawn from its choices. exp.report(trials=[${owner.id}]) adds the dataflow graph.`;
 }

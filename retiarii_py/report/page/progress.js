@@ -60,10 +60,12 @@ function drawByTrial() {
   const { traces, axes, anchor } = scatter(run.trials, idOf);
   if (!traces.some((trace) => trace.x.length)) return blank('by-trial', 'No trial has finished yet.');
   const line = records.length && strands([records], { color: colour('mark'), width: 2, shape: 'hv' }, { name: 'best so far' });
-  chart('by-trial', [...traces, line, star(idOf)], { xaxis: { title: 'Trial', anchor, ...wholeTicks(last) }, ...axes, showlegend: true });
+  chart('by-trial', [...traces, line, star(idOf)], { xaxis: { title: 'Trial', anchor, ...wholeTicks(last) }, ...axes, showlegend: true }, { height: progressHeight() });
 }
 
-export function curveOf({ curve, reports }) {
+const progressHeight = () => (run.trials.some((trial) => trial.metric !== undefined || trial.curve) ? 270 : 130);
+
+function curveOf({ curve, reports }) {
   const stride = curve.length > 1 ? (reports - 1) / (curve.length - 1) : 0;
   return curve.map((value, place) => [1 + Math.round(place * stride), value]);
 }
@@ -110,7 +112,6 @@ function drawPareto() {
   const x = (trial) => cost.of(trial) / divisor;
   const { traces, axes, anchor } = scatter(priced, x);
   const front = run.fronts[cost.place].map(trialOf);
-  const frontLine = { mode: 'lines+markers', line: { color: colour('mark'), width: 2, shape: 'hv' } };
   const logarithmic = amounts[0] > 0 && Math.max(amounts.at(-1), limit ?? 0) / amounts[0] > 30;
   const title = cost === MEMORY ? 'Predicted peak memory' : cost.name;
   const xaxis = { title: unit ? `${title} (${unit.trim()})` : title, anchor, ...(logarithmic && { type: 'log', dtick: 'D2', tickformat: '~g', minorloglabels: 'complete' }) };
@@ -121,7 +122,12 @@ function drawPareto() {
     layout.shapes = [{ type: 'line', x0: at, x1: at, yref: 'paper', y0: 0, y1: 1, line: { color: colour('bad'), width: 1.5, dash: 'dash' } }];
     layout.annotations = [{ x: logarithmic ? Math.log10(at) : at, y: 1, yref: 'paper', showarrow: false, ...label }];
   }
-  chart('pareto', [...traces, dots('Pareto front', front, x, metricOf, { color: colour('mark'), size: Math.max(6, dotSize()) }, frontLine), star(x)], layout);
+  const onFront = dots('Pareto front', front, x, metricOf, { color: front.map((trial) => colour(trial.plan ? 'plan' : 'mark')), size: Math.max(6, dotSize()), symbol: front.map((trial) => (trial.plan ? 'diamond' : 'circle')) }, { showlegend: false });
+  const frontLine = front.length && strands([front.map((trial) => [x(trial), trial.metric])], { color: colour('mark'), width: 2, shape: 'hv' }, { name: 'Pareto front' });
+  const roomForLimit = limit && { x: [limit / divisor], y: [run.best?.metric], mode: 'markers', opacity: 0, hoverinfo: 'skip', showlegend: false };
+  const beyond = cost === MEMORY && priced.some((trial) => trial.status !== 'rejected' && cost.of(trial) > limit);
+  const note = beyond ? 'Peaks are without a limit. A trial beyond it can still fit, since the allocator then gives back its cache.' : '';
+  chart('pareto', [...traces, frontLine, onFront, star(x), roomForLimit], layout, { note, height: progressHeight() });
 }
 
 function drawMeasured() {

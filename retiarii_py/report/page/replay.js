@@ -34,6 +34,7 @@ export function drawReplay() {
   const isAnother = steps.at(-1)?.owner.id !== trial.id;
   steps = stepsTo(trial);
   byId('replay-best').disabled = !run.best;
+  byId('stage').classList.toggle('brief', !run.profiled && run.labels.length < 12);
   refill(byId('steps'), steps.map(stepEntry));
   drawMemory(trial);
   stepPlayer.load(steps.length, isAnother);
@@ -56,6 +57,7 @@ function stepEntry(step, position) {
     const change = cost.of(step) - cost.of(steps[position - 1]);
     return change ? [signed(change, write) + noun] : [];
   });
+  if (owner.plan && step.trial === owner) changes.push('with checkpointing');
   const content = [html('span', {}, step.count), html('span', {}, changeText(step, position)), changes.length > 0 && html('small', {}, changes.join(', '))];
   return html('li', {},
     opens && html('div', { class: 'owner' }, html('span', {}, `Trial ${owner.id}`, owner.plan && html('span', { class: 'badge plan' }, 'checkpointed')), html('span', {}, result)),
@@ -72,8 +74,10 @@ function showStep(position) {
   if (entry.offsetTop < list.scrollTop || entry.offsetTop + entry.offsetHeight > list.scrollTop + list.clientHeight) {
     list.scrollTop = entry.offsetTop - list.clientHeight / 2;
   }
-  const view = byId('architecture-view').value;
-  architecture.draw({ shown: step, other: steps[position - 1], otherName: 'the last step', touched: step.label, title: changeText(step, position), view });
+  const view = step.frame?.nodes ? byId('architecture-view').value : 'folded';
+  const key = `${step.owner.id} ${position} ${view}`;
+  byId('architecture-view').hidden = !step.frame?.nodes;
+  architecture.draw({ shown: step, other: steps[position - 1], otherName: 'the last step', touched: step.label, title: changeText(step, position), view }, key);
   drawJourney(position);
   return `Step ${step.count} of ${steps.at(-1).count}`;
 }

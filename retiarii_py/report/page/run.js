@@ -19,7 +19,8 @@ export function setRun(content) {
   const trialsById = new Map(content.trials.map((trial) => [trial.id, trial]));
   const ranked = content.ranking.map((id) => trialsById.get(id));
   const sign = content.optimize_mode === 'minimize' ? -1 : 1;
-  run = { ...content, trialsById, ranked, best: ranked[0], sign, limits: content.limits ?? {} };
+  const profiled = content.trials.some((trial) => trial.cost) || content.drawings.frames.length > 0;
+  run = { ...content, profiled, trialsById, ranked, best: ranked[0], sign, limits: content.limits ?? {} };
 }
 
 export const trialOf = (id) => run.trialsById.get(id);

@@ -25,8 +25,8 @@ function bestTiles() {
   const metric = tile('Best metric', decimal(best.metric), `trial ${best.id} · ${direction}`);
   if (!best.cost) return metric;
   const remarks = [
-    best.measured ? `measured ${bytes(best.measured.peak_reserved)}` : 'predicted peak',
-    limits.peak_reserved && `limit ${bytes(limits.peak_reserved)}`,
+    best.measured ? `measured ${bytes(best.measured.peak_reserved)}` : 'predicted',
+    limits.peak_reserved && `fits ${bytes(limits.peak_reserved)}`,
     best.plan && 'checkpointed',
   ];
   return [
@@ -38,7 +38,7 @@ function bestTiles() {
 
 function tallyTile() {
   const counts = STATUSES.map((status) => [withStatus(status).length, status]).filter(([amount]) => amount);
-  return tile('Trials', whole(run.trials.length), counts.map(([amount, status]) => `${whole(amount)} ${status}`).join(' · '));
+  return tile('Trials', whole(run.trials.length), counts.map(([amount, status]) => `${whole(amount)}\u00a0${status}`).join(' · '));
 }
 
 function timeTile() {

@@ -81,7 +81,13 @@ class WorkerProcess:
     One thread talks to it. Any thread may `kill` it, and then that thread's calls raise `WorkerDied`.
     """
 
-    def __init__(self, directory: Path, environment: Mapping[str, str], first_on_path: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        environment: Mapping[str, str],
+        first_on_path: Sequence[str] = (),
+        launcher: Sequence[str] = (),
+    ) -> None:
         self._log = directory / WORKERS_LOG
         self._closing = threading.Lock()
         ours, theirs = socket.socketpair()
@@ -93,7 +99,7 @@ class WorkerProcess:
         try:
             with theirs, self._log.open('ab') as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, '-c', _PROGRAM, str(theirs.fileno()), str(watched), *path],
+                    [*launcher, sys.executable, '-c', _PROGRAM, str(theirs.fileno()), str(watched), *path],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

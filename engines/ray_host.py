@@ -32,6 +32,8 @@ _SYNC_SECONDS = 1.0
 _MOST_POINTS = 1000
 # Removes a folder when its input closes, as that does however the actor ends.
 _JANITOR = 'exec 3<&0; (cat <&3; sleep 1; rm -rf "$0") >/dev/null 2>&1 &'
+# Ray kills the direct children of an actor that exits. The guardian must outlive that, to end the trial's processes.
+_SHIELD = ('sh', '-c', '"$@"; exit $?', 'sh')
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Host:
             if self._path is None:
                 self._path = install(modules, self._scratch / 'modules')
             logs = self._brief.directory if self._shares_files else self._scratch
-            self._worker = WorkerProcess(logs, self._brief.environment, self._path)
+            self._worker = WorkerProcess(logs, self._brief.environment, self._path, _SHIELD)
             try:
                 self._worker.load(preamble, payload.data)
             except WorkerDied as death:

@@ -112,12 +112,13 @@ class _Frontier:
         """The cheapest option that the allocator fits under `cap`, as far as a few profiles can tell."""
         known = len(self._profiles)
         best = self._any_fitting(cap)
+        left = max(self._tries - (len(self._profiles) - known), 1)
         if best is None or not self._reaches(cap):
             return None
         options, spare = self._options, cap - self.profile(best).peak_allocated
         cheaper = range(self._within(max(cap - self._fixed, options[best].budget + spare)), best)
         untried = [index for index in cheaper if index not in self._profiles or self.profile(index).fits(cap)]
-        for tries in range(max(self._tries - (len(self._profiles) - known), 1), 0, -1):
+        for tries in range(left, 0, -1):
             untried = [index for index in untried if options[index].cost < options[best].cost - self._close_enough]
             if not untried:
                 break

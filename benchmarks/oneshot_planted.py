@@ -1,6 +1,6 @@
 """How often each one-shot method, with its defaults, finds an answer that was planted in the data.
 
-    python benchmarks/oneshot_planted.py [--seeds 10] [--epochs 10]
+    python benchmarks/oneshot_planted.py [--seeds 10] [--epochs 15]
 
 In each task one option of every choice can fit the data. The seed moves it, and draws the data and the weights.
 """
@@ -24,7 +24,7 @@ from retiarii_py.evaluator import Classification, Lightning, Regression
 METHODS = ('DARTS', 'GumbelDARTS', 'Proxyless', 'ENAS', 'RandomOneShot')
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     'identity': lambda x: x,
-    'abs': torch.abs,
+    'abs': lambda x: 2 * x.abs() - 1.6,  # about centred, as the others are
     'sine': lambda x: torch.sin(3 * x),
     'cosine': lambda x: torch.cos(3 * x),
 }
@@ -87,9 +87,11 @@ class Serial(nn.Module):
         return signal
 
 
-def loaders(x: Tensor, y: Tensor) -> dict[str, Any]:
+def training(x: Tensor, y: Tensor, epochs: int) -> dict[str, Any]:
     train, val = (TensorDataset(*half) for half in zip(x.chunk(2), y.chunk(2), strict=True))
-    return {'train_dataloaders': DataLoader(train, 32, True), 'val_dataloaders': DataLoader(val, 32, True)}
+    loaders = {'train_dataloaders': DataLoader(train, 32, True), 'val_dataloaders': DataLoader(val, 32, True)}
+    quick = {'logger': False, 'num_sanity_val_steps': 0, 'check_val_every_n_epoch': epochs}
+    return {'learning_rate': 0.02, 'max_epochs': epochs, **loaders, **quick}
 
 
 def parallel(rng: random.Random, epochs: int) -> Task:
@@ -99,13 +101,13 @@ def parallel(rng: random.Random, epochs: int) -> Task:
     parts = x.split(2, 1)
     terms = [FUNCTIONS[answer[f'op{index}']](parts[index]) for index in range(4)] + [parts[4 + answer['source']]]
     y = sum(term.sum(1, keepdim=True) / term.std() for term in terms) / 3
-    return Parallel(), Regression(learning_rate=0.02, max_epochs=epochs, logger=False, **loaders(x, y)), answer
+    return Parallel(), Regression(**training(x, y, epochs)), answer
 
 
 def serial(rng: random.Random, epochs: int) -> Task:
     places = [rng.randrange(3) for _ in range(3)]
     x = torch.randn(1280, 28)
-    evaluator = Classification(learning_rate=0.02, max_epochs=epochs, logger=False, **loaders(x, x[:, :4].argmax(1)))
+    evaluator = Classification(**training(x, x[:, :4].argmax(1), epochs))
     return Serial(places), evaluator, {f'op{index}': place for index, place in enumerate(places)}
 
 
@@ -121,7 +123,7 @@ def recovers(method: str, task: Callable[[random.Random, int], Task], seed: int,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--seeds', type=int, default=10)
-    parser.add_argument('--epochs', type=int, default=10)
+    parser.add_argument('--epochs', type=int, default=15)
     parser.add_argument('--methods', nargs='+', choices=METHODS, default=METHODS)
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,6 +1,6 @@
 """The time of one DARTS step, architecture and weights, beside NNI 3.0's on the same spaces.
 
-    python benchmarks/oneshot_step.py [--rounds 3] [--steps 12]
+    python benchmarks/oneshot_step.py [--rounds 3] [--steps 20]
 
 Both run inside their Lightning trainer on one thread, in turns. A figure is the median CPU time between two batches.
 NNI runs in this process, without its server.
@@ -152,7 +152,7 @@ def step_times(ours: bool, build: Any, shape: tuple[int, ...], steps: int) -> li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--rounds', type=int, default=3)
-    parser.add_argument('--steps', type=int, default=12)
+    parser.add_argument('--steps', type=int, default=20)
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)

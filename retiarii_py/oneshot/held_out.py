@@ -66,7 +66,9 @@ class LightningHeldOut:
         if loss is None or not loss.requires_grad:
             return [None] * len(parameters)
         scaler = getattr(self.trainer.precision_plugin, 'scaler', None)
-        scale = scaler.get_scale() if scaler else 1.0  # fp16 gradients underflow without it
+        if scaler is None:
+            return torch.autograd.grad(loss, parameters, allow_unused=True)
+        scale = scaler.get_scale()  # fp16 gradients underflow without it, and now and then overflow with it
         gradients = torch.autograd.grad(loss * scale, parameters, allow_unused=True)
         if not all(each is None or each.isfinite().all() for each in gradients):
             return [None] * len(parameters)

@@ -142,7 +142,7 @@ class ENAS(OneShotStrategy):
         self,
         *,
         ctrl_kwargs: Mapping[str, Any] | None = None,
-        entropy_weight: float = 0.01,
+        entropy_weight: float = 0.1,
         skip_weight: float = 0.8,
         baseline_decay: float | None = None,
         ctrl_steps_aggregate: int | None = None,

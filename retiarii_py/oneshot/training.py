@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path as FilePath
@@ -81,7 +82,8 @@ class Training:
                 f'{type(strategy).__name__} needs train_dataloaders for the weights and val_dataloaders for the '
                 'architecture. Split the training set in two, for example with torch.utils.data.random_split.'
             )
-        self.trainer = evaluator._prepare(self.mixer.model, directory, [])
+        with well_behaved(quiet=True):
+            self.trainer = evaluator._prepare(self.mixer.model, directory, [])
         if self.trainer.num_devices * self.trainer.num_nodes > 1:
             raise ValueError(f'{type(strategy).__name__} trains on one device: give the trainer devices=1.')
         if strategy.gradient_clip_val is not None:
@@ -162,6 +164,7 @@ class Training:
 
         trial = RunningTrial(0, {}, self.directory, self.seed, self.directory.parent.name, hear)
         with running(trial), well_behaved(quiet=True):
+            warnings.filterwarnings('ignore', '.*sampler has shuffling enabled')  # the architecture trains on it
             yield
 
     def _result(self) -> dict[str, float] | None:
@@ -173,7 +176,9 @@ class Training:
         """Make what follows depend on the run's seed and the epoch alone, so that a resumed run draws the same."""
         seed = random.Random(f'{self.seed}/{epoch}').getrandbits(31)
         self.policy.seed(seed)
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self.policy.device.type != 'cpu':
+            torch.manual_seed(seed)
         self.held_out.restart()
 
     def _show(self, path: Path) -> None:
@@ -235,7 +240,7 @@ class Training:
             'epoch': len(self.epochs) + 1,
             'sample': {str(label): value for label, value in self.mixer.sample(self.policy.best()).items()},
             'metric': metric if math.isfinite(metric) else None,
-            'probabilities': {str(label): [round(min(each, 1.0), 6) for each in found[label]] for label in found},
+            'probabilities': {str(label): [round(min(each, 1.0), 6) if each >= 0 else 0.0 for each in found[label]] for label in found},
         })  # fmt: skip
         self._steps = 0
         partial = self.directory / f'{CHECKPOINT_FILE}.partial'

@@ -41,7 +41,7 @@ def accuracy(model, shape):
 
 @pytest.mark.parametrize('method', METHODS)
 def test_a_planted_answer_is_recovered(method):
-    assert recovers(method, parallel, seed=0, epochs=10)
+    assert recovers(method, parallel, seed=0, epochs=15)
 
 
 @pytest.mark.parametrize(

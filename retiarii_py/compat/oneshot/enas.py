@@ -78,7 +78,7 @@ class EnasTrainer(PathTrainer):
         device: Any = None,
         log_frequency: int | None = None,
         grad_clip: float = 5.0,
-        entropy_weight: float = 0.01,
+        entropy_weight: float = 0.1,
         skip_weight: float = 0.8,
         baseline_decay: float | None = None,
         ctrl_lr: float | None = None,

@@ -35,6 +35,11 @@ class Job:
     awaits_answers: bool = False
     """Whether each intermediate result waits for `Engine.answer`."""
 
+    @property
+    def reserved(self) -> int | None:
+        """Its predicted peak of reserved GPU memory, if there is a prediction."""
+        return None if self.cost is None else self.cost.peak_reserved
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -79,7 +79,7 @@ class GpuPool:
     def submit(self, job: Job) -> None:
         """Start `job` as soon as there is room."""
         with self._changed:
-            self._waiting.append((job, Demand(job.cost and job.cost.peak_reserved, self._per_trial)))
+            self._waiting.append((job, Demand(job.reserved, self._per_trial)))
             self._dispatch()
             self._changed.notify()
 
@@ -159,9 +159,8 @@ class GpuPool:
 
     @staticmethod
     def _evict(seat: _Seat) -> None:
-        if seat.has_context:
-            seat.has_context = False
-            seat.slot.evict()
+        seat.has_context = False
+        seat.slot.evict()
 
     def _explain(self, devices: list[Device]) -> None:
         job, demand = self._waiting[0]
@@ -172,9 +171,7 @@ class GpuPool:
             return
         if not any(seat.demand for seat in self._seats):  # what looks like another program may be an idle worker
             for seat in self._seats:
-                if seat.slot.has_worked:
-                    seat.has_context = False
-                    seat.slot.evict()
+                self._evict(seat)
         if time.monotonic() >= self._next_notice:
             self._next_notice = time.monotonic() + _NOTICE_SECONDS
             self._emit(Notice(f'Trial {job.id} is waiting for {reason}'))

@@ -120,6 +120,3 @@ def alarm(seconds: float | None) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)
-
-
-_turn, _alarm, _TimeUp = turn, alarm, TimeUp

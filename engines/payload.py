@@ -88,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any] | None) -> None:
         if reducers:
-            self.dispatch_table = ChainMap(self.dispatch_table, dict(reducers))
+            self.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(reducers))
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.script_names: dict[str, object] = {}
         self.by_value: dict[str, bool] = {'__main__': True}
@@ -101,8 +101,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, ModuleType):
             self._goes_by_value(obj.__name__)
         elif isinstance(obj, (type, FunctionType, _CachedFunction)) and self._goes_by_value(obj.__module__):
-            if obj.__module__ == '__main__' and vars(sys.modules['__main__']).get(obj.__qualname__) is obj:
-                self.script_names[obj.__qualname__] = obj
+            name = getattr(obj, '__qualname__', '')
+            if obj.__module__ == '__main__' and vars(sys.modules['__main__']).get(name) is obj:
+                self.script_names[name] = obj
             if isinstance(obj, _CachedFunction):
                 cached: Any = obj
                 return _cached_function, (f'{self._token}/{id(obj)}', cached.__wrapped__, cached.cache_parameters())

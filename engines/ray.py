@@ -80,7 +80,7 @@ class RayEngine(Engine):
         return {'CPU': self._cpus, **({'GPU': share.gpus} if share.gpus else {})}
 
     def _ticket(self, job: Job, alone: bool = False) -> Ticket:
-        demand = Demand(job.cost and job.cost.peak_reserved, self._gpus, alone)
+        demand = Demand(job.reserved, self._gpus, alone)
         most = self.setup.service.max_trial_number_per_gpu
         return Ticket(job, demand, share_for(demand, self._sizes, most, self._blind_per_gpu) if self._gpus else Share())
 
@@ -133,12 +133,10 @@ class RayEngine(Engine):
         wanted = describe(resources := self._resources_of(ticket.share))
         if (kind := 'whole' if ticket.share.gpus >= 1 else 'part') not in self._said:
             self._said.add(kind)
-            free = ray.available_resources()
+            available = ray.available_resources()
+            free = describe({name: available.get(name, 0) for name in resources})
             self.emit(
-                Notice(
-                    f'Trial {ticket.job.id} is waiting for {wanted} on one node of the Ray cluster. All nodes together '
-                    f'have {describe({name: free.get(name, 0) for name in resources})} free.'
-                )
+                Notice(f'Trial {ticket.job.id} is waiting for a Ray actor with {wanted}. The cluster has {free} free.')
             )
         differs = any(not other.share.suits(ticket.share) for other in self._waiting)
         return differs and any(member.ticket for member in self._members)

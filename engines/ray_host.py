@@ -154,8 +154,7 @@ class Host:
             attempt.worker.kill()
             self._discard()
         if sender:
-            # A trial that was killed may have been halfway through a checkpoint: its last whole one is worth more.
-            for batch in sender.batches(settled_only=update.killed):
+            for batch in sender.batches():
                 if update.pieces:
                     yield Update(pieces=update.pieces)
                 update.pieces = batch

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-Modules: TypeAlias = list[dict[str, bytes]]
-"""For each folder of an import path, its files by relative name."""
+Modules: TypeAlias = list[tuple[Path, dict[str, bytes]]]
+"""Each folder of an import path, with its files by relative name."""
 
 _DATA_FILE_BYTES = 1024**2
 _ALL_DATA_BYTES = 32 * 1024**2
@@ -46,18 +46,28 @@ def local_modules() -> Modules:
                     if size <= min(_DATA_FILE_BYTES, room):
                         shipped[path.relative_to(root).as_posix()] = path.read_bytes()
                         room -= size
-        if shipped:
-            modules.append(shipped)
+        modules.append((root, shipped))
     return modules
 
 
 def install(modules: Modules, directory: Path) -> list[str]:
-    """Write `modules` under `directory`, and return their import path."""
-    for number, files in enumerate(modules):
-        for name, data in files.items():
-            (path := directory / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-    return [str(directory / str(number)) for number in range(len(modules))]
+    """The import path of `modules` here. What is missing, or there in another version, goes under `directory`."""
+    path = []
+    for number, (root, files) in enumerate(modules):
+        if not _holds(root, files):  # where it does, the code also finds whatever lies beside it
+            for name, data in files.items():
+                (file := directory / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data)
+            path.append(str(directory / str(number)))
+        path.append(str(root))
+    return path
+
+
+def _holds(root: Path, files: dict[str, bytes]) -> bool:
+    try:
+        return all((root / name).read_bytes() == data for name, data in files.items() if name.endswith('.py'))
+    except OSError:
+        return False
 
 
 def _file_of(module: object) -> str | None:

@@ -77,9 +77,10 @@ class Slot:
         return (process := self._process) is not None and process.has_worked and process.is_alive()
 
     def evict(self) -> None:
-        """Kill an idle worker, from any thread. The next task gets a new one."""
-        if (process := self._process) is not None:
-            process.kill()
+        """Kill the worker if it is idle, from any thread. The next task gets a new one."""
+        with self._lock:
+            if not self._busy and (process := self._process) is not None:
+                process.kill()
 
     def _serve(self) -> None:
         try:

@@ -105,7 +105,6 @@ def search(request, tmp_path_factory):
 
         def interrupt():
             wait_until((outside / 'stop now').exists)
-            time.sleep(1.1)
             first.stop()
 
         threading.Thread(target=interrupt, daemon=True).start()

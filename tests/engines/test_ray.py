@@ -87,7 +87,7 @@ def test_gpus_are_shared_by_predicted_memory(engine, add_node, tmp_path):
         driver.submit(3, gib=10)
         assert driver.running(3) == large
         driver.order(1, 'overflow')
-        assert 'waiting for 1 CPU and 1 GPU' in driver.notice('Trial 1 is waiting')
+        assert 'actor with 1 CPU and 1 GPU' in driver.notice('Trial 1 is waiting')
         driver.finish(3)  # its idle actor gives way
         again = driver.running(1)
         assert again['retried_alone'] and again['gpu_share'] == 1
@@ -110,6 +110,7 @@ SCRIPT = """
     import os, subprocess, time
     import retiarii_py.nn as nn
     from retiarii_py import *
+    import retiarii_py.engines.ray as engine
     import helper
 
     @model_wrapper
@@ -124,6 +125,12 @@ SCRIPT = """
         print(helper.__file__, os.getpid(), child.pid, 'end')
         time.sleep(1000)
 
+    def shipped_and_then_gone(read=engine.local_modules):  # or the nodes would find it where the driver does
+        modules = read()
+        os.remove(helper.__file__)
+        return modules
+
+    engine.local_modules = shipped_and_then_gone
     RetiariiExperiment(Net(), FunctionalEvaluator(train), strategy=strategy.Random()).run(RetiariiExeConfig('ray'))
 """
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..engines.base import Broken
+from ..engines.base import Broken, WorkerError
 from ..engines.inline import TimeUp, alarm, turn
 from ..engines.payload import Preamble, pack
 from ..engines.process import WorkerDied
@@ -71,7 +71,7 @@ def store_drawings(
     steps = _steps([by_id[trial_id] for trial_id in wanted], by_id, None)
     try:
         _draw(store, space, config, scorers, [(each, math.inf) for each in steps])
-    except (TimeoutError, WorkerDied) as error:
+    except (TimeoutError, WorkerDied, WorkerError) as error:
         warnings.warn(f'Not every graph could be drawn. {error}', stacklevel=3)
 
 
@@ -127,7 +127,7 @@ def _studio(store: Store, scorer: Scorer, config: RetiariiExeConfig, scorers: An
     least, default = _PICTURE_SECONDS
     timeout = max(least, seconds(config.max_scoring_duration) or default)
     replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    if config.training_service.platform == 'inline':
+    if config.training_service.platform == 'inline' or store.attachment('oneshot'):  # the search itself ran here
         yield lambda arguments: _draw_here(scorer, arguments, timeout)
     elif lend := getattr(scorers, 'lend', None):
         yield lambda arguments: _draw_there(lend, replies, arguments, timeout, patience=timeout + 1)

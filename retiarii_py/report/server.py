@@ -51,9 +51,9 @@ class ReportServer(socketserver.ThreadingTCPServer):
             began = self._asked_at = time.monotonic()
             state = Store.stamp(self._directory), is_live(self._directory)
             if state != self._state and (began >= self._rests_until or self._ending or not state[1]):
-                content = content_of(self._directory)
+                spent, content = time.thread_time(), content_of(self._directory)
                 self._state, self._latest = state, (content, hashlib.sha256(content.encode()).hexdigest()[:16])
-                self._rests_until = began + _REST * (time.monotonic() - began)
+                self._rests_until = began + _REST * (time.thread_time() - spent)
             return self._latest
 
     def farewell(self) -> None:

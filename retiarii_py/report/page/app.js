@@ -29,7 +29,12 @@ async function drawPage() {
     if (isLarge) await painted();
   }
   const visible = [...document.querySelectorAll('section:not([hidden])')];
-  refill(byId('sections'), visible.map(({ id }) => button(byId(id).querySelector('h2').textContent, () => goTo(id), { class: 'quiet', 'data-key': id })));
+  refill(
+    byId('sections'),
+    visible.map(({ id }) =>
+      button(byId(id).querySelector('h2').textContent, () => goTo(id), { class: 'quiet', 'data-key': id }),
+    ),
+  );
   document.body.dataset.drawnAt = performance.now();
 }
 
@@ -67,7 +72,8 @@ async function follow(version) {
     } else if (response?.status === 304) {
       drawSummary();
     } else if (run.live) {
-      byId('state').textContent = 'The server does not answer, so this may be out of date. retiarii view DIR serves the run again.';
+      byId('state').textContent =
+        'The server does not answer, so this may be out of date. retiarii view DIR serves the run again.';
     } else {
       return;
     }

@@ -25,22 +25,46 @@ export function drawChoices() {
   const share = (label) => run.importance[label] ?? 0;
   const order = [...run.labels.keys()].sort((a, b) => share(b) - share(a));
   const label = order.find((each) => run.labels[each].name === pickedLabel) ?? order[0];
-  offer(byId('option-label'), run.labels.map((each, number) => [number, each.name]), label);
+  offer(
+    byId('option-label'),
+    run.labels.map((each, number) => [number, each.name]),
+    label,
+  );
   drawImportance(order.slice(0, MOST_BARS), label);
   drawOptions(label);
 }
 
 function drawImportance(labels, selected) {
-  if (run.importance.length === 0) return blank('importance', 'This needs at least four finished trials whose metrics differ.');
+  if (run.importance.length === 0)
+    return blank('importance', 'This needs at least four finished trials whose metrics differ.');
   const rows = [...labels.keys()];
   const shares = labels.map((label) => run.importance[label]);
   const bars = {
-    type: 'bar', orientation: 'h', x: shares, y: rows, text: shares.map(percent), textposition: 'outside', cliponaxis: false, hoverinfo: 'none', width: 0.65,
+    type: 'bar',
+    orientation: 'h',
+    x: shares,
+    y: rows,
+    text: shares.map(percent),
+    textposition: 'outside',
+    cliponaxis: false,
+    hoverinfo: 'none',
+    width: 0.65,
     marker: { color: labels.map((label) => colour(label === selected ? 'mark' : 'accent')) },
   };
   const layout = {
-    xaxis: { title: "Share of the metric's variance", tickformat: '.0%', range: [0, Math.max(0.1, shares[0] * 1.15)], fixedrange: true },
-    yaxis: { tickvals: rows, ticktext: labels.map((label) => `${literally(tail(run.labels[label].name, 32))} `), range: [rows.length - 0.4, -0.6], showgrid: false, fixedrange: true },
+    xaxis: {
+      title: "Share of the metric's variance",
+      tickformat: '.0%',
+      range: [0, Math.max(0.1, shares[0] * 1.15)],
+      fixedrange: true,
+    },
+    yaxis: {
+      tickvals: rows,
+      ticktext: labels.map((label) => `${literally(tail(run.labels[label].name, 32))} `),
+      range: [rows.length - 0.4, -0.6],
+      showgrid: false,
+      fixedrange: true,
+    },
     uirevision: null,
   };
   const caution = run.ranked.length < FEW_TRIALS ? ` With ${run.ranked.length} trials this is a rough guide.` : '';
@@ -54,12 +78,31 @@ function drawOptions(label) {
   if (groups.length === 0) return blank('by-option', 'No finished trial uses this choice.');
   const shown = groups.slice(0, MOST_OPTIONS).sort(([a], [b]) => a - b);
   const boxes = shown.map(([, trials], place) => ({
-    type: 'box', x0: place, y: trials.map((trial) => trial.metric), text: trials.map(hoverText), customdata: trials.map((trial) => trial.id),
-    boxpoints: run.ranked.length <= MOST_BOX_DOTS ? 'all' : false, pointpos: 0, jitter: 0.5, hoveron: 'points', hoverinfo: 'text', width: 0.5,
-    line: { color: colour('accent'), width: 1.2 }, fillcolor: colour('accent-wash'), marker: { size: 5, opacity: 0.7 },
+    type: 'box',
+    x0: place,
+    y: trials.map((trial) => trial.metric),
+    text: trials.map(hoverText),
+    customdata: trials.map((trial) => trial.id),
+    boxpoints: run.ranked.length <= MOST_BOX_DOTS ? 'all' : false,
+    pointpos: 0,
+    jitter: 0.5,
+    hoveron: 'points',
+    hoverinfo: 'text',
+    width: 0.5,
+    line: { color: colour('accent'), width: 1.2 },
+    fillcolor: colour('accent-wash'),
+    marker: { size: 5, opacity: 0.7 },
   }));
-  const ticktext = shown.map(([option, trials]) => `${literally(shortened(optionText(label, option), 18))}<br>n = ${whole(trials.length)}`);
-  const layout = { xaxis: { tickvals: [...shown.keys()], ticktext, showgrid: false, range: [-0.6, shown.length - 0.4] }, yaxis: metricAxis(), showlegend: false, uirevision: label };
-  const note = groups.length > shown.length ? `The ${shown.length} of ${groups.length} options that have the best trials.` : '';
+  const ticktext = shown.map(
+    ([option, trials]) => `${literally(shortened(optionText(label, option), 18))}<br>n = ${whole(trials.length)}`,
+  );
+  const layout = {
+    xaxis: { tickvals: [...shown.keys()], ticktext, showgrid: false, range: [-0.6, shown.length - 0.4] },
+    yaxis: metricAxis(),
+    showlegend: false,
+    uirevision: label,
+  };
+  const note =
+    groups.length > shown.length ? `The ${shown.length} of ${groups.length} options that have the best trials.` : '';
   chart('by-option', boxes, layout, { note, height: 320 });
 }

@@ -18,24 +18,52 @@ document.addEventListener('compare', ({ detail }) => {
 /** The next on the Pareto front, or else the runner-up. */
 function usualRival() {
   const first = firstPicker.trial();
-  return [trialOf(run.fronts[MEMORY.place].at(-2)), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find((each) => each && each !== first);
+  return [trialOf(run.fronts[MEMORY.place].at(-2)), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
+    (each) => each && each !== first,
+  );
 }
 
 export function drawComparison() {
   byId('compare').hidden = run.trials.length < 2;
   if (run.trials.length < 2) return;
   const trials = [firstPicker.trial(), secondPicker.trial()];
-  const head = html('tr', {}, html('td'), trials.map((trial) => html('th', { scope: 'col' }, `Trial ${trial.id}`)), html('th', { scope: 'col' }, 'Change'));
-  refill(byId('differences'), html('table', {}, html('thead', {}, head), html('tbody', {}, figureRows(trials), choiceRows(trials))));
+  const head = html(
+    'tr',
+    {},
+    html('td'),
+    trials.map((trial) => html('th', { scope: 'col' }, `Trial ${trial.id}`)),
+    html('th', { scope: 'col' }, 'Change'),
+  );
+  refill(
+    byId('differences'),
+    html('table', {}, html('thead', {}, head), html('tbody', {}, figureRows(trials), choiceRows(trials))),
+  );
   // Both are drawn the same way, so that their differences can be marked.
   const frames = trials.map((trial) => frameOf(trial));
   const view = frames.filter((frame) => frame?.nodes).length === 1 ? 'choices' : 'folded';
   const sides = trials.map((trial, side) => ({ owner: trial, sample: sampleOf(trial), frame: frames[side] }));
-  sides.forEach((shown, side) => comparedFigures[side].draw({ shown, other: sides[1 - side], otherName: `trial ${trials[1 - side].id}`, title: `Trial ${shown.owner.id}`, view }, trials.map((trial) => trial.id).join()));
+  sides.forEach((shown, side) =>
+    comparedFigures[side].draw(
+      {
+        shown,
+        other: sides[1 - side],
+        otherName: `trial ${trials[1 - side].id}`,
+        title: `Trial ${shown.owner.id}`,
+        view,
+      },
+      trials.map((trial) => trial.id).join(),
+    ),
+  );
 }
 
 const comparisonRow = (name, cells, last, attributes = {}) =>
-  html('tr', attributes, html('th', { scope: 'row' }, name), cells.map((cell) => html('td', {}, cell)), html('td', {}, last));
+  html(
+    'tr',
+    attributes,
+    html('th', { scope: 'row' }, name),
+    cells.map((cell) => html('td', {}, cell)),
+    html('td', {}, last),
+  );
 
 function figureRows(trials) {
   const measures = [
@@ -51,10 +79,26 @@ function figureRows(trials) {
   const rows = measures.map(({ name, of, write, sign }) => {
     const values = trials.map(of);
     const change = values[1] - values[0];
-    const verdict = change ? html('span', { class: toneOf(change, sign) }, signed(change, sign ? (gap) => decimal(gap, 3) : write)) : '';
-    return values.some((value) => value !== undefined) && comparisonRow(name, values.map((value) => (value === undefined ? NONE : write(value))), verdict);
+    const verdict = change
+      ? html('span', { class: toneOf(change, sign) }, signed(change, sign ? (gap) => decimal(gap, 3) : write))
+      : '';
+    return (
+      values.some((value) => value !== undefined) &&
+      comparisonRow(
+        name,
+        values.map((value) => (value === undefined ? NONE : write(value))),
+        verdict,
+      )
+    );
   });
-  return [comparisonRow('Status', trials.map((trial) => trial.status), ''), rows];
+  return [
+    comparisonRow(
+      'Status',
+      trials.map((trial) => trial.status),
+      '',
+    ),
+    rows,
+  ];
 }
 
 /** The choices that differ come first. */
@@ -64,6 +108,8 @@ function choiceRows(trials) {
   const labels = [...new Set(samples.flatMap((sample) => [...sample.keys()]))].sort((a, b) => differs(b) - differs(a));
   return labels.map((label) => {
     const cells = samples.map((sample) => (sample.has(label) ? optionText(label, sample.get(label)) : NONE));
-    return comparisonRow(run.labels[label].name, cells, differs(label) ? 'differs' : '', { class: differs(label) && 'differs' });
+    return comparisonRow(run.labels[label].name, cells, differs(label) ? 'differs' : '', {
+      class: differs(label) && 'differs',
+    });
   });
 }

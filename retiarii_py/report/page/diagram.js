@@ -1,23 +1,11 @@
-// Boxes and arrows laid out by dagre, or boxes as an outline. Colours and fonts are attributes, so that a saved drawing stands alone.
+// Boxes and arrows as SVG. Colours and fonts are attributes, so that a saved drawing stands alone.
 
-import { colour, groupBy, html, refill, svg } from './dom.js';
+import { colour, refill, svg } from './dom.js';
 import { FONT } from './figures.js';
+import { PADDING, asFlow, asOutline } from './layout.js';
 
-const BOX_HEIGHT = 36;
-const ROW_HEIGHT = 22;
-const INDENT = 24;
-const PADDING = 9;
 const MARGIN = 14;
-const FRAME_PADDING = 7;
-const FRAME_CAPTION = 16;
 const SMALLEST_SCALE = 0.7;
-
-const ruler = html('canvas').getContext('2d');
-
-function widthOf(text = '', size, weight = 400) {
-  ruler.font = `${weight} ${size}px ${FONT}`;
-  return ruler.measureText(text).width;
-}
 
 /**
  * Draws into `canvas` and scrolls to what is `marked`. A box has two lines of text, `title` and `figure` above
@@ -26,79 +14,56 @@ function widthOf(text = '', size, weight = 400) {
  */
 export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
   const { places, routes } = arrows ? asFlow(boxes, arrows) : asOutline(boxes);
-  const corners = [...places.flatMap((at) => [{ x: at.left, y: at.top }, { x: at.left + at.width, y: at.top + at.height }]), ...routes.flat()];
+  const corners = [
+    ...places.flatMap((at) => [
+      { x: at.left, y: at.top },
+      { x: at.left + at.width, y: at.top + at.height },
+    ]),
+    ...routes.flat(),
+  ];
   const extent = (axis, pick) => corners.reduce((bound, corner) => pick(bound, corner[axis]), corners[0][axis]);
   const [x, y] = [extent('x', Math.min) - MARGIN, extent('y', Math.min) - MARGIN];
-  const [width, height] = [Math.ceil(extent('x', Math.max) + MARGIN - x), Math.ceil(extent('y', Math.max) + MARGIN - y)];
-  const drawn = (wanted) => boxes.map((box, place) => Boolean(box.open) === wanted && (wanted ? drawFrame : drawBox)(box, places[place]));
+  const [width, height] = [
+    Math.ceil(extent('x', Math.max) + MARGIN - x),
+    Math.ceil(extent('y', Math.max) + MARGIN - y),
+  ];
+  const drawn = (wanted) =>
+    boxes.map((box, place) => Boolean(box.open) === wanted && (wanted ? drawFrame : drawBox)(box, places[place]));
   const fitted = Math.min(1, (canvas.offsetWidth - 18) / width);
-  const scale = Math.max(SMALLEST_SCALE, canvas.offsetHeight / height > 0.8 ? Math.min(fitted, (canvas.offsetHeight - 1) / height) : fitted);
-  const size = { width, height, viewBox: `${x} ${y} ${width} ${height}`, style: `width: ${width * scale}px; height: ${height * scale}px` };
-  refill(canvas, svg('svg', { ...size, 'font-family': FONT, role: 'group', 'aria-label': description },
-    svg('rect', { x, y, width, height, fill: colour('card') }), drawn(true), routes.map(arrows ? drawArrow : drawBranch), drawn(false)));
+  const scale = Math.max(
+    SMALLEST_SCALE,
+    canvas.offsetHeight / height > 0.8 ? Math.min(fitted, (canvas.offsetHeight - 1) / height) : fitted,
+  );
+  const size = {
+    width,
+    height,
+    viewBox: `${x} ${y} ${width} ${height}`,
+    style: `width: ${width * scale}px; height: ${height * scale}px`,
+  };
+  refill(
+    canvas,
+    svg(
+      'svg',
+      { ...size, 'font-family': FONT, role: 'group', 'aria-label': description },
+      svg('rect', { x, y, width, height, fill: colour('card') }),
+      drawn(true),
+      routes.map(arrows ? drawArrow : drawBranch),
+      drawn(false),
+    ),
+  );
   canvas.tabIndex = 0;
 
   const focus = places[boxes.findIndex((box) => box.marked && !box.open)];
   if (focus && follow) {
     const top = (focus.top - y) * scale;
-    if (top < canvas.scrollTop || top > canvas.scrollTop + canvas.clientHeight * 0.7) canvas.scrollTop = top - canvas.clientHeight * 0.35;
+    if (top < canvas.scrollTop || top > canvas.scrollTop + canvas.clientHeight * 0.7)
+      canvas.scrollTop = top - canvas.clientHeight * 0.35;
     canvas.scrollLeft = (focus.left + focus.width / 2 - x) * scale - canvas.clientWidth / 2;
   }
 }
 
-const boxWidth = (box) =>
-  2 * PADDING + 14 + Math.max(widthOf(box.title, 12, 700) + widthOf(box.figure, 11), widthOf(box.subtitle, 10.5) + widthOf(box.subfigure, 10.5));
-
-function asFlow(boxes, arrows) {
-  const ids = new Map(boxes.map((box, place) => [box.id, `box${place}`]));
-  const nodes = boxes.map((box) => ({ v: ids.get(box.id), parent: ids.get(box.parent), width: Math.max(190, boxWidth(box)), height: BOX_HEIGHT }));
-  const edges = arrows.map(({ from, to }) => ({ v: ids.get(from), w: ids.get(to) }));
-  dagre.layout(nodes, edges, { ranksep: 16, nodesep: 18, edgesep: 14 }, {});
-  const places = nodes.map(({ x, y, width, height }) => ({ left: x - width / 2, top: y - height / 2, width, height }));
-  const routes = edges.map((edge) => edge.points);
-  fitFrames(boxes, places, routes.flat());
-  return { places, routes };
-}
-
-function asOutline(boxes) {
-  const placeOf = new Map();
-  const routes = [];
-  boxes.forEach((box, row) => {
-    const above = placeOf.get(box.parent);
-    const [left, top] = [above ? above.left + INDENT : 0, row * (ROW_HEIGHT + 6)];
-    placeOf.set(box.id, { left, top, height: ROW_HEIGHT });
-    if (above) routes.push([{ x: left - INDENT / 2, y: above.top + ROW_HEIGHT }, { x: left, y: top + ROW_HEIGHT / 2 }]);
-  });
-  const places = [...placeOf.values()];
-  const right = places.reduce((most, { left }, row) => Math.max(most, left + boxWidth(boxes[row])), 260);
-  return { places: places.map((place) => ({ ...place, width: right - place.left })), routes };
-}
-
-const drawBranch = ([from, to]) => svg('path', { d: `M${from.x} ${from.y}V${to.y}H${to.x}`, fill: 'none', stroke: colour('faint') });
-
-/** Dagre leaves no room for a frame's caption, and too much at its sides. This makes the one and takes the other. */
-function fitFrames(boxes, places, points) {
-  const inside = groupBy(boxes.keys(), (place) => boxes[place].parent);
-  const frames = [...boxes.keys()].filter((place) => boxes[place].open).reverse(); // inner ones first
-  const held = (frame) => inside.get(boxes[frame].id).map((place) => places[place]);
-  const captionsAbove = new Map();
-  for (const frame of frames) {
-    const top = Math.min(...held(frame).map((each) => each.top));
-    const captions = 1 + Math.max(...held(frame).map((each) => (each.top === top && each.captions) || 0));
-    Object.assign(places[frame], { top, captions });
-    captionsAbove.set(top, Math.max(captions, captionsAbove.get(top) ?? 0));
-  }
-  const lowered = (y) => [...captionsAbove].reduce((sum, [top, captions]) => sum + (y >= top - 0.5 ? captions * (FRAME_CAPTION - 3) : 0), y);
-  for (const point of points) point.y = lowered(point.y);
-  for (const place of places) place.top = lowered(place.top);
-  for (const frame of frames) {
-    const bound = (pick, edge) => pick(...held(frame).map(edge));
-    const left = bound(Math.min, (each) => each.left) - FRAME_PADDING;
-    const top = bound(Math.min, (each) => each.top) - FRAME_CAPTION;
-    const width = bound(Math.max, (each) => each.left + each.width) + FRAME_PADDING + 2 - left;
-    Object.assign(places[frame], { left, top, width, height: bound(Math.max, (each) => each.top + each.height) + FRAME_PADDING - top });
-  }
-}
+const drawBranch = ([from, to]) =>
+  svg('path', { d: `M${from.x} ${from.y}V${to.y}H${to.x}`, fill: 'none', stroke: colour('faint') });
 
 function interactive(box) {
   const state = { class: box.marked ? 'box marked' : 'box' };
@@ -108,34 +73,85 @@ function interactive(box) {
     event.preventDefault();
     box.toggle();
   };
-  return { ...state, role: 'button', tabindex: 0, 'aria-expanded': String(Boolean(box.expanded)), 'data-key': box.id, onclick: box.toggle, onkeydown };
+  return {
+    ...state,
+    role: 'button',
+    tabindex: 0,
+    'aria-expanded': String(Boolean(box.expanded)),
+    'data-key': box.id,
+    onclick: box.toggle,
+    onkeydown,
+  };
 }
 
 function drawFrame(box, { left, top, width, height }) {
   const room = Math.max(3, Math.floor((width / 2 - 14) / 5));
   const name = box.subtitle.length > room ? `…${box.subtitle.slice(1 - room)}` : box.subtitle;
-  return svg('g', interactive(box),
+  return svg(
+    'g',
+    interactive(box),
     svg('title', {}, box.tooltip),
-    svg('rect', { x: left, y: top, width, height, rx: 8, fill: colour('faint'), 'fill-opacity': 0.07, stroke: colour('faint'), 'stroke-opacity': 0.5 }),
-    svg('text', { x: left + 7, y: top + 11.5, 'font-size': 10, fill: colour('muted') }, `− ${name}`));
+    svg('rect', {
+      x: left,
+      y: top,
+      width,
+      height,
+      rx: 8,
+      fill: colour('faint'),
+      'fill-opacity': 0.07,
+      stroke: colour('faint'),
+      'stroke-opacity': 0.5,
+    }),
+    svg('text', { x: left + 7, y: top + 11.5, 'font-size': 10, fill: colour('muted') }, `− ${name}`),
+  );
 }
 
 function drawBox(box, { left, top, width, height }) {
   const [fill, stroke] = box.marked ? ['mark-wash', 'mark'] : box.plain ? ['card', 'faint'] : ['accent-wash', 'accent'];
-  const outline = { width, height, rx: box.plain ? 11 : 5, fill: colour(fill), stroke: colour(stroke), 'stroke-width': box.marked ? 1.8 : 0.8 };
+  const outline = {
+    width,
+    height,
+    rx: box.plain ? 11 : 5,
+    fill: colour(fill),
+    stroke: colour(stroke),
+    'stroke-width': box.marked ? 1.8 : 0.8,
+  };
   const text = (words, isRight, y, size, tone, weight) =>
-    words && svg('text', { x: isRight ? width - PADDING : PADDING, y, 'text-anchor': isRight && 'end', 'font-size': size, 'font-weight': weight, fill: colour(tone) }, words);
-  return svg('g', { transform: `translate(${left} ${top})`, ...interactive(box) },
+    words &&
+    svg(
+      'text',
+      {
+        x: isRight ? width - PADDING : PADDING,
+        y,
+        'text-anchor': isRight && 'end',
+        'font-size': size,
+        'font-weight': weight,
+        fill: colour(tone),
+      },
+      words,
+    );
+  return svg(
+    'g',
+    { transform: `translate(${left} ${top})`, ...interactive(box) },
     svg('title', {}, box.tooltip),
     box.toggle && !box.expanded && svg('rect', { ...outline, x: 3, y: 3, 'stroke-width': 0.6 }),
     svg('rect', outline),
-    box.load > 0 && svg('rect', { x: PADDING, y: height - 3.5, width: Math.max(1, box.load * (width - 2 * PADDING)), height: 2, fill: colour(stroke), opacity: 0.7 }),
+    box.load > 0 &&
+      svg('rect', {
+        x: PADDING,
+        y: height - 3.5,
+        width: Math.max(1, box.load * (width - 2 * PADDING)),
+        height: 2,
+        fill: colour(stroke),
+        opacity: 0.7,
+      }),
     [
       text(box.title, false, 15, 12, 'ink', 700),
       text(box.figure, true, 15, 11, box.subtitle === undefined ? 'muted' : 'ink'),
       text(box.subtitle, false, 28, 10.5, 'muted'),
       text(box.subfigure, true, 28, 10.5, box.subfigureMarked ? 'mark' : 'muted', box.subfigureMarked && 700),
-    ].filter(Boolean));
+    ].filter(Boolean),
+  );
 }
 
 /** A smooth line through dagre's points, with a head at the last. */
@@ -144,7 +160,18 @@ function drawArrow(points) {
   const middle = (a, b) => `${(a.x + b.x) / 2} ${(a.y + b.y) / 2}`;
   const bends = points.slice(1, -1).map((point, place) => `Q${point.x} ${point.y} ${middle(point, points[place + 2])}`);
   const angle = (Math.atan2(end.y - before.y, end.x - before.x) * 180) / Math.PI;
-  return svg('g', {},
-    svg('path', { d: `M${points[0].x} ${points[0].y}${bends.join('')}L${end.x} ${end.y}`, fill: 'none', stroke: colour('muted') }),
-    svg('path', { d: 'M0 0L-5.5 3V-3Z', transform: `translate(${end.x} ${end.y}) rotate(${angle})`, fill: colour('muted') }));
+  return svg(
+    'g',
+    {},
+    svg('path', {
+      d: `M${points[0].x} ${points[0].y}${bends.join('')}L${end.x} ${end.y}`,
+      fill: 'none',
+      stroke: colour('muted'),
+    }),
+    svg('path', {
+      d: 'M0 0L-5.5 3V-3Z',
+      transform: `translate(${end.x} ${end.y}) rotate(${angle})`,
+      fill: colour('muted'),
+    }),
+  );
 }

@@ -18,7 +18,8 @@ export const html = (tag, attributes = {}, ...children) => filled(document.creat
 export const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
 
-export const button = (text, onclick, attributes = {}) => html('button', { type: 'button', onclick, ...attributes }, text);
+export const button = (text, onclick, attributes = {}) =>
+  html('button', { type: 'button', onclick, ...attributes }, text);
 
 /** Replaces the children. The keyboard's focus stays on the element with the same `data-key`. */
 export function refill(parent, ...children) {
@@ -38,7 +39,13 @@ export function offer(select, options, selected = select.value) {
 }
 
 export const tile = (name, value, remark = '', tone = null) =>
-  html('div', {}, html('dt', {}, name), html('dd', { class: 'value' }, value), html('dd', {}, html('span', { class: tone }, remark)));
+  html(
+    'div',
+    {},
+    html('dt', {}, name),
+    html('dd', { class: 'value' }, value),
+    html('dd', {}, html('span', { class: tone }, remark)),
+  );
 
 export function goTo(id) {
   const section = byId(id);
@@ -55,7 +62,8 @@ const colours = new Map();
 /** A colour of the style sheet in the present theme. It is remembered, since asking makes the browser restyle. */
 export function colour(name) {
   const key = `${isDark()} ${name}`;
-  if (!colours.has(key)) colours.set(key, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
+  if (!colours.has(key))
+    colours.set(key, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
   return colours.get(key);
 }
 

@@ -5,18 +5,32 @@ import { decimal } from './format.js';
 import { hoverText, metricAt, run, trialOf } from './run.js';
 
 export const FONT = 'Helvetica, Arial, sans-serif';
-export const PALETTE = ['#3f83d6', '#e8923a', '#3aa67b', '#c964a6', '#8f7ee0', '#c9b234', '#4db6cf', '#d9605a', '#a7b1be'];
+export const PALETTE = [
+  '#3f83d6',
+  '#e8923a',
+  '#3aa67b',
+  '#c964a6',
+  '#8f7ee0',
+  '#c9b234',
+  '#4db6cf',
+  '#d9605a',
+  '#a7b1be',
+];
 
 const PNG_SCALE = 3;
 const LONGEST_PNG_SIDE = 16000;
 const MOST_DOTS = 500;
 
-/** The figure's canvas, emptied of any other kind of content. */
+/** The figure's canvas, set up for a `kind` of content: 'chart', 'diagram' or 'blank'. */
 export function canvasOf(id, kind, { title, note = '' } = {}) {
   const figure = byId(id);
   if (!figure.querySelector('.canvas')) {
     const saves = ['svg', 'png'].map((format) =>
-      button(format.toUpperCase(), () => save(id, format), { class: 'quiet', title: `Save this figure as ${format.toUpperCase()}` }));
+      button(format.toUpperCase(), () => save(id, format), {
+        class: 'quiet',
+        title: `Save this figure as ${format.toUpperCase()}`,
+      }),
+    );
     figure.querySelector('figcaption').append(html('span', { class: 'save' }, saves));
     figure.append(html('div', { class: 'canvas' }), html('p', { class: 'note' }));
   }
@@ -26,6 +40,8 @@ export function canvasOf(id, kind, { title, note = '' } = {}) {
   figure.hidden = false;
   const canvas = figure.querySelector('.canvas');
   canvas.classList.toggle('diagram', kind === 'diagram');
+  canvas.role = kind === 'chart' ? 'img' : 'group';
+  canvas.ariaLabel = figure.querySelector('h3').textContent;
   return canvas;
 }
 
@@ -39,7 +55,12 @@ export function chart(id, traces, layout, { height = 270, onclick = replayPoint,
   const present = traces.filter((trace) => trace && (trace.x ?? trace.y).length);
   const draw = () => {
     const settings = { displayModeBar: false, responsive: true, showTips: false };
-    Plotly.react(canvas, present.map((trace) => withDots(trace, canvas, layout)), themed(layout, height), settings);
+    Plotly.react(
+      canvas,
+      present.map((trace) => withDots(trace, canvas, layout)),
+      themed(layout, height),
+      settings,
+    );
   };
   draw();
   for (const event of ['plotly_click', 'plotly_relayout']) canvas.removeAllListeners(event);
@@ -54,13 +75,22 @@ function withDots({ trials, ...trace }, canvas, layout) {
   if (kept.length > MOST_DOTS) {
     const size = trace.marker.size;
     const column = cells(trace.x, (canvas.offsetWidth - 90) / size, layout.xaxis, canvas.layout?.xaxis);
-    const row = trace.yaxis ? () => 0 : cells(trace.y, Math.max(20, canvas.offsetHeight - 120) / size, layout.yaxis, canvas.layout?.yaxis);
+    const row = trace.yaxis
+      ? () => 0
+      : cells(trace.y, Math.max(20, canvas.offsetHeight - 120) / size, layout.yaxis, canvas.layout?.yaxis);
     kept = [...new Map(kept.map((at) => [`${column(at)} ${row(at)}`, at])).values()];
   }
   const only = (values) => (Array.isArray(values) ? kept.map((at) => values[at]) : values);
   const shown = only(trials);
   const marker = { ...trace.marker, color: only(trace.marker.color), symbol: only(trace.marker.symbol) };
-  return { ...trace, x: only(trace.x), y: only(trace.y), marker, customdata: shown.map((trial) => trial.id), text: only(trace.text) ?? shown.map(hoverText) };
+  return {
+    ...trace,
+    x: only(trace.x),
+    y: only(trace.y),
+    marker,
+    customdata: shown.map((trial) => trial.id),
+    text: only(trace.text) ?? shown.map(hoverText),
+  };
 }
 
 /** Divides the visible part of an axis into `count` cells, and gives the cell of the value at a position. */
@@ -68,7 +98,8 @@ function cells(values, count, axis, drawnAxis) {
   const scaled = axis.type === 'log' ? values.map(Math.log10) : values;
   const extent = [Math.min, Math.max].map((pick) => scaled.reduce((a, b) => pick(a, b)));
   const [start, end] = (drawnAxis?.autorange === false && drawnAxis.range) || axis.range || extent;
-  return (at) => Math.max(-1, Math.min(Math.ceil(count) + 1, Math.floor((count * (scaled[at] - start)) / (end - start))));
+  return (at) =>
+    Math.max(-1, Math.min(Math.ceil(count) + 1, Math.floor((count * (scaled[at] - start)) / (end - start))));
 }
 
 function replayPoint(point) {
@@ -84,9 +115,22 @@ function themed(layout, height) {
     paper_bgcolor: colour('card'),
     plot_bgcolor: colour('card'),
     font: { family: FONT, size: 12, color: colour('ink') },
-    legend: { orientation: 'h', x: 0, y: 1, yanchor: 'bottom', font: { size: 11 }, traceorder: 'normal', itemwidth: 30 },
+    legend: {
+      orientation: 'h',
+      x: 0,
+      y: 1,
+      yanchor: 'bottom',
+      font: { size: 11 },
+      traceorder: 'normal',
+      itemwidth: 30,
+    },
     hovermode: 'closest',
-    hoverlabel: { bgcolor: colour('raised'), bordercolor: colour('faint'), font: { color: colour('ink') }, align: 'left' },
+    hoverlabel: {
+      bgcolor: colour('raised'),
+      bordercolor: colour('faint'),
+      font: { color: colour('ink') },
+      align: 'left',
+    },
     uirevision: 'kept',
     ...layout,
     ...Object.fromEntries(axes.map(([name, axis]) => [name, themedAxis(axis)])),
@@ -149,7 +193,9 @@ async function save(id, format) {
 async function diagramImage(drawing, format) {
   const copy = drawing.cloneNode(true);
   copy.removeAttribute('style');
-  const vector = URL.createObjectURL(new Blob([new XMLSerializer().serializeToString(copy)], { type: 'image/svg+xml' }));
+  const vector = URL.createObjectURL(
+    new Blob([new XMLSerializer().serializeToString(copy)], { type: 'image/svg+xml' }),
+  );
   if (format === 'svg') return vector;
   const image = html('img', { src: vector });
   await image.decode();

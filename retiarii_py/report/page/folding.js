@@ -10,9 +10,23 @@ const LONGEST_RUN = 40; // parts of one module; more are split into groups
 export function operationsOf(frame) {
   const seen = new Map();
   const operations = [];
-  for (const [kind, name, settings, path, classes, shapes, kept, flops, params, back] of frame.nodes.map((at) => run.drawings.nodes[at])) {
+  for (const [kind, name, settings, path, classes, shapes, kept, flops, params, back] of frame.nodes.map(
+    (at) => run.drawings.nodes[at],
+  )) {
     const inputs = back.map((distance) => operations[operations.length - distance]);
-    operations.push({ id: numbered(seen, `${path}:${name}`), kind, name, settings, path, classes, shapes, kept, flops, params, inputs });
+    operations.push({
+      id: numbered(seen, `${path}:${name}`),
+      kind,
+      name,
+      settings,
+      path,
+      classes,
+      shapes,
+      kept,
+      flops,
+      params,
+      inputs,
+    });
   }
   return operations;
 }
@@ -30,7 +44,8 @@ export function markChanges(operations, others) {
   for (const operation of operations) {
     const twin = before.get(operation.id);
     operation.replaced = twin?.settings !== operation.settings;
-    operation.changed = operation.replaced || (wiring(twin) !== wiring(operation) && !operation.inputs.some((input) => input.replaced));
+    operation.changed =
+      operation.replaced || (wiring(twin) !== wiring(operation) && !operation.inputs.some((input) => input.replaced));
     operation.reshaped = Boolean(twin) && String(twin.shapes) !== String(operation.shapes);
   }
   return Math.max(0, others.length - operations.length);
@@ -43,11 +58,18 @@ export function modulesOf(operations) {
   const stack = [root];
   for (const operation of operations) {
     const names = operation.path ? operation.path.split('.') : [];
-    const owners = names.map((_, end) => names.slice(0, end + 1).join('.')).slice(0, operation.kind === 'layer' ? -1 : undefined);
+    const owners = names
+      .map((_, end) => names.slice(0, end + 1).join('.'))
+      .slice(0, operation.kind === 'layer' ? -1 : undefined);
     const parted = owners.findIndex((path, depth) => stack[depth + 1]?.path !== path);
     stack.length = 1 + (parted < 0 ? owners.length : parted);
     for (let depth = stack.length - 1; depth < owners.length; depth++) {
-      const module = { id: numbered(seen, owners[depth]), path: owners[depth], name: operation.classes[depth], parts: [] };
+      const module = {
+        id: numbered(seen, owners[depth]),
+        path: owners[depth],
+        name: operation.classes[depth],
+        parts: [],
+      };
       stack.at(-1).parts.push(module);
       stack.push(module);
     }
@@ -66,7 +88,14 @@ function tidied(item, isRoot = false) {
     const size = Math.ceil(Math.sqrt(parts.length));
     parts = Array.from({ length: Math.ceil(parts.length / size) }, (_, place) => {
       const held = parts.slice(place * size, (place + 1) * size);
-      return holding({ id: `${item.id}/${place}`, path: item.path ?? '', name: `Parts ${place * size + 1}–${place * size + held.length}` }, held);
+      return holding(
+        {
+          id: `${item.id}/${place}`,
+          path: item.path ?? '',
+          name: `Parts ${place * size + 1}–${place * size + held.length}`,
+        },
+        held,
+      );
     });
   }
   return holding(item, parts);
@@ -74,7 +103,10 @@ function tidied(item, isRoot = false) {
 
 /** A short straight run of operations, which one box can spell out. */
 export const isChain = ({ operations }) =>
-  operations.length <= 3 && operations.every((each, place) => place === 0 || String(each.inputs.map((input) => input.id)) === operations[place - 1].id);
+  operations.length <= 3 &&
+  operations.every(
+    (each, place) => place === 0 || String(each.inputs.map((input) => input.id)) === operations[place - 1].id,
+  );
 
 /** The ids of the modules to open: those around a change first, then level by level while the picture stays small. */
 export function modulesToOpen(root) {
@@ -90,7 +122,7 @@ export function modulesToOpen(root) {
     return true;
   };
   const changed = (modules) => modules.filter((module) => module.operations.some((each) => each.changed));
-  for (let level = inner([root]); level.length && openWithin(level, COMFORTABLE); ) level = inner(level);
-  for (let level = changed(inner([root])); level.length && openWithin(level, CROWDED); ) level = changed(inner(level));
+  for (let level = inner([root]); level.length && openWithin(level, COMFORTABLE);) level = inner(level);
+  for (let level = changed(inner([root])); level.length && openWithin(level, CROWDED);) level = changed(inner(level));
   return open;
 }

@@ -8,12 +8,23 @@ import { ancestry, frameOf, mutationsOf, run, sampleOf } from './run.js';
  */
 export function stepsTo(trial) {
   const line = ancestry(trial);
-  const decided = new Map(run.labels.map((label, number) => [number, label.first]).filter(([, first]) => first !== undefined));
+  const decided = new Map(
+    run.labels.map((label, number) => [number, label.first]).filter(([, first]) => first !== undefined),
+  );
   const step = (owner, count, complete, change = {}) => {
     const sample = complete ? sampleOf(owner) : inUse(decided, owner);
     const same = complete ? owner : trialWith(sample);
     const frame = frameOf(owner, count) ?? (same && frameOf(same));
-    return { owner, count, sample, frame, trial: same, cost: same?.cost ?? frame?.cost, metric: same?.metric, ...change };
+    return {
+      owner,
+      count,
+      sample,
+      frame,
+      trial: same,
+      cost: same?.cost ?? frame?.cost,
+      metric: same?.metric,
+      ...change,
+    };
   };
   const steps = [step(line[0], 0, false)];
   let count = 0;
@@ -29,7 +40,8 @@ export function stepsTo(trial) {
   return steps;
 }
 
-export const labelNumber = (name) => (run.numbers ??= new Map(run.labels.map((label, number) => [label.name, number]))).get(name);
+export const labelNumber = (name) =>
+  (run.numbers ??= new Map(run.labels.map((label, number) => [label.name, number]))).get(name);
 
 /** The decided labels whose conditions hold. Where only the user's code could tell, the owner's sample does. */
 function inUse(decided, owner) {
@@ -61,6 +73,8 @@ function trialWith(sample) {
     }
   }
   const found = run.bySum.get([...sample].reduce((sum, [label, option]) => sum + mixed(label, option), 0));
-  const equal = found?.sample.length === 2 * sample.size && [...sampleOf(found)].every(([label, option]) => sample.get(label) === option);
+  const equal =
+    found?.sample.length === 2 * sample.size &&
+    [...sampleOf(found)].every(([label, option]) => sample.get(label) === option);
   return equal ? found : undefined;
 }

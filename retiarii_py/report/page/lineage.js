@@ -21,24 +21,80 @@ export function drawLineage() {
   const deepest = nodes.reduce((most, node) => Math.max(most, node.depth), 0);
   const named = run.trials.length <= MOST_NAMED;
   const size = named ? 20 : dotSize() + 2;
-  const numbered = (trials, color) => named && { ...dots('', trials, x, y, {}), mode: 'text', text: trials.map((trial) => trial.id), textfont: { size: 10, color }, hoverinfo: 'skip', showlegend: false };
-  const scored = run.trials.filter((trial) => trial.metric !== undefined).sort((a, b) => run.sign * (a.metric - b.metric));
+  const numbered = (trials, color) =>
+    named && {
+      ...dots('', trials, x, y, {}),
+      mode: 'text',
+      text: trials.map((trial) => trial.id),
+      textfont: { size: 10, color },
+      hoverinfo: 'skip',
+      showlegend: false,
+    };
+  const scored = run.trials
+    .filter((trial) => trial.metric !== undefined)
+    .sort((a, b) => run.sign * (a.metric - b.metric));
   const unscored = (status) => run.trials.filter((trial) => trial.metric === undefined && trial.status === status);
   const scale = scored.length ? metricScale(scored) : {};
-  const hollow = (color, symbol) => ({ size: named ? 17 : size, symbol, color: colour('card'), line: { width: 1.2, color: colour(color) } });
-  const trail = run.best && strands([path.reverse().flatMap(branch)], { color: colour('mark'), width: 3 }, { name: `path to the best (trial ${run.best.id})`, legendrank: 1 });
+  const hollow = (color, symbol) => ({
+    size: named ? 17 : size,
+    symbol,
+    color: colour('card'),
+    line: { width: 1.2, color: colour(color) },
+  });
+  const trail =
+    run.best &&
+    strands(
+      [path.reverse().flatMap(branch)],
+      { color: colour('mark'), width: 3 },
+      { name: `path to the best (trial ${run.best.id})`, legendrank: 1 },
+    );
   const traces = [
-    strands([tour(nodes)], { color: colour('faint'), width: named ? 1 : 0.5, simplify: false }, { showlegend: false, opacity: 0.7 }),
+    strands(
+      [tour(nodes)],
+      { color: colour('faint'), width: named ? 1 : 0.5, simplify: false },
+      { showlegend: false, opacity: 0.7 },
+    ),
     named && trail,
-    { x: [0], y: [nodes[0].row], mode: 'markers+text', text: ['space'], textposition: 'middle left', marker: { size: 9, color: colour('muted') }, hoverinfo: 'skip', showlegend: false, cliponaxis: false },
+    {
+      x: [0],
+      y: [nodes[0].row],
+      mode: 'markers+text',
+      text: ['space'],
+      textposition: 'middle left',
+      marker: { size: 9, color: colour('muted') },
+      hoverinfo: 'skip',
+      showlegend: false,
+      cliponaxis: false,
+    },
     ...Object.entries({ rejected: 'faint', failed: 'bad', running: 'good', pruned: 'faint' }).map(([status, color]) =>
-      dots(status, unscored(status), x, y, hollow(color, status === 'rejected' ? 'square' : 'circle'))),
+      dots(status, unscored(status), x, y, hollow(color, status === 'rejected' ? 'square' : 'circle')),
+    ),
     dots('', scored, x, y, { size, color: scored.map((trial) => trial.metric), ...scale }, { showlegend: false }),
     !named && trail,
-    dots('checkpointed', run.trials.filter((trial) => trial.plan), x, y, { size: size + 5, symbol: 'diamond-open', color: colour('plan') }),
-    run.best && dots('', [run.best], x, y, { size: size + 7, symbol: 'circle-open', color: colour('mark'), line: { width: 2.5 } }, { showlegend: false }),
-    numbered(run.trials.filter((trial) => trial.metric === undefined), colour('muted')),
-    numbered(scored, scored.map((trial) => (isPale(trial.metric, scale) ? '#10151c' : '#ffffff'))),
+    dots(
+      'checkpointed',
+      run.trials.filter((trial) => trial.plan),
+      x,
+      y,
+      { size: size + 5, symbol: 'diamond-open', color: colour('plan') },
+    ),
+    run.best &&
+      dots(
+        '',
+        [run.best],
+        x,
+        y,
+        { size: size + 7, symbol: 'circle-open', color: colour('mark'), line: { width: 2.5 } },
+        { showlegend: false },
+      ),
+    numbered(
+      run.trials.filter((trial) => trial.metric === undefined),
+      colour('muted'),
+    ),
+    numbered(
+      scored,
+      scored.map((trial) => (isPale(trial.metric, scale) ? '#10151c' : '#ffffff')),
+    ),
   ];
   const layout = {
     margin: { l: 52, r: 16, t: 8, b: 44 },
@@ -50,7 +106,9 @@ export function drawLineage() {
   chart('tree', traces, layout, {
     height: Math.min(named ? 1500 : 560, Math.max(220, 100 + 23 * leaves)),
     title: evolved ? 'Each trial under its parent' : 'Trials by the mutations that they share',
-    note: evolved ? 'Click a trial to replay it.' : 'No trial has a parent, so branches part where histories first differ. Click a trial to replay it.',
+    note: evolved
+      ? 'Click a trial to replay it.'
+      : 'No trial has a parent, so branches part where histories first differ. Click a trial to replay it.',
   });
 }
 
@@ -112,11 +170,20 @@ function tour(nodes) {
 
 function branch({ parent, depth, row }) {
   const fork = parent.depth + 0.25;
-  return [[parent.depth, parent.row], [fork, parent.row], [fork, row], [depth, row]];
+  return [
+    [parent.depth, parent.row],
+    [fork, parent.row],
+    [fork, row],
+    [depth, row],
+  ];
 }
 
 const caption = ({ depth, row, change }, deepest) => ({
-  x: depth - 0.4, y: row, yanchor: 'bottom', showarrow: false, font: { size: 11, color: colour('mark') },
+  x: depth - 0.4,
+  y: row,
+  yanchor: 'bottom',
+  showarrow: false,
+  font: { size: 11, color: colour('mark') },
   text: change.length ? literally(tail(choiceText(change), Math.floor(130 / deepest))) : '',
 });
 
@@ -129,7 +196,14 @@ function metricScale(scored) {
     reversescale: run.sign < 0,
     cmin: Math.min(...ends),
     cmax: Math.max(...ends),
-    colorbar: { title: { text: 'Metric', font: { size: 11 } }, thickness: 10, outlinewidth: 0, tickfont: { size: 11 }, len: 200, lenmode: 'pixels' },
+    colorbar: {
+      title: { text: 'Metric', font: { size: 11 } },
+      thickness: 10,
+      outlinewidth: 0,
+      tickfont: { size: 11 },
+      len: 200,
+      lenmode: 'pixels',
+    },
   };
 }
 

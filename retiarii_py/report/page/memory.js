@@ -6,45 +6,112 @@ import { byteScale, bytes, percent } from './format.js';
 import { run, timelineOf } from './run.js';
 
 /** From the bottom up: what lasts longest first. */
-const KINDS = { 'cuBLAS workspaces': 8, weights: 0, 'optimizer state': 4, inputs: 6, gradients: 2, activations: 1, temporaries: 3 };
+const KINDS = {
+  'cuBLAS workspaces': 8,
+  weights: 0,
+  'optimizer state': 4,
+  inputs: 6,
+  gradients: 2,
+  activations: 1,
+  temporaries: 3,
+};
 
 export function drawMemory(trial) {
   const title = `Memory over a step of trial ${trial.id}`;
   const timeline = timelineOf(trial);
   if (!timeline) {
-    const remedy = run.profiled ? `exp.report(trials=[${trial.id}]) adds it.` : 'It needs a cost, which config.profiler gives.';
+    const remedy = run.profiled
+      ? `exp.report(trials=[${trial.id}]) adds it.`
+      : 'It needs a cost, which config.profiler gives.';
     return blank('memory', `No timeline is stored for this trial. ${remedy}`, title);
   }
   const { position, reserved, kinds, phases, peak } = timeline;
   const highest = Math.max(...reserved, trial.measured?.peak_reserved ?? 0);
   const { divisor, unit } = byteScale(highest);
   const series = (name, sizes, style) => ({
-    name, x: position, y: sizes.map((size) => size / divisor), mode: 'lines', text: sizes.map((size) => `${name} ${bytes(size)}`), hoverinfo: 'text', ...style,
+    name,
+    x: position,
+    y: sizes.map((size) => size / divisor),
+    mode: 'lines',
+    text: sizes.map((size) => `${name} ${bytes(size)}`),
+    hoverinfo: 'text',
+    ...style,
   });
   const order = [...new Set([...Object.keys(KINDS), ...Object.keys(kinds)])].filter((kind) => kinds[kind]);
-  const areas = order.map((kind) => series(kind, kinds[kind], { stackgroup: 'kinds', line: { width: 0 }, fillcolor: PALETTE[KINDS[kind] ?? 5] }));
+  const areas = order.map((kind) =>
+    series(kind, kinds[kind], { stackgroup: 'kinds', line: { width: 0 }, fillcolor: PALETTE[KINDS[kind] ?? 5] }),
+  );
 
   const limit = run.limits.peak_reserved;
-  const levels = [['limit', limit <= 1.6 * highest && limit, 'bad', 1], ['measured', trial.measured?.peak_reserved, 'good', 0]].filter(([, level]) => level);
-  const spans = phases.map(([phase, start], place) => ({ phase, start, end: phases[place + 1]?.[1] ?? 1 })).filter(({ phase }) => phase !== 'placeholder');
+  const levels = [
+    ['limit', limit <= 1.6 * highest && limit, 'bad', 1],
+    ['measured', trial.measured?.peak_reserved, 'good', 0],
+  ].filter(([, level]) => level);
+  const spans = phases
+    .map(([phase, start], place) => ({ phase, start, end: phases[place + 1]?.[1] ?? 1 }))
+    .filter(({ phase }) => phase !== 'placeholder');
   const wide = spans.filter(({ start, end }) => end - start > 0.04);
   const layout = {
-    xaxis: { range: [0, 1], tickvals: wide.map(({ start, end }) => (start + end) / 2), ticktext: wide.map(({ phase }) => phase), showgrid: false, tickangle: 0, unifiedhovertitle: { text: ' ' } },
+    xaxis: {
+      range: [0, 1],
+      tickvals: wide.map(({ start, end }) => (start + end) / 2),
+      ticktext: wide.map(({ phase }) => phase),
+      showgrid: false,
+      tickangle: 0,
+      unifiedhovertitle: { text: ' ' },
+    },
     yaxis: { title: unit.trim(), range: [0, (1.1 * Math.max(highest, ...levels.map(([, level]) => level))) / divisor] },
     margin: { l: 56, r: 16, t: 8, b: 28 },
     legend: { font: { size: 11 }, traceorder: 'reversed', itemsizing: 'constant' },
     hovermode: 'x unified',
     uirevision: trial.id,
     shapes: [
-      ...spans.slice(1).map(({ start }) => ({ type: 'line', x0: start, x1: start, yref: 'paper', y0: 0, y1: 1, line: { width: 1, color: colour('muted'), dash: 'dot' } })),
-      ...levels.map(([, level, tone]) => ({ type: 'line', x0: 0, x1: 1, y0: level / divisor, y1: level / divisor, line: { width: 1.5, color: colour(tone), dash: 'dash' } })),
+      ...spans
+        .slice(1)
+        .map(({ start }) => ({
+          type: 'line',
+          x0: start,
+          x1: start,
+          yref: 'paper',
+          y0: 0,
+          y1: 1,
+          line: { width: 1, color: colour('muted'), dash: 'dot' },
+        })),
+      ...levels.map(([, level, tone]) => ({
+        type: 'line',
+        x0: 0,
+        x1: 1,
+        y0: level / divisor,
+        y1: level / divisor,
+        line: { width: 1.5, color: colour(tone), dash: 'dash' },
+      })),
     ],
     annotations: levels.map(([name, level, tone, x]) => ({
-      text: `${name} ${bytes(level)}`, x, y: level / divisor, xanchor: x ? 'right' : 'left', yanchor: 'bottom', showarrow: false, font: { size: 11, color: colour(tone) },
+      text: `${name} ${bytes(level)}`,
+      x,
+      y: level / divisor,
+      xanchor: x ? 'right' : 'left',
+      yanchor: 'bottom',
+      showarrow: false,
+      font: { size: 11, color: colour(tone) },
     })),
   };
-  const top = { x: [peak.position], y: [peak.allocated / divisor], mode: 'markers', marker: { size: 7, color: colour('ink') }, hoverinfo: 'skip', showlegend: false };
-  const plan = trial.plan ? ` Checkpointing brought it down from ${bytes(trial.plan.unplanned_peak_reserved)} reserved, for ${percent(trial.plan.extra_flops)} more work.` : '';
+  const top = {
+    x: [peak.position],
+    y: [peak.allocated / divisor],
+    mode: 'markers',
+    marker: { size: 7, color: colour('ink') },
+    hoverinfo: 'skip',
+    showlegend: false,
+  };
+  const plan = trial.plan
+    ? ` Checkpointing brought it down from ${bytes(trial.plan.unplanned_peak_reserved)} reserved, for ${percent(trial.plan.extra_flops)} more work.`
+    : '';
   const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${peak.phase}${peak.module ? `, in ${peak.module}` : ''}.${plan}`;
-  chart('memory', [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top], layout, { title, note, height: 310 });
+  chart(
+    'memory',
+    [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top],
+    layout,
+    { title, note, height: 310 },
+  );
 }

@@ -46,7 +46,14 @@ export class NetworkFigure {
     const boxOf = new Map();
     const visit = (item, parent) => {
       const open = item.parts && (this.toggled.get(item.id) ?? (view === 'unfolded' || suggested.has(item.id)));
-      boxes.push({ ...describe(item), id: item.id, parent, open, expanded: open, toggle: item.parts && this.toggler(item.id, open) });
+      boxes.push({
+        ...describe(item),
+        id: item.id,
+        parent,
+        open,
+        expanded: open,
+        toggle: item.parts && this.toggler(item.id, open),
+      });
       if (open) item.parts.forEach((part) => visit(part, item.id));
       else item.operations.forEach((operation) => boxOf.set(operation, item.id));
     };
@@ -54,32 +61,64 @@ export class NetworkFigure {
     const most = boxes.reduce((top, box) => (box.open ? top : Math.max(top, box.kept)), 1);
     for (const box of boxes) box.load = box.kept / most;
 
-    const links = operations.flatMap((operation) => operation.inputs.map((input) => ({ from: boxOf.get(input), to: boxOf.get(operation) })));
-    const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(([link]) => link).filter(({ from, to }) => from !== to);
+    const links = operations.flatMap((operation) =>
+      operation.inputs.map((input) => ({ from: boxOf.get(input), to: boxOf.get(operation) })),
+    );
+    const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()]
+      .map(([link]) => link)
+      .filter(({ from, to }) => from !== to);
     const changed = operations.filter((operation) => operation.changed).length;
     const changes = [changed && `${plural(changed, 'operation')} changed (orange)`, fewer && `${fewer} fewer in all`];
-    const verdict = other?.frame?.nodes ? `Against ${otherName}: ${changes.filter(Boolean).join(', ') || 'the same operations'}. ` : '';
-    return { boxes, arrows, note: `${verdict}Boxes show the memory kept for backward and the output's shape. Click a stack to unfold it.` };
+    const verdict = other?.frame?.nodes
+      ? `Against ${otherName}: ${changes.filter(Boolean).join(', ') || 'the same operations'}. `
+      : '';
+    return {
+      boxes,
+      arrows,
+      note: `${verdict}Boxes show the memory kept for backward and the output's shape. Click a stack to unfold it.`,
+    };
   }
 
   choices({ shown, other, touched, view }) {
     const { sample } = shown;
     const isMarked = (label) => label === touched || Boolean(other && other.sample.get(label) !== sample.get(label));
-    const guardOf = (label) => run.labels[label].when?.flatMap((guards) => guards.flatMap((guard) => guard.labels).reverse()).map(labelNumber).find((each) => each !== label && sample.has(each));
-    const boxes = [{ id: 'root', title: shortened(run.model?.class ?? 'Space', 30), figure: plural(sample.size, 'choice'), plain: true }];
+    const guardOf = (label) =>
+      run.labels[label].when
+        ?.flatMap((guards) => guards.flatMap((guard) => guard.labels).reverse())
+        .map(labelNumber)
+        .find((each) => each !== label && sample.has(each));
+    const boxes = [
+      {
+        id: 'root',
+        title: shortened(run.model?.class ?? 'Space', 30),
+        figure: plural(sample.size, 'choice'),
+        plain: true,
+      },
+    ];
     const below = groupBy(sample.keys(), guardOf);
     const family = (label) => [label, ...(below.get(label) ?? []).flatMap(family)];
     const add = (label, parent) => {
       boxes.push({ id: label, parent, ...describeChoice(label, sample.get(label)), marked: isMarked(label) });
       for (const child of below.get(label) ?? []) add(child, label);
     };
-    const groups = groupBy(below.get(undefined) ?? [], (label) => (sample.size > MOST_UNGROUPED ? moduleOfChoice(label) : ''));
+    const groups = groupBy(below.get(undefined) ?? [], (label) =>
+      sample.size > MOST_UNGROUPED ? moduleOfChoice(label) : '',
+    );
     for (const [module, labels] of groups) {
       const id = module && labels.length > 1 && groups.size > 1 ? `module ${module}` : 'root';
       const members = labels.flatMap(family);
       const open = id === 'root' || (this.toggled.get(id) ?? (view === 'unfolded' || members.some(isMarked)));
       if (id !== 'root') {
-        boxes.push({ id, parent: 'root', title: shortened(module, 30), figure: plural(members.length, 'choice'), plain: true, marked: !open && members.some(isMarked), toggle: this.toggler(id, open), expanded: open });
+        boxes.push({
+          id,
+          parent: 'root',
+          title: shortened(module, 30),
+          figure: plural(members.length, 'choice'),
+          plain: true,
+          marked: !open && members.some(isMarked),
+          toggle: this.toggler(id, open),
+          expanded: open,
+        });
       }
       if (open) labels.forEach((label) => add(label, id));
     }
@@ -116,9 +155,15 @@ function describe(item) {
 
 function describeChoice(number, option) {
   const label = run.labels[number];
-  const chosen = optionText(number, option) + (label.types?.[option] && /^\d+$/.test(optionText(number, option)) ? ` (${label.types[option]})` : '');
+  const chosen =
+    optionText(number, option) +
+    (label.types?.[option] && /^\d+$/.test(optionText(number, option)) ? ` (${label.types[option]})` : '');
   const offered = `${label.kind === 'input' ? 'of the inputs' : 'of'} ${(label.candidates ?? label.options).join(', ')}`;
-  return { title: `${tail(label.name, 34)} = ${shortened(chosen, 26)}`, figure: shortened(offered, 36), tooltip: `${label.name} = ${chosen}\n${offered}` };
+  return {
+    title: `${tail(label.name, 34)} = ${shortened(chosen, 26)}`,
+    figure: shortened(offered, 36),
+    tooltip: `${label.name} = ${chosen}\n${offered}`,
+  };
 }
 
 /** The top module that a choice sits in. A mutator's labels end in the path of the module that it edits. */

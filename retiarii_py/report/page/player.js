@@ -8,7 +8,12 @@ export class Player {
   /** `show(position)` draws one position, and returns the text for the counter. */
   constructor(container, noun, show) {
     this.show = show;
-    this.slider = html('input', { type: 'range', min: 0, 'aria-label': noun, oninput: () => this.seek(this.slider.valueAsNumber) });
+    this.slider = html('input', {
+      type: 'range',
+      min: 0,
+      'aria-label': noun,
+      oninput: () => this.seek(this.slider.valueAsNumber),
+    });
     this.slider.addEventListener('keydown', (event) => {
       if (event.key !== ' ') return;
       event.preventDefault();

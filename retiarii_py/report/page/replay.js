@@ -53,15 +53,31 @@ function stepEntry(step, position) {
   const { owner } = step;
   const opens = position === 1 || (position > 1 && steps[position - 1].owner !== owner);
   const result = owner.metric === undefined ? owner.status : decimal(owner.metric);
-  const changes = [[MEMORY, bytes, ''], [PARAMS, count, ' parameters']].flatMap(([cost, write, noun]) => {
+  const changes = [
+    [MEMORY, bytes, ''],
+    [PARAMS, count, ' parameters'],
+  ].flatMap(([cost, write, noun]) => {
     const change = cost.of(step) - cost.of(steps[position - 1]);
     return change ? [signed(change, write) + noun] : [];
   });
   if (owner.plan && step.trial === owner) changes.push('with checkpointing');
-  const content = [html('span', {}, step.count), html('span', {}, changeText(step, position)), changes.length > 0 && html('small', {}, changes.join(', '))];
-  return html('li', {},
-    opens && html('div', { class: 'owner' }, html('span', {}, `Trial ${owner.id}`, owner.plan && html('span', { class: 'badge plan' }, 'checkpointed')), html('span', {}, result)),
-    button(content, () => stepPlayer.seek(position), { 'data-key': position, tabindex: -1 }));
+  const content = [
+    html('span', {}, step.count),
+    html('span', {}, changeText(step, position)),
+    changes.length > 0 && html('small', {}, changes.join(', ')),
+  ];
+  return html(
+    'li',
+    {},
+    opens &&
+      html(
+        'div',
+        { class: 'owner' },
+        html('span', {}, `Trial ${owner.id}`, owner.plan && html('span', { class: 'badge plan' }, 'checkpointed')),
+        html('span', {}, result),
+      ),
+    button(content, () => stepPlayer.seek(position), { 'data-key': position, tabindex: -1 }),
+  );
 }
 
 function showStep(position) {
@@ -70,14 +86,27 @@ function showStep(position) {
   list.querySelector('[aria-current]')?.removeAttribute('aria-current');
   const entry = list.children[position];
   entry.lastChild.setAttribute('aria-current', 'step');
-  refill(byId('step-figures'), [METRIC, MEMORY, PARAMS, FLOPS].map((measure) => stepTile(measure, position)));
+  refill(
+    byId('step-figures'),
+    [METRIC, MEMORY, PARAMS, FLOPS].map((measure) => stepTile(measure, position)),
+  );
   if (entry.offsetTop < list.scrollTop || entry.offsetTop + entry.offsetHeight > list.scrollTop + list.clientHeight) {
     list.scrollTop = entry.offsetTop - list.clientHeight / 2;
   }
   const view = step.frame?.nodes ? byId('architecture-view').value : 'folded';
   const key = `${step.owner.id} ${position} ${view}`;
   byId('architecture-view').hidden = !step.frame?.nodes;
-  architecture.draw({ shown: step, other: steps[position - 1], otherName: 'the last step', touched: step.label, title: changeText(step, position), view }, key);
+  architecture.draw(
+    {
+      shown: step,
+      other: steps[position - 1],
+      otherName: 'the last step',
+      touched: step.label,
+      title: changeText(step, position),
+      view,
+    },
+    key,
+  );
   drawJourney(position);
   return `Step ${step.count} of ${steps.at(-1).count}`;
 }
@@ -85,13 +114,23 @@ function showStep(position) {
 /** A figure of this step, and its change since the last step where it is known. */
 function stepTile(measure, position) {
   const value = measure.of(steps[position]);
-  if (value === undefined) return tile(measure.name, NONE, measure === METRIC ? (steps[position].trial?.status ?? 'not trained') : 'not profiled');
+  if (value === undefined)
+    return tile(
+      measure.name,
+      NONE,
+      measure === METRIC ? (steps[position].trial?.status ?? 'not trained') : 'not profiled',
+    );
   const since = steps.slice(0, position).findLastIndex((step) => measure.of(step) !== undefined);
   if (since < 0) return tile(measure.name, measure.write(value));
   const change = value - measure.of(steps[since]);
   const amount = change ? signed(change, measure === METRIC ? (gap) => decimal(gap, 3) : measure.write) : 'the same';
   const remark = since === position - 1 ? amount : `${amount} since step ${steps[since].count}`;
-  return tile(measure.name, measure.write(value), remark, change ? toneOf(change, measure === METRIC ? run.sign : -1) : null);
+  return tile(
+    measure.name,
+    measure.write(value),
+    remark,
+    change ? toneOf(change, measure === METRIC ? run.sign : -1) : null,
+  );
 }
 
 function drawJourney(position) {
@@ -99,8 +138,26 @@ function drawJourney(position) {
   const panels = [METRIC, MEMORY, PARAMS].filter((measure) => known(measure).length > 1);
   if (panels.length === 0) return blank('journey', 'A chart of the steps needs the metric or the cost of two of them.');
   const layout = {
-    xaxis: { title: 'Step', range: [-0.4, steps.length - 0.6], anchor: panels.length > 1 ? `y${panels.length}` : 'y', showgrid: false, fixedrange: true, ...wholeTicks(steps.length) },
-    shapes: [{ type: 'line', x0: position, x1: position, yref: 'paper', y0: 0, y1: 1, line: { color: colour('mark'), width: 2 }, layer: 'below' }],
+    xaxis: {
+      title: 'Step',
+      range: [-0.4, steps.length - 0.6],
+      anchor: panels.length > 1 ? `y${panels.length}` : 'y',
+      showgrid: false,
+      fixedrange: true,
+      ...wholeTicks(steps.length),
+    },
+    shapes: [
+      {
+        type: 'line',
+        x0: position,
+        x1: position,
+        yref: 'paper',
+        y0: 0,
+        y1: 1,
+        line: { color: colour('mark'), width: 2 },
+        layer: 'below',
+      },
+    ],
     showlegend: false,
     margin: { l: 64, r: 16, t: 4, b: 40 },
     uirevision: steps.at(-1).owner.id,
@@ -110,7 +167,13 @@ function drawJourney(position) {
     const { divisor, unit } = measure.scale?.(points.at(-1)[1]) ?? { divisor: 1, unit: '' };
     const suffix = place ? place + 1 : '';
     const domain = [1 - (place + 0.86) / panels.length, 1 - place / panels.length];
-    layout[`yaxis${suffix}`] = { title: measure === PARAMS ? 'Params' : measure.name, domain, nticks: 4, ticksuffix: unit, fixedrange: true };
+    layout[`yaxis${suffix}`] = {
+      title: measure === PARAMS ? 'Params' : measure.name,
+      domain,
+      nticks: 4,
+      ticksuffix: unit,
+      fixedrange: true,
+    };
     return {
       x: points.map(([at]) => at),
       y: points.map(([, value]) => value / divisor),

@@ -38,7 +38,11 @@ function bestTiles() {
 
 function tallyTile() {
   const counts = STATUSES.map((status) => [withStatus(status).length, status]).filter(([amount]) => amount);
-  return tile('Trials', whole(run.trials.length), counts.map(([amount, status]) => `${whole(amount)}\u00a0${status}`).join(' · '));
+  return tile(
+    'Trials',
+    whole(run.trials.length),
+    counts.map(([amount, status]) => `${whole(amount)}\u00a0${status}`).join(' · '),
+  );
 }
 
 function timeTile() {
@@ -49,7 +53,8 @@ function timeTile() {
 
 function stateText() {
   const trained = run.trials.filter((trial) => !['rejected', 'running'].includes(trial.status)).length;
-  if (run.live) return `The search is running${run.budget ? `: ${whole(trained)} of ${plural(run.budget, 'trial')} done` : ''}.`;
+  if (run.live)
+    return `The search is running${run.budget ? `: ${whole(trained)} of ${plural(run.budget, 'trial')} done` : ''}.`;
   const ending = run.ending?.split('\n')[0] ?? 'The search stopped before its end. exp.resume(directory) continues it.';
   if (run.trials.length === 0) return `This run has no trials. ${ending}`;
   return run.best ? ending : `No trial has succeeded. ${ending}`;
@@ -66,22 +71,48 @@ export function drawFailures() {
   const causes = [...groupBy(failed, kindOf).values()].sort((a, b) => b.length - a.length);
   const opened = new Set([...section.querySelectorAll('[open] summary')].map((each) => each.dataset.key));
   const entry = ([first, ...others], place) =>
-    html('details', { open: opened.has(String(first.id)) || (place === 0 && !run.best) },
-      html('summary', { 'data-key': first.id },
-        html('b', { class: first.status }, `${whole(others.length + 1)} ${first.status}`), ' ', causeOf(first)),
+    html(
+      'details',
+      { open: opened.has(String(first.id)) || (place === 0 && !run.best) },
+      html(
+        'summary',
+        { 'data-key': first.id },
+        html('b', { class: first.status }, `${whole(others.length + 1)} ${first.status}`),
+        ' ',
+        causeOf(first),
+      ),
       html('pre', { tabindex: 0 }, errorOf(first)),
-      html('p', { class: 'muted' }, `This is trial ${first.id}${others.length ? `; the table has the other ${whole(others.length)}` : ''}.`));
+      html(
+        'p',
+        { class: 'muted' },
+        `This is trial ${first.id}${others.length ? `; the table has the other ${whole(others.length)}` : ''}.`,
+      ),
+    );
   const more = causes.length - MOST_CAUSES;
-  refill(byId('causes'), causes.slice(0, MOST_CAUSES).map(entry),
-    more > 0 && html('p', { class: 'muted' }, `The table has ${plural(more, 'rarer cause')}.`));
+  refill(
+    byId('causes'),
+    causes.slice(0, MOST_CAUSES).map(entry),
+    more > 0 && html('p', { class: 'muted' }, `The table has ${plural(more, 'rarer cause')}.`),
+  );
 }
 
 /** The choices, for a run that has no trial to show them. */
 export function drawSpace() {
   byId('space').hidden = run.trials.length > 0 || run.labels.length === 0;
   if (byId('space').hidden) return;
-  const cells = (tag, texts) => html('tr', {}, texts.map((text) => html(tag, {}, text)));
-  refill(byId('space-table'),
+  const cells = (tag, texts) =>
+    html(
+      'tr',
+      {},
+      texts.map((text) => html(tag, {}, text)),
+    );
+  refill(
+    byId('space-table'),
     html('thead', {}, cells('th', ['Choice', 'Kind', 'Candidates'])),
-    html('tbody', {}, run.labels.map((label) => cells('td', [label.name, label.kind, (label.candidates ?? label.options).join(', ')]))));
+    html(
+      'tbody',
+      {},
+      run.labels.map((label) => cells('td', [label.name, label.kind, (label.candidates ?? label.options).join(', ')])),
+    ),
+  );
 }

@@ -2,7 +2,20 @@
 
 import { ask, button, byId, html, offer, refill } from './dom.js';
 import { NONE, bytes, decimal, duration, percent, plural, whole } from './format.js';
-import { FLOPS, MEMORY, PARAMS, STATUSES, causeOf, choiceText, errorOf, fixedArchLine, pairs, run, sampleText, withStatus } from './run.js';
+import {
+  FLOPS,
+  MEMORY,
+  PARAMS,
+  STATUSES,
+  causeOf,
+  choiceText,
+  errorOf,
+  fixedArchLine,
+  pairs,
+  run,
+  sampleText,
+  withStatus,
+} from './run.js';
 
 const PAGE_ROWS = 25;
 
@@ -17,7 +30,21 @@ const COLUMNS = [
   { name: 'Time', of: (trial) => trial.seconds, write: duration },
   { name: 'Parent', of: (trial) => trial.parent, write: String },
 ];
-const UNITS = { '': 1, k: 1e3, m: 1e6, g: 1e9, kb: 1e3, mb: 1e6, gb: 1e9, kib: 2 ** 10, mib: 2 ** 20, gib: 2 ** 30, s: 1, min: 60, h: 3600 };
+const UNITS = {
+  '': 1,
+  k: 1e3,
+  m: 1e6,
+  g: 1e9,
+  kb: 1e3,
+  mb: 1e6,
+  gb: 1e9,
+  kib: 2 ** 10,
+  mib: 2 ** 20,
+  gib: 2 ** 30,
+  s: 1,
+  min: 60,
+  h: 3600,
+};
 
 const table = { column: COLUMNS[2], direction: undefined, page: 0, opened: new Set() };
 
@@ -36,7 +63,12 @@ export function drawTable() {
   const present = STATUSES.filter((status) => withStatus(status).length);
   offer(byId('status-filter'), [['', 'Every status'], ...present.map((status) => [status, status])]);
   const status = byId('status-filter').value;
-  const tests = byId('filter').value.toLowerCase().replace(/\s*([<>]=?|=)\s*/g, '$1').split(/,?\s+/).filter(Boolean).map(testFor);
+  const tests = byId('filter')
+    .value.toLowerCase()
+    .replace(/\s*([<>]=?|=)\s*/g, '$1')
+    .split(/,?\s+/)
+    .filter(Boolean)
+    .map(testFor);
   const { of } = table.column;
   const direction = table.direction ?? -run.sign;
   const missing = (trial) => of(trial) === undefined;
@@ -48,13 +80,30 @@ export function drawTable() {
   table.page = Math.max(0, Math.min(table.page, lastPage));
   const start = table.page * PAGE_ROWS;
   const shown = matches.slice(start, start + PAGE_ROWS);
-  byId('shown').textContent = shown.length ? `${whole(start + 1)}–${whole(start + shown.length)} of ${whole(matches.length)}` : 'No trial matches';
+  byId('shown').textContent = shown.length
+    ? `${whole(start + 1)}–${whole(start + shown.length)} of ${whole(matches.length)}`
+    : 'No trial matches';
   byId('previous-page').ariaDisabled = table.page === 0;
   byId('next-page').ariaDisabled = table.page === lastPage;
   const columns = COLUMNS.filter((column) => run.trials.some((trial) => column.of(trial) !== undefined));
-  refill(byId('trial-table'),
-    html('thead', {}, html('tr', {}, columns.map((column) => headerCell(column, direction)), html('th', { scope: 'col' }, 'Sample'))),
-    html('tbody', {}, shown.map((trial) => trialRows(trial, columns))));
+  refill(
+    byId('trial-table'),
+    html(
+      'thead',
+      {},
+      html(
+        'tr',
+        {},
+        columns.map((column) => headerCell(column, direction)),
+        html('th', { scope: 'col' }, 'Sample'),
+      ),
+    ),
+    html(
+      'tbody',
+      {},
+      shown.map((trial) => trialRows(trial, columns)),
+    ),
+  );
 }
 
 /** `metric>0.9` compares a column, `width=16` matches a whole choice, and any other word is looked for in the text. */
@@ -65,22 +114,40 @@ function testFor(word) {
     const bound = Number(number) * UNITS[unit];
     return (trial) => {
       const value = column.of(trial);
-      return (operator.includes('=') && value === bound) || (operator[0] === '<' && value < bound) || (operator[0] === '>' && value > bound);
+      return (
+        (operator.includes('=') && value === bound) ||
+        (operator[0] === '<' && value < bound) ||
+        (operator[0] === '>' && value > bound)
+      );
     };
   }
   const isChoice = (choice) => choiceText(choice).toLowerCase() === word;
-  const named = new Set(run.labels.flatMap(({ options }, label) => options.map((_, option) => [label, option])).filter(isChoice).map(String));
+  const named = new Set(
+    run.labels
+      .flatMap(({ options }, label) => options.map((_, option) => [label, option]))
+      .filter(isChoice)
+      .map(String),
+  );
   if (named.size) return (trial) => pairs(trial.sample).some((choice) => named.has(String(choice)));
   const inError = run.errors.map((error) => error.toLowerCase().includes(word));
   return (trial) =>
-    inError[trial.error] || word === String(trial.id) || `${trial.status} ${trial.plan ? 'checkpointed' : ''} ${sampleText(trial)}`.toLowerCase().includes(word);
+    inError[trial.error] ||
+    word === String(trial.id) ||
+    `${trial.status} ${trial.plan ? 'checkpointed' : ''} ${sampleText(trial)}`.toLowerCase().includes(word);
 }
 
 function headerCell(column, direction) {
   const sorted = column === table.column;
   const sort = () => changeTable({ column, direction: sorted ? -direction : column === COLUMNS[2] ? undefined : 1 });
-  return html('th', { scope: 'col', class: column.write && 'number', 'aria-sort': sorted && (direction > 0 ? 'ascending' : 'descending') },
-    button(column.name, sort, { class: 'quiet', 'data-key': column.name }));
+  return html(
+    'th',
+    {
+      scope: 'col',
+      class: column.write && 'number',
+      'aria-sort': sorted && (direction > 0 ? 'ascending' : 'descending'),
+    },
+    button(column.name, sort, { class: 'quiet', 'data-key': column.name }),
+  );
 }
 
 function trialRows(trial, columns) {
@@ -90,21 +157,45 @@ function trialRows(trial, columns) {
     drawTable();
   };
   const badge = (kind, text) => html('span', { class: `badge ${kind}` }, text);
-  const rank = trial === run.best ? badge('best', 'best') : run.fronts[MEMORY.place].includes(trial.id) && badge('front', 'Pareto');
-  const row = html('tr', { class: 'trial', onclick: toggle },
+  const rank =
+    trial === run.best
+      ? badge('best', 'best')
+      : run.fronts[MEMORY.place].includes(trial.id) && badge('front', 'Pareto');
+  const row = html(
+    'tr',
+    { class: 'trial', onclick: toggle },
     html('td', {}, button(trial.id, null, { class: 'quiet', 'aria-expanded': String(open), 'data-key': trial.id })),
-    html('td', {}, html('span', { class: trial.status }, trial.status), rank, trial.plan && badge('plan', 'checkpointed')),
-    columns.slice(2).map(({ of, write }) => html('td', { class: 'number' }, of(trial) === undefined ? NONE : write(of(trial)))),
-    html('td', { class: 'wide' }, trial.error !== undefined && html('span', { class: trial.status }, causeOf(trial), ' · '), sampleText(trial)));
+    html(
+      'td',
+      {},
+      html('span', { class: trial.status }, trial.status),
+      rank,
+      trial.plan && badge('plan', 'checkpointed'),
+    ),
+    columns
+      .slice(2)
+      .map(({ of, write }) => html('td', { class: 'number' }, of(trial) === undefined ? NONE : write(of(trial)))),
+    html(
+      'td',
+      { class: 'wide' },
+      trial.error !== undefined && html('span', { class: trial.status }, causeOf(trial), ' · '),
+      sampleText(trial),
+    ),
+  );
   return [row, open && html('tr', { class: 'details' }, html('td', { colspan: columns.length + 1 }, detailsOf(trial)))];
 }
 
 function detailsOf(trial) {
   const { plan, measured, metrics, retrained, notes = [] } = trial;
   const facts = [
-    plan && `Checkpointed in ${plural(plan.segments, 'segment')}: ${bytes(plan.unplanned_peak_reserved)} became ${bytes(plan.peak_reserved)}, for ${percent(plan.extra_flops)} more work.`,
-    measured && `Measured on ${measured.gpu}: ${bytes(measured.peak_reserved)} reserved and ${bytes(measured.peak_allocated)} allocated.`,
-    metrics && `Also reported: ${Object.entries(metrics).map(([name, value]) => `${name} ${typeof value === 'number' ? decimal(value) : JSON.stringify(value)}`).join(', ')}.`,
+    plan &&
+      `Checkpointed in ${plural(plan.segments, 'segment')}: ${bytes(plan.unplanned_peak_reserved)} became ${bytes(plan.peak_reserved)}, for ${percent(plan.extra_flops)} more work.`,
+    measured &&
+      `Measured on ${measured.gpu}: ${bytes(measured.peak_reserved)} reserved and ${bytes(measured.peak_allocated)} allocated.`,
+    metrics &&
+      `Also reported: ${Object.entries(metrics)
+        .map(([name, value]) => `${name} ${typeof value === 'number' ? decimal(value) : JSON.stringify(value)}`)
+        .join(', ')}.`,
     retrained && `Retrained with new seeds: ${retrained.map((value) => decimal(value)).join(', ')}.`,
     ...notes.map((note) => `Its cost is approximate: ${note}.`),
   ];
@@ -113,10 +204,16 @@ function detailsOf(trial) {
     facts.filter(Boolean).map((fact) => html('p', {}, fact)),
     trial.error !== undefined && html('pre', { class: 'traceback', tabindex: 0 }, errorOf(trial)),
     line,
-    html('div', { class: 'actions' },
-      button('Copy the fixed_arch line', (event) => copyText(line, event.target), { 'data-key': `copy ${trial.id}`, 'aria-live': 'polite' }),
+    html(
+      'div',
+      { class: 'actions' },
+      button('Copy the fixed_arch line', (event) => copyText(line, event.target), {
+        'data-key': `copy ${trial.id}`,
+        'aria-live': 'polite',
+      }),
       button('Replay', () => ask('replay', trial), { 'data-key': `replay ${trial.id}` }),
-      run.trials.length > 1 && button('Compare', () => ask('compare', trial), { 'data-key': `compare ${trial.id}` })),
+      run.trials.length > 1 && button('Compare', () => ask('compare', trial), { 'data-key': `compare ${trial.id}` }),
+    ),
   ];
 }
 

@@ -46,8 +46,10 @@ class ModuleMutator(Mutator):
         label: str | None = None,
     ) -> None:
         super().__init__(label=label)
-        self.patterns = [pattern] if isinstance(pattern, str) else list(pattern)
-        self.types = types
+        self.patterns = list(pattern) if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
+        if not all(isinstance(each, str) for each in self.patterns):
+            raise TypeError(f"pattern takes names such as 'layer?.*', not {pattern!r}. Pass classes as types=.")
+        self.types = tuple(types) if isinstance(types, list) else types
         self._made: dict[str, Mutation] = {}
 
     def mutate_module(self, name: str, module: torch.nn.Module) -> torch.nn.Module | None:

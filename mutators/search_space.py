@@ -6,7 +6,6 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..space.blueprint import Blueprint, Picks, without_weights
@@ -59,8 +58,7 @@ class SearchSpace:
             return picks[decision.label][1]
 
         if self.mutators:
-            with suppress(InvalidMutation):  # the candidate is rejected when it is built
-                self._walk_mutators(picks, pick, must_match)
+            self._walk_mutators(picks, pick, must_match)
         self._evaluator_choices.walk(pick)
         self.decisions.update((label, decision) for label, (decision, _) in picks.items())
         return picks
@@ -68,21 +66,37 @@ class SearchSpace:
     def _walk_mutators(self, picks: Picks, pick: Chooser, must_match: bool) -> None:
         sample = {label: decision.option(index) for label, (decision, index) in picks.items()}
 
+        choosing = False
+
+        def choose(decision: Decision) -> int:
+            nonlocal choosing
+            choosing = True
+            index = pick(decision)
+            choosing = False
+            return index
+
         def edit() -> None:
-            try:
-                network = self.source.outline(sample)
-            except (ValueError, AssertionError, RuntimeError) as error:
-                if must_match or isinstance(error, SpaceError):
-                    raise
-                return  # the candidate fails with this error in its turn
+            network = self.source.outline(sample)
             for mutator in self.mutators:
-                if not mutator._edit(network, pick) and must_match and not self.source.blueprint.decisions:
+                if not mutator._edit(network, choose) and must_match and not self.source.blueprint.decisions:
                     raise SpaceError(
                         f'The mutator {mutator.label!r} matches no module of {self.source.cls.__name__}: it looks '
                         f'for {mutator.types} under the names {mutator.patterns}.'
                     )
+            if stuck := decisions_in(network) if must_match else None:
+                raise SpaceError(
+                    f'A mutator put the choice {next(iter(stuck))!r} into the network, where nothing would decide it. '
+                    'In mutate_module, choose with self.choice(...).'
+                )
 
-        without_weights(edit)
+        try:
+            without_weights(edit)
+        except InvalidMutation:
+            return  # the candidate is rejected when it is built
+        except Exception as error:
+            # If the first candidate raises, the code is at fault. Another one fails with this error in its turn.
+            if must_match or choosing or isinstance(error, SpaceError):
+                raise
 
     def _follow(self, sample: Mapping[str, Any], lenient: bool) -> list[tuple[Decision, Any]]:
         """The decisions that `sample` leads through, each with its value as plain data."""
@@ -213,17 +227,17 @@ def _checked(mutator: object) -> ModuleMutator:
 
 def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]:
     """Number the evaluator's unlabelled choices within it, so that they are the same in every process."""
-    found = decisions_in(evaluator)
+    found = decisions_in(evaluator, into_spaces=False)  # it may hold a supernet, for its weights
     if not found:
         return evaluator, Blueprint({})
     unlabelled = [label for label in found if isinstance(label, UnscopedLabel) and label not in network.decisions]
     if unlabelled:
         labels: dict[str, str] = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
         evaluator = substitute(evaluator, ValueChoiceX, lambda expression: relabelled(expression, labels))
-    if stuck := decisions_in(resolve(evaluator, lambda decision: 0)):
+    if stuck := decisions_in(resolve(evaluator, lambda decision: 0), into_spaces=False):
         raise SpaceError(
             f'The evaluator holds {next(iter(stuck.values()))} where no trial could fill in its value. Pass it as an '
             'argument of the evaluator: directly, in a list, dict or dataclass, or to a class wrapped in '
             'retiarii_py.trace.'
         )
-    return evaluator, Blueprint.of(evaluator)
+    return evaluator, Blueprint.of(evaluator, into_spaces=False)

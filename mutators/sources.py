@@ -100,7 +100,7 @@ class PlainModule(Source):
     """A module without choices, copied for each network, weights and all."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.cls, self.kwargs, self.blueprint = type(module), {}, Blueprint({})
+        self.cls, self.kwargs, self.blueprint = type(module), {}, Blueprint.of(module)
         self._module = module
 
     def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:

@@ -26,7 +26,7 @@ class Evaluator:
     optimize_mode: OptimizeMode | None = None
     """The direction of its metric, if it knows. A strategy that was given none takes this one."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         evaluator = super().__new__(cls)
         remember_call(evaluator, cls, cls.__init__, args, kwargs)
         return evaluator

@@ -10,7 +10,7 @@ import torch
 from ..space import construction
 from ..space.errors import SampleError
 from ..space.expressions import has_choices
-from ..space.tracing import by_name, call_with_values, proxy, remember_call
+from ..space.tracing import CLASHES, by_name, call_with_values, proxy, remember_call
 from ..space.wrapper import Unbuilt
 
 # Containers take modules, not sizes, and are subclassed and compared by identity everywhere.
@@ -43,7 +43,7 @@ def _accepting_choices(real: Any) -> Any:
     def make(*args: Any, **kwargs: Any) -> torch.nn.Module:
         try:
             layer = call_with_values(real, args, kwargs)
-        except (ValueError, AssertionError) as error:
+        except CLASHES as error:
             # Chosen values can clash in a candidate that was not chosen, which Python builds all the same.
             if isinstance(error, SampleError) or not (construction.is_fixed() and construction.current()):
                 raise

@@ -15,7 +15,7 @@ from .decision import Chooser, Decision
 from .errors import SpaceError, UndecidedChoiceError
 from .labels import NAMESPACE
 from .scan import Condition, scan
-from .structure import fresh
+from .structure import fresh, is_module
 
 Picks: TypeAlias = dict[str, tuple[Decision, int]]
 """The decisions that a candidate uses, by label, each with the number of its option."""
@@ -36,11 +36,13 @@ class Blueprint:
     reservations: Reservations = field(default_factory=dict)
     finished: bool = True
     """False if the constructor raised; then only the `ModelParameterChoice`s before that are known."""
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    """Of the parameters, by name."""
 
     @classmethod
-    def of(cls, root: object, construction: Construction | None = None) -> Blueprint:
+    def of(cls, root: object, construction: Construction | None = None, into_spaces: bool = True) -> Blueprint:
         """Read an unfixed object. `construction` adds the choices that cannot be reached from it."""
-        found = scan(root)
+        found = scan(root, into_spaces)
         decisions = dict(construction.decisions) if construction else {}
         for decision in found.decisions.values():
             add_decision(decisions, decision)
@@ -51,7 +53,8 @@ class Blueprint:
                 uses = uses + found.owners.get(label, [()])
             if () not in uses:
                 conditions[label] = uses
-        return cls(decisions, conditions, found.places, construction.reservations if construction else {})
+        reservations = construction.reservations if construction else {}
+        return cls(decisions, conditions, found.places, reservations, shapes=_shapes(root) if is_module(root) else {})
 
     def walk(self, choose: Chooser) -> Picks:
         """Ask `choose` once for each decision in use, and for a condition before what it guards."""
@@ -80,6 +83,12 @@ class Blueprint:
             }
             for label, decision in self.decisions.items()
         }
+
+
+def _shapes(module: Any) -> dict[str, list[int]]:
+    from torch.nn.parameter import is_lazy
+
+    return {name: [] if is_lazy(each) else list(each.shape) for name, each in module.named_parameters()}
 
 
 class Blueprints:
@@ -151,7 +160,8 @@ class Blueprints:
         def build() -> Blueprint:
             attempts.append(Construction(None, structure))
             with hidden(FIXED, CONSTRUCTION, NAMESPACE), ContextStack(REQUEST, attempts[-1]):
-                return self.cls(*fresh(self.args, {}), **fresh(self.kwargs, {}))._blueprint
+                args, kwargs = fresh((self.args, self.kwargs), {})
+                return self.cls(*args, **kwargs)._blueprint
 
         try:
             return without_weights(build)

@@ -39,6 +39,8 @@ class Decision:
                 f'The candidates of {label!r} must be a list or another ordered collection, '
                 f'not {type(candidates).__name__}, at {user_line()}.'
             )
+        if hasattr(candidates, 'tolist'):  # an array or a tensor
+            candidates = candidates.tolist()
         self.label = label
         self.kind = kind
         self.candidates = [from_numpy(candidate) for candidate in candidates]

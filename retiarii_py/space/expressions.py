@@ -220,9 +220,9 @@ class ValueChoiceX(Branching):
         'tested as true or false (if, and, or, min, max, or a check inside a layer)',
         f'write ValueChoice.condition, ValueChoice.min or ValueChoice.max; {LAYER_ADVICE}',
     )
-    __index__ = _refused('used as an integer (range, an index, a size)', f'write nn.Repeat, or {_PLAIN_VALUE}')
-    __int__ = __trunc__ = _refused('converted by int()', f'write ValueChoice.to_int, or {_PLAIN_VALUE}')
-    __float__ = _refused('converted to a float', f'write ValueChoice.to_float, or {_PLAIN_VALUE}')
+    __index__ = _refused('used as an integer (range, an index, a size)', f'write nn.Repeat; {LAYER_ADVICE}')
+    __int__ = __trunc__ = _refused('converted by int()', f'write ValueChoice.to_int; {LAYER_ADVICE}')
+    __float__ = _refused('converted to a float', f'write ValueChoice.to_float; {LAYER_ADVICE}')
     __call__ = _refused('called', f'write nn.LayerChoice, or {_PLAIN_VALUE}')
 
 

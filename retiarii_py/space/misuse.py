@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from .decision import Decision
-from .errors import UndecidedChoiceError, is_users, line_of
+from .errors import SampleError, SpaceError, UndecidedChoiceError, is_users, line_of
 from .expressions import LAYER_ADVICE, ValueChoiceX
 
 
@@ -17,7 +17,9 @@ def explaining_misuse(decisions: Mapping[str, Decision]) -> Iterator[None]:
     """Around an unfixed build: name the label and the user's line when, say, a torch layer refuses a choice."""
     try:
         yield
-    except (TypeError, KeyError, AttributeError) as error:
+    except (SpaceError, SampleError):
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError, AssertionError) as error:
         frames = list(traceback.walk_tb(error.__traceback__))
         users = [place for place, (frame, _) in enumerate(frames) if is_users(frame)]
         if not users:

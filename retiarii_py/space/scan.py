@@ -35,8 +35,8 @@ class Findings:
     """Dotted paths of the modules that use the label."""
 
 
-def scan(root: object) -> Findings:
-    """Follow every reference from `root` down to the choices."""
+def scan(root: object, into_spaces: bool = True) -> Findings:
+    """Follow every reference from `root` down to the choices; without `into_spaces`, not into a `@model_wrapper`."""
     found = Findings()
     seen: dict[tuple[int, Condition], object] = {}
     ancestors: set[int] = set()
@@ -44,12 +44,7 @@ def scan(root: object) -> Findings:
     def visit(value: Any, path: str, condition: Condition, foreign: int) -> None:
         if type(value) in ATOMS or id(value) in ancestors:
             return
-        if isinstance(value, Decision):
-            add_decision(found.decisions, value)
-            _note(found.conditions, value.label, condition)
-            _note(found.places, value.label, path)
-            return
-        if (id(value), condition) in seen:
+        if (id(value), condition) in seen or (not into_spaces and _is_space(value)):
             return
         seen[id(value), condition] = value
         if is_module(value):
@@ -62,16 +57,25 @@ def scan(root: object) -> Findings:
             ancestors.add(id(value))
             for name, guard, part in value._branches() if isinstance(value, Branching) else _parts(value):
                 inner = condition if guard is None else (*condition, guard)
-                visit(part, f'{path}.{name}' if path and name else path or name, inner, foreign)
+                if not isinstance(part, Decision):
+                    visit(part, f'{path}.{name}' if path and name else path or name, inner, foreign)
+                elif isinstance(value, Branching):  # anything else only knows of it, as a strategy does
+                    add_decision(found.decisions, part)
+                    _note(found.conditions, part.label, inner)
+                    _note(found.places, part.label, path)
             ancestors.remove(id(value))
 
     visit(root, '', (), 0)
     return found
 
 
-def decisions_in(root: object) -> dict[str, Decision]:
+def decisions_in(root: object, into_spaces: bool = True) -> dict[str, Decision]:
     """The decisions that `root` holds, by label."""
-    return scan(root).decisions
+    return scan(root, into_spaces).decisions
+
+
+def _is_space(value: object) -> bool:
+    return getattr(type(value), '_is_model_wrapper', False)
 
 
 def _note(table: dict[str, list[Any]], label: str, entry: object) -> None:
@@ -103,5 +107,5 @@ def _references(value: Any) -> Iterator[object]:
         yield from (value.func, value.args, value.keywords)
     elif not isinstance(value, (type, ModuleType)) and isinstance(fields := getattr(value, '__dict__', None), dict):
         # A space's arguments are only passed through: what counts is where its constructor put them.
-        passed = ('trace_args', 'trace_kwargs') if getattr(type(value), '_is_model_wrapper', False) else ()
+        passed = ('trace_args', 'trace_kwargs') if _is_space(value) else ()
         yield from (item for name, item in fields.items() if name not in _TORCH_INTERNALS and name not in passed)

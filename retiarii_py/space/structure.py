@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import operator
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,7 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """`value` with each instance of `kind` replaced. What holds none comes back as the same object.
 
     Looks into lists, tuples, dicts, dataclasses, namespaces, partial functions, and objects that remember their
@@ -57,11 +58,16 @@ def _rebuilt(value: Any, visit: Callable[[Any], Any]) -> Any:
         return value
     if 'trace_kwargs' in fields:
         return _called_again(value, value.trace_symbol, value.trace_args, value.trace_kwargs, visit)
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-    if (is_record or type(value).__name__ == 'Namespace') and (new_fields := visit(fields)) is not fields:
+    if _is_record(value) and (new_fields := visit(fields)) is not fields:
         value = copy.copy(value)
         vars(value).update(new_fields)
     return value
+
+
+def _is_record(value: object) -> bool:
+    kind = type(value)
+    named = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace) or kind.__name__ == 'Namespace'
+    return named and hasattr(value, '__dict__')
 
 
 def _called_again(value: Any, make: Callable[..., Any], args: Any, kwargs: Any, visit: Callable[[Any], Any]) -> Any:
@@ -70,14 +76,27 @@ def _called_again(value: Any, make: Callable[..., Any], args: Any, kwargs: Any, 
 
 
 def fresh(value: Any, modules: dict[int, Any] | None = None) -> Any:
-    """A copy of the lists, dicts and tuples in `value`, so that a constructor that edits them does no harm.
+    """A copy of the containers, dataclasses and namespaces in `value`, so that a constructor may edit them.
 
     With `modules`, a `deepcopy` memo, torch modules are copied too. Other objects, such as data sets, are shared.
     """
-    if type(value) in (list, tuple):
-        return type(value)(fresh(item, modules) for item in value)
-    if type(value) is dict:
-        return {key: fresh(item, modules) for key, item in value.items()}
-    if modules is not None and is_module(value):
-        return copy.deepcopy(value, modules)
-    return value
+    copies: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if id(item) in copies:
+            return copies[id(item)]
+        if is_module(item):
+            return item if modules is None else copy.deepcopy(item, modules)
+        if type(item) is tuple:
+            return tuple(map(visit, item))
+        if type(item) not in (list, dict, OrderedDict, defaultdict) and not _is_record(item):
+            return item
+        twin = copies[id(item)] = copy.copy(item)
+        if type(item) is list:
+            twin[:] = map(visit, item)
+        else:
+            fields = vars(twin) if _is_record(item) else twin
+            fields.update({key: visit(field) for key, field in fields.items()})
+        return twin
+
+    return visit(value)

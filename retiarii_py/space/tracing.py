@@ -12,12 +12,16 @@ from typing import Any, TypeVar
 
 from . import construction
 from .context import ContextStack, peek
-from .expressions import by_label, has_choices, resolve
+from .decision import Chooser
+from .expressions import ValueChoiceX, by_label, has_choices, resolve
 from .scan import decisions_in
+from .structure import is_module, substitute
 
 _T = TypeVar('_T')
 _TRACING = 'object being traced'
 _COMBINATIONS_TRIED = 256
+CLASHES = (ValueError, AssertionError, ArithmeticError, RuntimeError)
+"""What a constructor raises for values that do not go together, such as heads that do not divide a width."""
 
 
 def by_name(
@@ -54,11 +58,19 @@ def call_with_values(function: Callable[..., _T], args: tuple[Any, ...], kwargs:
     combinations = itertools.product(*(range(decision.size) for decision in decisions.values()))
     for indices in itertools.islice(combinations, _COMBINATIONS_TRIED):
         try:
-            values = resolve((args, kwargs), by_label(dict(zip(decisions, indices, strict=True))))
+            values = _first_values((args, kwargs), by_label(dict(zip(decisions, indices, strict=True))))
             return function(*values[0], **values[1])
-        except (ValueError, AssertionError, ArithmeticError) as error:  # such as heads that do not divide a width
+        except CLASHES as error:
             errors.append(error)
     raise errors[0]
+
+
+def _first_values(arguments: Any, choose: Chooser) -> Any:
+    """As `resolve`, but modules stay as they are: making one again would use up automatic labels."""
+    import torch
+
+    kinds = ValueChoiceX, torch.nn.Module
+    return substitute(arguments, kinds, lambda each: each if is_module(each) else resolve(each, choose))
 
 
 class Proxy(ABCMeta):

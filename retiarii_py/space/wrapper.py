@@ -24,6 +24,7 @@ from .tracing import remember_call
 
 BLUEPRINTS = 'blueprints'
 _BUILDING = 'module under construction'
+_NOT_THE_USERS = frozenset({'_modules', '_parameters', '_buffers', 'trace_args', 'trace_kwargs'})
 _Class = TypeVar('_Class', bound=type)
 
 
@@ -53,7 +54,7 @@ def model_wrapper(cls: _Class) -> _Class:
     if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
         raise TypeError(f'@model_wrapper goes on a subclass of torch.nn.Module, not on {cls!r}.')
     space: Any = cls
-    if not getattr(space, '_is_model_wrapper', False):
+    if not is_space(space):
         own_hook = vars(space).get('__init_subclass__')
 
         def __init_subclass__(subclass: type, **kwargs: Any) -> None:
@@ -160,7 +161,8 @@ def _settle_leftovers(model: Any) -> None:
         if isinstance(module, Branching) or '_layer_arguments' in fields:
             raise made_outside(name, next(iter(decisions_in(module)), ''))
         for key, value in fields.items():
-            if isinstance(value, ValueChoiceX):
+            holds_values = isinstance(value, (list, tuple, dict)) and value and key not in _NOT_THE_USERS
+            if holds_values or isinstance(value, ValueChoiceX):
                 fields[key] = resolve(value, fixed_index)
 
 

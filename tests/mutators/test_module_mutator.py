@@ -13,6 +13,7 @@ from retiarii_py import (
     strategy,
 )
 from retiarii_py.mutators import SearchSpace, replay
+from retiarii_py.nn import LayerChoice
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.strategy.base import grid
 from tests.space.spaces import Net
@@ -100,3 +101,32 @@ def test_a_pattern_that_matches_nothing_is_refused():
 def test_a_graph_mutator_is_pointed_to_its_replacement():
     with pytest.raises(SpaceError, match='ModuleMutator'):
         SearchSpace(Net(), applied_mutators=[Mutator()])
+
+
+def test_an_edit_that_raises_costs_only_its_candidate(make_config):
+    class Groups(ModuleMutator):
+        def mutate_module(self, name, module):
+            return nn.Conv1d(4, 4, 1, groups=self.choice([1, 3, 2]))
+
+    evaluator = FunctionalEvaluator(lambda model_cls: model_cls()[0].groups)
+    mutator = Groups(types=[nn.Conv1d])
+    experiment = RetiariiExperiment(nn.Sequential(nn.Conv1d(4, 4, 1)), evaluator, [mutator], strategy.GridSearch())
+    experiment.run(make_config())
+    assert [trial.metric for trial in experiment.trials] == [1, None, 2]
+    assert 'divisible by groups' in experiment.trials[1].error
+    with pytest.raises(SampleError, match='not a candidate'):
+        experiment.enqueue({'Groups/0': 5})
+
+
+def test_an_inline_choice_in_an_edit_is_refused():
+    class Inline(ModuleMutator):
+        def mutate_module(self, name, module):
+            return LayerChoice([module, nn.Tanh()], label='act')
+
+    with pytest.raises(SpaceError, match=r"'act'.*self\.choice"):
+        SearchSpace(mlp(), applied_mutators=[Inline('1')])
+
+
+def test_a_class_is_no_pattern():
+    with pytest.raises(TypeError, match='types='):
+        AddDropout(nn.ReLU)

@@ -8,9 +8,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..space.blueprint import preserved_random_state
 from ..space.decision import Sample
 from ..space.errors import SpaceError
 from .base import Emit
+from .inline import TimeUp, alarm
 from .payload import Preamble, pack
 from .process import WorkerDied
 from .scoring import Score, Scorer
@@ -38,12 +40,22 @@ class Slow:
 class InlineScorers:
     """Scores inside `submit`."""
 
-    def __init__(self, scorer: Scorer, emit: Emit) -> None:
-        self.scorer, self._emit = scorer, emit
+    def __init__(self, scorer: Scorer, emit: Emit, timeout: float | None = None) -> None:
+        self.scorer, self._emit, self._timeout = scorer, emit, timeout
 
     def submit(self, ticket: int, sample: Sample) -> None:
         """Score `sample`, and emit `Scored`."""
-        self._emit(Scored(ticket, self.scorer.score(sample)))
+        if self._timeout is not None:
+            _warm_up()
+        try:
+            with alarm(self._timeout):
+                score = self.scorer.score(sample)
+        except TimeUp:
+            score = self._timed_out()
+        self._emit(Scored(ticket, score))
+
+    def _timed_out(self) -> Score:
+        return Score(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
 
     def close(self) -> None:
         """End all scoring."""
@@ -52,9 +64,11 @@ class InlineScorers:
 class ScorerProcesses(InlineScorers):
     """One process does for a whole run. While all are slow, another starts, up to `most`."""
 
+    _timeout: float
+
     def __init__(self, scorer: Scorer, emit: Emit, directory: Path, most: int, timeout: float) -> None:
-        super().__init__(scorer, emit)
-        self._most, self._timeout = most, timeout
+        super().__init__(scorer, emit, timeout)
+        self._most = most
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         payload = Preamble.of_this_process(), pack(_WarmedUp(scorer))
         self._new_slot = functools.partial(Slot, directory, {'OMP_NUM_THREADS': '1'}, payload, self._tasks, emit)
@@ -85,7 +99,7 @@ class ScorerProcesses(InlineScorers):
                 score = worker.receive(self._timeout - _SLOW_SECONDS)
         except TimeoutError:
             slot.discard()
-            score = Score(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
+            score = self._timed_out()
         except WorkerDied as death:
             if slot.closing.wait(_SLOW_SECONDS):  # the signal that ended the process may be on its way to the driver
                 return
@@ -105,22 +119,29 @@ class ScorerProcesses(InlineScorers):
 
 
 class _WarmedUp:
-    """Unpickles as the scorer, once the profiler's imports are done: they must not count as a candidate's time."""
+    """Unpickles as the scorer, in a process that is warmed up."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _warm_up, (self._scorer,)
+        return _once_warm, (self._scorer,)
 
 
-def _warm_up(scorer: Scorer) -> Scorer:
+def _once_warm(scorer: Scorer) -> Scorer:
+    _warm_up()
+    return scorer
+
+
+@functools.cache
+def _warm_up() -> None:
+    """Do the profiler's imports, which must not count as a candidate's time."""
     import torch
 
     from ..profiler import profile
 
-    profile(torch.nn.Linear(1, 1), torch.empty(1, 1))
-    return scorer
+    with preserved_random_state():
+        profile(torch.nn.Linear(1, 1), torch.empty(1, 1))
 
 
 def _score(worker: Worker, sample: Sample) -> Score | SpaceError:

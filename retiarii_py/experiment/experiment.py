@@ -24,7 +24,7 @@ from .config import RetiariiExeConfig, copy_of
 from .progress import Progress
 from .retraining import Repeats, Retrained, summarize
 from .run import Run
-from .saved_config import save_config, saved_config
+from .saved_config import described, save_config, saved_config
 from .store import Store
 from .weights import trained_model
 
@@ -137,8 +137,9 @@ class RetiariiExperiment:
         With `port`, the report is served there on loopback while the search runs. `debug` is accepted for NNI's sake.
         """
         config = self._checked(RetiariiExeConfig() if config is None else config)
-        origin = record.origin(config, self.space, self.strategy)
-        with Store.create(record.new_directory(config, self.space), origin) as store:
+        settings, files = described(config)
+        origin = {**record.origin(config, self.space, self.strategy), 'config': settings, 'ending': None}
+        with Store.create(record.new_directory(config, self.space), origin, files) as store:
             self._search(store, config, [], port)
 
     def resume(
@@ -151,7 +152,10 @@ class RetiariiExperiment:
         with Store.take(directory) as store:
             stored = store.trials()
             record.check_same_search(store, stored, self.space, self.strategy)
-            self._search(store, self._checked(saved_config(store) if config is None else config), stored, port)
+            config = self._checked(saved_config(store) if config is None else config)
+            store.set('ending', None)
+            save_config(store, config)
+            self._search(store, config, stored, port)
 
     def stop(self) -> None:
         """End the search that another thread is running, as Ctrl-C would. Without one, this does nothing."""
@@ -177,8 +181,6 @@ class RetiariiExperiment:
         progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
         seed = store.get('seed')
         run = Run(config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued)
-        save_config(store, config)
-        store.set('ending', None)
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import json
 import platform
 import re
@@ -23,6 +25,7 @@ from .config import RetiariiExeConfig
 from .store import Store
 
 _PACKAGES = ('torch', 'numpy', 'torchvision', 'pytorch_lightning', 'lightning', 'transformers', 'optuna', 'ray')
+_SHAPES_SHOWN = 5
 _COMPARED = {
     'kind': 'kind',
     'candidates': 'candidates',
@@ -51,6 +54,7 @@ def origin(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) ->
         'strategy': type(strategy).__name__,
         'model': {'class': space.source.cls.__name__, 'arguments': _arguments(space)},
         'space': space.describe(),
+        'shapes': space.source.blueprint.shapes,
         'versions': {'python': platform.python_version(), 'retiarii_py': __version__, **loaded},
         'git': _git_state(),
     }
@@ -77,7 +81,12 @@ def _git_state() -> dict[str, Any] | None:
 
 def check_same_search(store: Store, trials: list[Trial], space: SearchSpace, strategy: Strategy) -> None:
     """Refuse to continue a run whose results would mean something else now."""
-    if differences := list(_differences(store, space)) or list(_lost_candidates(trials, space)):
+    differences = (
+        [*_differences(store, space), *_changed_arguments(store, space)]
+        or list(itertools.islice(_changed_shapes(store, space), _SHAPES_SHOWN))
+        or list(_lost_candidates(trials, space))
+    )
+    if differences:
         listed = ''.join(f'\n  {difference}' for difference in differences)
         raise SpaceError(f'{store.directory} cannot be resumed with a different space:{listed}')
     if (stored := store.get('optimize_mode')) != strategy.optimize_mode:
@@ -96,10 +105,26 @@ def _differences(store: Store, space: SearchSpace) -> Iterator[str]:
             yield f'{label!r} is new; it takes {now[label]["candidates"]}'
         elif key := next((key for key in _COMPARED if before[label].get(key) != now[label].get(key)), None):
             yield f'{label!r} had the {_COMPARED[key]} {before[label].get(key)} and now has {now[label].get(key)}'
-    arguments = _arguments(space)
-    for name, value in store.get('model')['arguments'].items():
-        if arguments.get(name, value) != value:
-            yield f'the argument {name} was {value!r} and is now {arguments[name]!r}'
+
+
+def _changed_arguments(store: Store, space: SearchSpace) -> Iterator[str]:
+    parameters = inspect.signature(space.source.cls.__init__).parameters.values()  # type: ignore[misc]
+    defaults = {each.name: to_json(each.default) for each in parameters if is_plain(each.default)}
+    before, now = {**defaults, **store.get('model')['arguments']}, {**defaults, **_arguments(space)}
+    for name, value in before.items():
+        if is_plain(space.source.kwargs.get(name)) and now.get(name, value) != value:
+            yield f'the argument {name} was {value!r} and is now {now[name]!r}'
+
+
+def _changed_shapes(store: Store, space: SearchSpace) -> Iterator[str]:
+    """An edit to a layer, such as another kernel size, leaves the choices as they were."""
+    now = space.source.blueprint.shapes
+    before = store.get('shapes', now)
+    for name in {**before, **now}:
+        if name not in now or name not in before:
+            yield f'the parameter {name} is {"new" if name in now else "gone"}'
+        elif before[name] != now[name]:
+            yield f'the parameter {name} had the shape {before[name]} and now has {now[name]}'
 
 
 def _lost_candidates(trials: list[Trial], space: SearchSpace) -> Iterator[str]:

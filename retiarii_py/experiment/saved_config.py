@@ -29,22 +29,30 @@ def _plain(value: Any) -> Any:
     return float(value) if hasattr(value, '__float__') else type(value).__name__
 
 
-def save_config(store: Store, config: RetiariiExeConfig) -> None:
-    """Store the fields that were set. Those that are objects go to a pickle, which only `saved_config` reads."""
+def described(config: RetiariiExeConfig) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The fields that were set, as JSON, and the file for those that are objects, which only `saved_config` reads."""
     service = {name: _plain(value) for name, value in vars(config.training_service).items()}
     if (indices := config.training_service.gpu_indices) is not None:
         service['gpu_indices'] = parse_gpu_indices(indices)
     plain = {name: _plain(value) for name, value in vars(config).items()}
-    file = store.directory / _OBJECTS_FILE
-    partial = file.with_suffix('.partial')
+    files = {}
     if objects := {name: getattr(config, name) for name in _OBJECTS if plain.get(name)}:
-        with suppress(WorkerError, OSError):  # then a resume asks for the config
-            partial.write_bytes(pack(objects))
-            partial.replace(file)
-            store.set('config', {**plain, 'training_service': service})
-            return
-    file.unlink(missing_ok=True)
-    store.set('config', {**plain, 'training_service': service})
+        with suppress(WorkerError):  # then a resume asks for the config
+            files[_OBJECTS_FILE] = pack(objects)
+    return {**plain, 'training_service': service}, files
+
+
+def save_config(store: Store, config: RetiariiExeConfig) -> None:
+    """Replace the config of a run, durably."""
+    plain, files = described(config)
+    file = store.directory / _OBJECTS_FILE
+    try:
+        (partial := file.with_suffix('.partial')).write_bytes(files[_OBJECTS_FILE])
+        partial.replace(file)
+    except (KeyError, OSError):
+        file.unlink(missing_ok=True)
+    store.set('config', plain)
+    store.commit()
 
 
 def saved_config(store: Store) -> RetiariiExeConfig:

@@ -60,9 +60,10 @@ def scorer_of(run: Run, largest_gpu: int | None) -> Scorer | None:
 
 def start_scorers(run: Run, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
     """Scorers to go with `engine`."""
-    if engine.in_process:
-        return InlineScorers(scorer, emit)
     least, most = _SCORING_SECONDS
     default = min(max(least, seconds(run.config.max_trial_duration) or most), most)
     timeout = seconds(run.config.max_scoring_duration) or default
+    if engine.in_process:  # where someone may be sitting in a debugger, only a limit that they set applies
+        is_limited = run.config.max_scoring_duration or run.config.max_trial_duration
+        return InlineScorers(scorer, emit, timeout if is_limited else None)
     return ScorerProcesses(scorer, emit, run.store.directory, engine.capacity + 1, timeout)

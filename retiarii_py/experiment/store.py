@@ -56,12 +56,15 @@ class Store:
             raise
 
     @classmethod
-    def create(cls, directory: Path, meta: Mapping[str, Any]) -> Self:
-        """Start a run in a new folder, which appears whole or not at all."""
+    def create(cls, directory: Path, meta: Mapping[str, Any], files: Mapping[str, bytes] | None = None) -> Self:
+        """Start a run in a new folder, which appears whole, with its `files`, or not at all."""
         partial = directory.with_name(f'.{directory.name}')
         try:
             partial.mkdir(parents=True)
+            for name, content in (files or {}).items():
+                (partial / name).write_bytes(content)
             with closing(_connect((partial / STORE_FILE).absolute().as_uri())) as db:
+                db.execute('PRAGMA synchronous = OFF')  # there is nothing to lose yet, and the next commit syncs
                 db.executescript(f'PRAGMA journal_mode = TRUNCATE; BEGIN; {rows.SCHEMA}')
                 db.executemany('INSERT INTO meta VALUES (?, ?)', [(key, rows.dumps(meta[key])) for key in meta])
                 db.execute('COMMIT')

@@ -97,3 +97,10 @@ def test_a_candidate_that_hangs_or_crashes_its_scorer_is_rejected(make_config):
     experiment.run(make_config('local', profiler=PROFILER, max_scoring_duration='3s'))
     assert statuses(experiment) == ['rejected', 'rejected', 'succeeded']
     assert 'max_scoring_duration' in experiment.trials[0].error and 'SIGKILL' in experiment.trials[1].error
+
+
+def test_the_scoring_limit_holds_inline_too(make_config):
+    experiment = search(lambda model_cls: 1, Awkward(['hang', 1]))
+    experiment.run(make_config(profiler=PROFILER, max_scoring_duration='3s'))
+    assert statuses(experiment) == ['rejected', 'succeeded']
+    assert 'max_scoring_duration' in experiment.trials[0].error

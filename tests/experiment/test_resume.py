@@ -1,6 +1,7 @@
 """Nothing is lost: real drivers, real signals."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -8,7 +9,16 @@ import pytest
 import torch
 
 import retiarii_py.nn as nn
-from retiarii_py import RetiariiExperiment, SpaceError, StoreError, current_trial, report_intermediate_result, strategy
+from retiarii_py import (
+    RetiariiExperiment,
+    SpaceError,
+    StoreError,
+    current_trial,
+    model_wrapper,
+    report_intermediate_result,
+    strategy,
+)
+from retiarii_py.experiment.store import Store
 from retiarii_py.profiler import MemoryProfiler
 from tests.experiment.parts import Sized, is_running, search, statuses, wait_for
 from tests.space.spaces import space_of
@@ -128,6 +138,35 @@ def test_a_different_space_is_refused_with_the_difference(make_config, change, d
     with pytest.raises(SpaceError, match=difference):
         search(lambda model_cls: 1, linear(**change)).resume(first.directory)
     assert (first.directory / 'run.db').read_bytes() == before
+
+
+def test_an_edited_layer_or_a_new_argument_is_a_different_space(make_config):
+    @model_wrapper
+    class Edited(Sized):
+        def __init__(self, rate=0.0):
+            super().__init__()
+            self.op = nn.LayerChoice([nn.Dropout(rate), nn.Conv1d(1, 1, kernel)], label='op')
+
+    kernel = 3
+    (first := search(space=Edited())).run(make_config(max_trial_number=1))
+    search(space=Edited(rate=0.0)).resume(first.directory)
+    with pytest.raises(SpaceError, match=r'rate was 0\.0 and is now 0\.5'):
+        search(space=Edited(rate=0.5)).resume(first.directory)
+    kernel = 5
+    with pytest.raises(SpaceError, match=r'op\.1\.weight had the shape \[1, 1, 3\] and now has \[1, 1, 5\]'):
+        search(space=Edited()).resume(first.directory)
+
+
+def test_a_run_has_its_config_from_the_moment_its_folder_exists(make_config, monkeypatch, tmp_path):
+    def copy_as_a_kill_would_leave_it(directory):
+        shutil.copytree(directory, tmp_path / 'killed')
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Store, 'take', copy_as_a_kill_would_leave_it)
+        search().run(make_config(max_trial_number=2, profiler=MemoryProfiler(torch.empty(4, 2))))
+    (experiment := search()).resume(tmp_path / 'killed')
+    assert [trial.cost.params for trial in experiment.trials] == [3, 6]
 
 
 def test_a_different_direction_is_refused(make_config):

@@ -23,7 +23,7 @@ import psutil
 from nni_environment import add_nni2_argument, confine, nni2_python
 
 _LONG = 1000
-_SECONDS_PER_TRIAL = 120
+_SECONDS_PER_TRIAL = 300
 
 
 def measure(program: list[str], form: str, trials: int) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 Usage: nni_search.py {nni2,nni3,nni3-ours} TRIALS STAMPS. Only NNI 3's renamed imports differ between the forms.
 """
 
+import functools
 import sys
 import time
 from typing import Any
@@ -72,6 +73,9 @@ def search_as_in_nni3(trials: int, stamps: str, ours: bool) -> None:
 
 if __name__ == '__main__':
     form, count, file_name = sys.argv[1:]
+    if launcher := sys.modules.get('nni.experiment.launcher'):
+        # NNI gives its server three seconds to start, which a busy machine can exceed.
+        launcher._check_rest_server = functools.partial(launcher._check_rest_server, retry=60)
     if form == 'nni2':
         search_as_in_nni2(int(count), file_name)
     else:

@@ -21,7 +21,7 @@ class Net(nn.Module):
             conv = nn.Sequential(nn.Conv2d(width, width, kernel, padding=kernel // 2), nn.BatchNorm2d(width), nn.ReLU())
             return nn.LayerChoice({'conv': conv, 'pool': nn.AvgPool2d(3, 1, 1)}, label=f'op{index}')
 
-        self.stem = nn.Conv2d(1, width, 3, stride=2, padding=1)
+        self.stem = nn.Sequential(nn.Conv2d(1, width, 3, stride=2, padding=1), nn.BatchNorm2d(width), nn.ReLU())
         self.body = nn.Repeat(block, (1, 3), label='depth')
         self.head = nn.Linear(width * 16, 10)
 

@@ -122,9 +122,9 @@ class _Search:
 
     def run(self) -> str:
         run, strategy = self._run, self._strategy
-        run.progress.count(run.stored)
         if self._record.get('finished') == [*self._length, limits_of(run.config)]:
             strategy.model = Supernet.load(run.base_model, self._store.directory)
+            run.progress.count(run.stored)
             return 'The supernet is trained already.'
         seed_everything(run.seed)
         supernet = strategy.model = Supernet(run.base_model)
@@ -217,10 +217,14 @@ class _Search:
             torch.save(training.inherit(supernet, sample).state_dict(), trial.directory / WEIGHTS_FILE)
             trials.append(trial)
         supernet.select(next(iter(best_trials(trials, run.strategy.optimize_mode)), trials[0]).sample)
+        if isinstance(run.base_model, torch.nn.Module):
+            supernet._write_back(run.base_model)
         partial = self._store.directory / f'{SUPERNET_FILE}.partial'
         torch.save(supernet.state_dict(), partial)
         partial.replace(self._store.directory / SUPERNET_FILE)
-        for trial in trials:
+        for trial in run.stored:  # the picks of a shorter search must not outrank these
+            trial.status, trial.error = 'pruned', 'The search was resumed, and picked again.'
+        for trial in [*run.stored, *trials]:
             self._store.put(trial)
         self._save_record()
         kept = KeptWeights(run.config.keep_weights, run.strategy.optimize_mode)

@@ -117,6 +117,17 @@ class Supernet(nn.Module):
                 weights[name] = cut(owner, key, getattr(owner, key).detach(), wanted.shape).clone()
         return weights
 
+    def _write_back(self, space: nn.Module) -> None:
+        """Leave the trained weights in the user's own instance, where scripts for NNI look for them."""
+        owners = dict(self.model.named_modules(remove_duplicate=False))
+        for name, tensor in [*space.named_parameters(), *space.named_buffers()]:
+            path, _, key = name.rpartition('.')
+            trained = getattr(owners.get(path), key, None)
+            if isinstance(trained, Tensor) and not nn.parameter.is_lazy(tensor):
+                part = cut(owners[path], key, trained.detach(), tensor.shape)
+                if part.shape == tensor.shape:
+                    tensor.data.copy_(part)  # through `data`, so that a later search does not take it for loaded
+
     def _on_path(self, module: Any, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         """The modules of the selected candidate, under the names that they have there."""
         selection = self._mixer.selection

@@ -121,7 +121,7 @@ class Training:
             resume['ckpt_path'] = file
             if 'weights_only' in inspect.signature(self.trainer.fit).parameters:
                 resume['weights_only'] = False  # hyperparameters can be any object
-        with self._as_a_trial():
+        with self._as_a_trial(), self.mixer.model.register_forward_hook(_differentiable):
             self.evaluator._fit(self.evaluator.val_dataloaders, **resume)
 
     def finalists(self, start: Path, admits: Callable[[Path], bool]) -> list[Path]:
@@ -240,7 +240,7 @@ class Training:
             'epoch': len(self.epochs) + 1,
             'sample': {str(label): value for label, value in self.mixer.sample(self.policy.best()).items()},
             'metric': metric if math.isfinite(metric) else None,
-            'probabilities': {str(label): [round(min(each, 1.0), 6) if each >= 0 else 0.0 for each in found[label]] for label in found},
+            'probabilities': {str(label): list(map(_as_stored, each)) for label, each in found.items()},
         })  # fmt: skip
         self._steps = 0
         partial = self.directory / f'{CHECKPOINT_FILE}.partial'
@@ -258,6 +258,17 @@ class Training:
         if state := checkpoint.get(_STATE):
             self.policy.restore(state['policy'])
             self.epochs = list(state['epochs'])
+
+
+def _as_stored(probability: float) -> float:
+    return round(min(probability, 1.0), 6) if math.isfinite(probability) else 0.0
+
+
+def _differentiable(model: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook. A path need not have a single weight, but Lightning calls `backward` all the same."""
+    if torch.is_grad_enabled() and torch.is_tensor(output) and output.is_floating_point() and not output.requires_grad:
+        return output + torch.zeros((), requires_grad=True)
+    return None
 
 
 def _size(batch: Any) -> int:

@@ -1,4 +1,5 @@
 import math
+import signal
 
 import pytest
 import torch
@@ -112,6 +113,40 @@ def test_an_interrupted_search_resumes_from_its_last_epoch_and_ends_as_an_unbrok
     again.resume(broken.directory)
     assert (no_steps, again.export_top_models(5)) == ([], unbroken.export_top_models(5))
     torch.testing.assert_close(again.strategy.model.state_dict(), unbroken.strategy.model.state_dict())
+
+
+def test_a_finished_search_can_be_extended_or_given_a_new_limit(search, make_config):
+    directory = search(Wiring(), 'DARTS').directory
+    for limit in (None, 10**6):
+        longer = RetiariiExperiment(Wiring(), Classification(max_epochs=3, **loaders((4,))), None, strategy.DARTS())
+        longer.resume(directory, make_config(params_limit=limit))
+        assert [epoch['epoch'] for epoch in epochs_of(longer)] == [1, 2, 3]
+        assert longer.export_top_models(5) == [epochs_of(longer)[-1]['sample']]
+
+
+def test_sigterm_leaves_a_run_that_resumes(make_config):
+    class Terminate(pl.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            if trainer.global_step == 4 and first:
+                signal.raise_signal(signal.SIGTERM)
+
+    evaluator = Classification(max_epochs=2, callbacks=[Terminate()], **loaders((4,)))
+    experiment, first = RetiariiExperiment(Wiring(), evaluator, strategy=strategy.DARTS()), True
+    with pytest.raises(SystemExit, match='143'):
+        experiment.run(make_config())
+    assert len(epochs_of(experiment)) == 1
+    first = False
+    experiment.resume(experiment.directory)
+    assert (len(epochs_of(experiment)), len(experiment.trials)) == (2, 1)
+
+
+def test_a_path_without_weights_trains_and_the_pick_can_be_retrained(search, make_config):
+    space = space_of(lambda: nn.LayerChoice([nn.Linear(4, 4), nn.Identity()], label='op'))
+    experiment = search(space, 'RandomOneShot')
+    torch.testing.assert_close(space.state_dict(), experiment.strategy.model.model.state_dict())
+    experiment = search(Wiring(), 'DARTS', evaluator=experiment.evaluator)
+    [result] = experiment.retrain(1, 2, make_config())
+    assert len(result.metrics) == 2
 
 
 def test_the_time_limit_ends_the_training_and_still_exports(search):

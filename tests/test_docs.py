@@ -1,5 +1,6 @@
 """The manual's code runs as written, and its links lead somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -26,6 +27,15 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f'docs/{page.name}' not in PAGES[0].read_text()] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / 'docs' / 'api.md').read_text()
+    for folder in ('retiarii_py', 'mutators'):
+        for file in (ROOT / folder).rglob('__init__.py'):
+            listed = re.search(r'^__all__ = (\[.*?\])', file.read_text(), re.MULTILINE | re.DOTALL)
+            names = ast.literal_eval(listed[1]) if listed else []
+            assert [name for name in names if f'`{name}' not in reference] == [], file
 
 
 @pytest.mark.parametrize('module', ['space.context', 'space.expressions'])

@@ -1,6 +1,6 @@
 """Regret on made-up problems of several shapes, so that no strategy is judged by one table alone.
 
-    python benchmarks/search_shapes.py --seeds 20
+    python benchmarks/search_shapes.py --seeds 5
 
 Each seed draws a new problem. Regret is the noise-free distance from the optimum to the trial that scored best, in
 standard deviations of the space.
@@ -131,9 +131,10 @@ def regret(problem: Problem, name: str, seed: int) -> float:
     """After 100 trials."""
     space, rng = SearchSpace(problem.space), random.Random(seed)
     spread = statistics.stdev(problem.value(space.walk(lambda each: each.draw(rng))) for _ in range(200))
+    value, noise = problem.value, problem.noise * spread
 
     def measure(sample: Sample) -> float:
-        return problem.value(sample) + random.Random(space.key(sample)).gauss(0, problem.noise * spread)
+        return value(sample) + random.Random(SearchSpace.key(sample)).gauss(0, noise)
 
     trials = search(problem.space, measure, getattr(strategy, name)(seed=seed))
     return (problem.optimum - problem.value(max(trials, key=lambda trial: trial.metric).sample)) / spread

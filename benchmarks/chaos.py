@@ -85,6 +85,7 @@ class Chaos:
         self.kept: dict[int, tuple[Trial, int]] = {}
         """Each result as first seen in the store, and the length of the journal then."""
         self.faults: list[str] = []
+        self._executions: list[Execution] = []
         (folder / 'journal').touch()
 
     def start(self) -> None:
@@ -95,8 +96,9 @@ class Chaos:
             self.driver = psutil.Popen(command, stdout=output, stderr=output)
 
     def journal(self) -> list[Execution]:
-        lines = (self.folder / 'journal').read_text().split('\n')[:-1]
-        return [Execution(*map(int, line.split())) for line in lines]
+        lines = (self.folder / 'journal').read_text().split('\n')[len(self._executions) : -1]
+        self._executions += [Execution(*map(int, line.split())) for line in lines]
+        return self._executions
 
     def wait_for(self, trial_id: int) -> None:
         """Until this driver has started a trial, and the search has reached `trial_id`."""

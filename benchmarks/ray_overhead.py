@@ -102,16 +102,15 @@ def main() -> None:
 
         for _ in range(NODES):
             cluster.add_node(num_cpus=1)
-        ray.init(cluster.address, log_to_driver=False, logging_level='ERROR')
-        figures = {
-            'retiarii-py, shared file system': ours(args.trials, directory),
-            'retiarii-py, files brought back': ours_copying(args.trials, directory),
-        }
-        peers = {
-            f'Ray Tune {ray.__version__}, function': of_tune(args.tune_trials, directory, lean=False),
-            f'Ray Tune {ray.__version__}, leanest': of_tune(args.tune_trials, directory, lean=True),
-        }
-        ray.shutdown()
+        with ray.init(cluster.address, log_to_driver=False, logging_level='ERROR'):
+            figures = {
+                'retiarii-py, shared file system': ours(args.trials, directory),
+                'retiarii-py, files brought back': ours_copying(args.trials, directory),
+            }
+            peers = {
+                f'Ray Tune {ray.__version__}, function': of_tune(args.tune_trials, directory, lean=False),
+                f'Ray Tune {ray.__version__}, leanest': of_tune(args.tune_trials, directory, lean=True),
+            }
     for label, milliseconds in (figures | peers).items():
         print(f'{label:34}{milliseconds:8.2f} ms a trial')
     ratio = max(figures.values()) / min(peers.values())

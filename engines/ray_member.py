@@ -123,8 +123,10 @@ class Member:
         except RayTaskError as error:
             if isinstance(error.cause, (WorkerError, ImportError)):
                 self._owner.emit(Broken(WorkerError(str(error.cause))))
-            else:
+            elif isinstance(error.cause, (OSError, RayError)):  # that node's trouble, such as a full disk
                 self._owner.lost(self, f'{type(error.cause).__name__}: {error.cause}')
+            else:
+                self._owner.emit(Broken(error))
         except RayError as error:
             self._owner.lost(self, str(error))
         except Exception as error:

@@ -86,7 +86,7 @@ def _serve():
     common = {'node_ip_address': '127.0.0.1', 'include_dashboard': False, 'include_log_monitor': False}
     # A lost node is noticed in seconds, where the default takes half a minute.
     checks = {'health_check_initial_delay_ms': 0, 'health_check_period_ms': 500, 'health_check_failure_threshold': 4}
-    settings = {**checks, 'worker_niceness': 0}  # at Ray's low priority, they would starve on a busy machine
+    settings = {**checks, 'worker_niceness': 0, 'worker_register_timeout_seconds': 200}  # for a busy machine
     cluster = Cluster()
     cluster.add_node(num_cpus=0, no_monitor=True, _system_config=settings, **common)
     authentication = {name: value for name, value in os.environ.items() if name == 'RAY_AUTH_MODE'}

@@ -136,7 +136,7 @@ class _Frontier:
         index = self._within(cap - self._fixed - stride)
         while not self.profile(index).fits(cap):
             if index == len(self._options) - 1:
-                return next((index for index in self.tightest() if self.profile(index).fits(cap)), None)
+                return next((index for index in sorted(self.tightest()) if self.profile(index).fits(cap)), None)
             stride *= 2
             index = max(index + 1, self._within(self._options[index].budget - stride))
         return index

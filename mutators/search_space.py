@@ -67,6 +67,7 @@ class SearchSpace:
         sample = {label: decision.option(index) for label, (decision, index) in picks.items()}
 
         choosing = False
+        builders = [self.source.outline, self.source.build]  # the second, if an edit turns out to need the weights
 
         def choose(decision: Decision) -> int:
             nonlocal choosing
@@ -76,7 +77,7 @@ class SearchSpace:
             return index
 
         def edit() -> None:
-            network = self.source.outline(sample)
+            network = builders.pop(0)(sample)
             for mutator in self.mutators:
                 if not mutator._edit(network, choose) and must_match and not self.source.blueprint.decisions:
                     raise SpaceError(

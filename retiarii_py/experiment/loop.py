@@ -54,6 +54,8 @@ class _Loop:
         if scorer := services.scorer_of(run, self._engine.largest_gpu):
             run.scorers = services.start_scorers(run, scorer, self._engine, emit)
         limits = scorer.limits if scorer else limits_of(run.config)
+        if self._store.get('limits', limits) != limits and any(each.status == 'rejected' for each in run.stored):
+            run.progress.warn('The limits have changed. Candidates that this run has rejected stay rejected.')
         self._store.set('limits', dict(limits))
 
         self._tickets = itertools.count()
@@ -181,10 +183,16 @@ class _Loop:
             run_id=self._store.directory.name,
             cost=trial.cost,
             plan=trial.details.get('checkpoint_plan'),
-            timeout=seconds(self._config.max_trial_duration),
+            timeout=self._trial_timeout(),
             awaits_answers=self._config.early_stopping is not None,
         )
         self._engine.submit(job)
+
+    def _trial_timeout(self) -> float | None:
+        timeout = seconds(self._config.max_trial_duration)
+        if self._engine.in_process and (left := self._run.time_left) < (timeout or math.inf):
+            return max(left, 0.001)  # the loop cannot look at the clock while such a trial runs
+        return timeout
 
     def _take_event(self, timeout: float) -> None:
         """Handle what has happened, after waiting up to `timeout` seconds for something to."""
@@ -216,8 +224,8 @@ class _Loop:
                 if self._config.early_stopping is not None:
                     self._engine.answer(trial_id, self._should_stop(trial_id, len(curve) - 1, value))
             case Finished(trial_id, outcome):
-                # A trial that fails as the run is being stopped may have got the same signal, so it runs again.
-                if not (outcome.status == 'failed' and self._run.stop_reason):
+                # What stops the run may be what failed the trial, which then runs again on a resume.
+                if not (outcome.status == 'failed' and (self._run.stop_reason or self._out_of_time())):
                     self._end(self._running.pop(trial_id), outcome)
             case Scored(ticket, score):
                 self._slow.discard(ticket)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..mutators import SearchSpace
 from ..space.decision import Sample
 from ..strategy import Strategy
 from ..trial import OptimizeMode, Trial, sign_of
@@ -46,10 +48,10 @@ class Repeats(Strategy):
 
 def summarize(originals: list[Trial], repeats: list[Trial], optimize_mode: str) -> list[Retrained]:
     """One entry for each of `originals`, the best mean first."""
-    finished = [(trial.sample, trial.metric or 0.0) for trial in repeats if trial.status == 'succeeded']
-    results = [
-        Retrained(trial.id, trial.sample, [metric for sample, metric in finished if sample == trial.sample])
-        for trial in originals
-    ]
+    metrics: dict[bytes, list[float]] = defaultdict(list)
+    for trial in repeats:
+        if trial.status == 'succeeded':
+            metrics[SearchSpace.key(trial.sample)].append(trial.metric or 0.0)
+    results = [Retrained(trial.id, trial.sample, metrics[SearchSpace.key(trial.sample)]) for trial in originals]
     sign = sign_of(optimize_mode)
     return sorted(results, key=lambda each: -sign * each.mean if each.metrics else float('inf'))

@@ -34,8 +34,8 @@ class Blueprint:
     """When a label is in use: if any of its conditions holds. A label that is not listed always is."""
     places: dict[str, list[str]] = field(default_factory=dict)
     reservations: Reservations = field(default_factory=dict)
-    finished: bool = True
-    """False if the constructor raised; then only the `ModelParameterChoice`s before that are known."""
+    failure: str | None = None
+    """What the constructor raised, if it did; then only the `ModelParameterChoice`s before that are known."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     """Of the parameters, by name."""
 
@@ -167,12 +167,13 @@ class Blueprints:
             return without_weights(build)
         except (SpaceError, UndecidedChoiceError):
             raise
-        except Exception:
+        except Exception as error:
             if not structure:
                 raise
             # The constructor refuses this assignment. It is one candidate, which fails with that error in its turn.
             made = attempts[-1].decisions
-            return Blueprint({label: each for label, each in made.items() if each.kind == 'parameter'}, finished=False)
+            parameters = {label: each for label, each in made.items() if each.kind == 'parameter'}
+            return Blueprint(parameters, failure=f'{type(error).__name__}: {error}')
 
 
 @contextmanager
@@ -192,7 +193,7 @@ def preserved_random_state() -> Iterator[None]:
 
 
 def without_weights(build: Callable[[], _T]) -> _T:
-    """Run a constructor only to look at it: on the meta device, or for real if it reads a tensor's values."""
+    """Run a constructor only to look at it: on the meta device, or for real if torch cannot do that there."""
     import torch
 
     with preserved_random_state():
@@ -202,6 +203,6 @@ def without_weights(build: Callable[[], _T]) -> _T:
         except (SpaceError, UndecidedChoiceError):
             raise
         except Exception as error:
-            if 'meta' not in str(error).lower():
+            if not isinstance(error, RuntimeError) and 'meta' not in str(error).lower():
                 raise
         return build()

@@ -130,6 +130,11 @@ class _FixedBuild:
                 self._check_missing_labels()  # a placeholder may be the cause
                 raise
         self._check_missing_labels()
+        if self.construction.decisions and self._blueprint and (failure := self._blueprint.failure):
+            raise SampleError(
+                f'The sample lacks {list(self.construction.decisions)}, and no search can find them: with these values '
+                f'of its ModelParameterChoices and the other choices undecided, the constructor raises {failure}'
+            )
 
     @functools.cached_property
     def _blueprint(self) -> Blueprint | None:
@@ -147,7 +152,7 @@ class _FixedBuild:
         blueprint = self._blueprint or Blueprint({})
         used = [decision for decision, _ in blueprint.walk(following(self.sample)).values()]
         unknown = [decision for label, decision in missing.items() if label not in blueprint.decisions]
-        for decision in used + unknown if blueprint.finished else used:
+        for decision in used if blueprint.failure else used + unknown:
             if decision.label not in self.sample:
                 raise missing_label(decision, self.sample, blueprint.decisions) from None
 

@@ -105,12 +105,13 @@ def test_a_resume_without_a_config_keeps_the_profiler_and_the_limits(make_config
         search().resume(first.directory)
 
 
-def test_the_time_limit_cuts_a_trial_short_and_a_resume_runs_it_again(make_config):
+@pytest.mark.parametrize('platform', ['local', 'inline'])
+def test_the_time_limit_cuts_a_trial_short_and_a_resume_runs_it_again(make_config, platform):
     def train(model_cls):
         report_intermediate_result(0.25)
         time.sleep(1000)
 
-    (first := search(train)).run(make_config('local', max_experiment_duration='3s'))
+    (first := search(train)).run(make_config(platform, max_experiment_duration='3s'))
     assert statuses(first) == ['pruned'] and 'max_experiment_duration' in first.trials[0].error
     (second := search()).resume(first.directory, make_config(max_trial_number=1))
     assert [(each.status, each.error, each.intermediate_metrics) for each in second.trials] == [('succeeded', None, [])]
@@ -167,6 +168,15 @@ def test_a_run_has_its_config_from_the_moment_its_folder_exists(make_config, mon
         search().run(make_config(max_trial_number=2, profiler=MemoryProfiler(torch.empty(4, 2))))
     (experiment := search()).resume(tmp_path / 'killed')
     assert [trial.cost.params for trial in experiment.trials] == [3, 6]
+
+
+def test_a_resume_under_other_limits_says_that_rejections_stand(make_config, capsys):
+    profiler = MemoryProfiler(torch.empty(4, 2))
+    (experiment := search()).run(make_config(profiler=profiler, params_limit=3))
+    experiment.resume(experiment.directory)
+    assert 'stay rejected' not in capsys.readouterr().err
+    experiment.resume(experiment.directory, make_config(profiler=profiler, params_limit=100))
+    assert 'stay rejected' in capsys.readouterr().err
 
 
 def test_a_different_direction_is_refused(make_config):

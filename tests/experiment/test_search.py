@@ -25,7 +25,7 @@ from retiarii_py import (
 from retiarii_py.experiment.store import Store
 from retiarii_py.mutators import replay
 from tests.experiment.parts import Sized, search, size_of, statuses
-from tests.space.spaces import Net, build, shapes
+from tests.space.spaces import Net, build, shapes, space_of
 
 
 def test_a_run_is_one_folder_that_loads_as_it_ran(make_config, tmp_path, capsys):
@@ -180,6 +180,12 @@ def test_retraining_sees_through_a_lucky_seed(make_config):
     assert (best.sample, lucky.sample, len(set(best.metrics))) == ({'size': 6}, {'size': 1}, 3)
     assert (best.mean, best.std) == pytest.approx((np.mean(best.metrics), np.std(best.metrics, ddof=1)))
     assert experiment.trials == before
+
+
+def test_retraining_tells_equal_values_of_different_types_apart(make_config):
+    space = space_of(lambda: nn.Identity(nn.ValueChoice([1, 1.0], label='keep')))()
+    (experiment := search(lambda model_cls: len(repr(current_trial().sample['keep'])), space)).run(make_config())
+    assert [each.metrics for each in experiment.retrain(seeds=2)] == [[3, 3], [1, 1]]
 
 
 def test_a_run_can_be_read_and_stopped_while_it_runs(make_config):

@@ -130,3 +130,11 @@ def test_an_inline_choice_in_an_edit_is_refused():
 def test_a_class_is_no_pattern():
     with pytest.raises(TypeError, match='types='):
         AddDropout(nn.ReLU)
+
+
+def test_an_edit_may_read_the_weights():
+    class Rescale(ModuleMutator):
+        def mutate_module(self, name, module):
+            nn.init.constant_(module.bias, module.weight.std().item() * self.choice([1, 2]))
+
+    assert list(grid(SearchSpace(mlp(), applied_mutators=[Rescale('0')]))) == [{'Rescale/0': 1}, {'Rescale/0': 2}]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import retiarii_py.nn as nn
-from retiarii_py import FunctionalEvaluator, basic_unit, model_wrapper
+from retiarii_py import FunctionalEvaluator, SampleError, basic_unit, model_wrapper
 from retiarii_py.mutators import SearchSpace
 from tests.space.spaces import Net, build, samples_of, space_of
 
@@ -87,3 +87,27 @@ def test_an_evaluator_may_hold_a_whole_space_and_an_argument_called_cls():
     rate = nn.ValueChoice([0.1, 0.2], label='rate')
     evaluator = FunctionalEvaluator(print, supernet=Net(), earlier=SearchSpace(Net()), cls=int, rate=rate)
     assert samples_of(space_of(nn.ReLU), evaluator) == [{'rate': 0.1}, {'rate': 0.2}]
+
+
+def test_a_branch_that_takes_real_weights_reveals_its_choices():
+    pretrained = torch.ones(2, 2)
+
+    def make():
+        layer = nn.Linear(2, 2, bias=nn.ModelParameterChoice([True, False], label='bias'))
+        layer.weight.data = pretrained
+        return nn.Sequential(layer, nn.LayerChoice([nn.ReLU(), nn.Tanh()], label='act'))
+
+    assert samples_of(space_of(make)) == [{'bias': bias, 'act': act} for bias in (True, False) for act in (0, 1)]
+
+
+def test_a_branch_that_can_only_be_built_fixed_takes_no_silent_first_candidate():
+    def make():
+        if nn.ModelParameterChoice([False, True], label='wide'):
+            width = nn.ValueChoice([8, 16], label='width')
+            if not isinstance(width, int):
+                raise ValueError('an integer, please')
+        return nn.ReLU()
+
+    with pytest.raises(SampleError, match=r"'width'.*an integer, please"):
+        build(space_of(make), {'wide': True})
+    build(space_of(make), {'wide': True, 'width': 16})

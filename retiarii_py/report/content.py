@@ -65,12 +65,10 @@ def _finite(value: Any) -> Any:
 
 
 def _row(trial: Trial, trials: Mapping[int, Trial], labels: Labels, retrained: Any) -> dict[str, Any]:
-    sample = [number for label, value in trial.sample.items() for number in labels.pair(label, value)]
-    own = [
-        number
-        for each in trial.history[inherited(trial, trials) :]
-        for number in labels.pair(each.label, trial.sample.get(each.label, each.value))
-    ]
+    pairs = {label: labels.pair(label, value) for label, value in trial.sample.items()}
+    sample = [number for pair in pairs.values() for number in pair]
+    added = trial.history[inherited(trial, trials) :]
+    own = [number for each in added for number in pairs.get(each.label) or labels.pair(each.label, each.value)]
     plan = trial.details.get('checkpoint_plan')
     rare = {
         'metrics': {name: value for name, value in trial.metrics.items() if name != 'default'},

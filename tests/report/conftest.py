@@ -8,7 +8,7 @@ from retiarii_py.report import drawings
 from tests.report import runs
 
 
-@pytest.fixture(scope='session', autouse=True)
+@pytest.fixture(scope='module', autouse=True)
 def unhurried():
     """What gets drawn must not depend on how loaded the machine is."""
     with pytest.MonkeyPatch.context() as patch:
@@ -18,7 +18,7 @@ def unhurried():
         yield
 
 
-@pytest.fixture(scope='session')
+@pytest.fixture(scope='module')
 def evolved(tmp_path_factory, unhurried):
     """A finished evolution with costs and rejections. Tests only read it."""
     return runs.search(tmp_path_factory.mktemp('evolved'), profiler=runs.profiler(), memory_limit='90MiB')

@@ -180,7 +180,7 @@ def test_plans_measurements_and_one_shot_epochs_are_shown(page, copied):
     plan = {'peak_reserved': 2**25, 'unplanned_peak_reserved': 2**26, 'extra_flops': 0.25, 'segments': [{}, {}]}
     best.details = {'checkpoint_plan': plan, 'measured': {'peak_allocated': 2**24, 'peak_reserved': 2**26, 'gpu': 'A1'}}
     epochs = [
-        {'epoch': 1, 'sample': {'width': 16}, 'metric': None, 'probabilities': {'width': [0.4, 0.3, 0.3]}},
+        {'epoch': 1, 'sample': {'width': 16}, 'metric': 0.5, 'probabilities': {'width': [0.4, 0.3, 0.3]}},
         {'epoch': 2, 'sample': {'width': 64}, 'metric': math.nan, 'probabilities': {'width': [0.1, 0.8, 0.1]}},
     ]
     with Store.take(copied.directory) as store:
@@ -192,9 +192,10 @@ def test_plans_measurements_and_one_shot_epochs_are_shown(page, copied):
     assert page.texts('#trial-table .badge.plan') == ['checkpointed']
     assert 'from 64.00 MiB reserved, for 25% more work' in page.texts('#memory .note')[0]
     assert page.trace('chances-over-time', '64') == [(1, 0.3), (2, 0.8)]
-    assert '64 80%' in page.texts('#chances text')
+    assert '64 · 80%' in page.texts('#chances text')
+    assert 'Metric by epoch' in page.find('#by-epoch').text
     page.find('#epoch-player input').send_keys(Keys.ARROW_LEFT)
-    assert '16 40%' in page.texts('#chances text') and 'width=16' in page.texts('#supernet')[0]
+    assert '16 · 40%' in page.texts('#chances text') and 'width=16' in page.texts('#supernet')[0]
 
 
 def test_a_large_run_is_packed_and_a_zoom_brings_back_hidden_dots(page, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ const SMALLEST_SCALE = 0.7;
  * Without `arrows` the boxes are an outline: each has one line, and hangs under its `parent`.
  */
 export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
-  const { places, routes } = arrows ? asFlow(boxes, arrows) : asOutline(boxes);
+  const { places, routes } = arrows ? asFlow(boxes, arrows, canvas.offsetWidth) : asOutline(boxes);
   const corners = [
     ...places.flatMap((at) => [
       { x: at.left, y: at.top },

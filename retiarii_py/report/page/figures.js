@@ -14,7 +14,7 @@ export const PALETTE = [
   '#c9b234',
   '#4db6cf',
   '#d9605a',
-  '#a7b1be',
+  '#8d99a866',
 ];
 
 const PNG_SCALE = 3;
@@ -144,6 +144,19 @@ const themedAxis = ({ title, ...axis }) => ({
   zeroline: false,
   automargin: true,
   ...axis,
+});
+
+/** A band that marks a player's position on the horizontal axis. */
+export const cursorAt = (x) => ({
+  type: 'line',
+  x0: x,
+  x1: x,
+  yref: 'paper',
+  y0: 0,
+  y1: 1,
+  line: { color: colour('mark'), width: 10 },
+  opacity: 0.22,
+  layer: 'below',
 });
 
 /** Ticks on whole numbers only, for an axis that spans `most` of them. */

@@ -4,6 +4,7 @@ import { groupBy, html } from './dom.js';
 import { FONT } from './figures.js';
 
 const BOX_HEIGHT = 36;
+const EVEN_WIDTH = 190;
 const ROW_HEIGHT = 22;
 const INDENT = 24;
 export const PADDING = 9;
@@ -25,12 +26,18 @@ const boxWidth = (box) =>
     widthOf(box.subtitle, 10.5) + widthOf(box.subfigure, 10.5),
   );
 
-export function asFlow(boxes, arrows) {
+/** Boxes of one width line up best, so they get that if the whole still fits in `room` pixels. */
+export function asFlow(boxes, arrows, room) {
+  const even = flow(boxes, arrows, EVEN_WIDTH);
+  return even.places.every(({ left, width }) => left + width <= room) ? even : flow(boxes, arrows, 0);
+}
+
+function flow(boxes, arrows, leastWidth) {
   const ids = new Map(boxes.map((box, place) => [box.id, `box${place}`]));
   const nodes = boxes.map((box) => ({
     v: ids.get(box.id),
     parent: ids.get(box.parent),
-    width: Math.max(190, boxWidth(box)),
+    width: Math.max(leastWidth, boxWidth(box)),
     height: BOX_HEIGHT,
   }));
   const edges = arrows.map(({ from, to }) => ({ v: ids.get(from), w: ids.get(to) }));

@@ -3,13 +3,13 @@
 import { byId, colour, groupBy, isDark } from './dom.js';
 import { chart, dotSize, dots, strands, wholeTicks } from './figures.js';
 import { literally, tail } from './format.js';
-import { choiceText, metricAt, parentOf, run } from './run.js';
+import { choiceText, hasCourse, metricAt, parentOf, run } from './run.js';
 
 const MOST_NAMED = 60;
 
 export function drawLineage() {
-  byId('lineage').hidden = run.trials.length === 0;
-  if (run.trials.length === 0) return;
+  byId('lineage').hidden = !hasCourse();
+  if (!hasCourse()) return;
   const evolved = run.trials.some(parentOf);
   const nodes = evolved ? familyTree() : prefixTree();
   const leaves = spread(nodes);

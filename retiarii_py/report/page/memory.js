@@ -44,13 +44,17 @@ export function drawMemory(trial) {
 
   const limit = run.limits.peak_reserved;
   const levels = [
-    ['limit', limit <= 1.6 * highest && limit, 'bad', 1],
+    ['limit', limit <= 1.3 * highest && limit, 'bad', 1],
     ['measured', trial.measured?.peak_reserved, 'good', 0],
   ].filter(([, level]) => level);
   const spans = phases
     .map(([phase, start], place) => ({ phase, start, end: phases[place + 1]?.[1] ?? 1 }))
     .filter(({ phase }) => phase !== 'placeholder');
   const wide = spans.filter(({ start, end }) => end - start > 0.04);
+  // In a small network the fixed workspaces would squeeze all the rest into a sliver.
+  const workspaces = kinds['cuBLAS workspaces']?.[0] ?? 0;
+  const floor = workspaces > 0.6 * peak.allocated ? 0.9 * workspaces : 0;
+  const ceiling = Math.max(highest, ...levels.map(([, level]) => level));
   const layout = {
     xaxis: {
       range: [0, 1],
@@ -60,7 +64,7 @@ export function drawMemory(trial) {
       tickangle: 0,
       unifiedhovertitle: { text: ' ' },
     },
-    yaxis: { title: unit.trim(), range: [0, (1.1 * Math.max(highest, ...levels.map(([, level]) => level))) / divisor] },
+    yaxis: { title: unit.trim(), range: [floor / divisor, (ceiling + 0.1 * (ceiling - floor)) / divisor] },
     margin: { l: 56, r: 16, t: 8, b: 28 },
     legend: { font: { size: 11 }, traceorder: 'reversed', itemsizing: 'constant' },
     hovermode: 'x unified',
@@ -93,6 +97,8 @@ export function drawMemory(trial) {
       xanchor: x ? 'right' : 'left',
       yanchor: 'bottom',
       showarrow: false,
+      bgcolor: colour('card'),
+      yshift: 2,
       font: { size: 11, color: colour(tone) },
     })),
   };
@@ -107,7 +113,7 @@ export function drawMemory(trial) {
   const plan = trial.plan
     ? ` Checkpointing brought it down from ${bytes(trial.plan.unplanned_peak_reserved)} reserved, for ${percent(trial.plan.extra_flops)} more work.`
     : '';
-  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${peak.phase}${peak.module ? `, in ${peak.module}` : ''}.${plan}`;
+  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${peak.phase}${peak.module ? `, in ${peak.module}` : ''}.${plan}${floor ? ' The axis starts above zero.' : ''}`;
   chart(
     'memory',
     [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top],

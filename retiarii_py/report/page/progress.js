@@ -3,7 +3,7 @@
 import { byId, colour, offer } from './dom.js';
 import { blank, chart, dotSize, dots, metricAxis, strands, wholeTicks } from './figures.js';
 import { byteScale, bytes, literally, percent, whole } from './format.js';
-import { ALLOCATED, COSTS, FLOPS, MEMORY, PARAMS, hoverText, run, trialOf, withStatus } from './run.js';
+import { ALLOCATED, COSTS, FLOPS, MEMORY, PARAMS, hasCourse, hoverText, run, trialOf, withStatus } from './run.js';
 
 const MOST_CURVES = 150;
 
@@ -13,8 +13,8 @@ const metricOf = (trial) => trial.metric;
 byId('pareto-cost').addEventListener('change', () => drawPareto());
 
 export function drawProgress() {
-  byId('progress').hidden = run.trials.length === 0;
-  if (run.trials.length === 0) return;
+  byId('progress').hidden = !hasCourse();
+  if (!hasCourse()) return;
   // All are shown or hidden before any is drawn, since they share a row.
   byId('curves').hidden = !run.trials.some((trial) => trial.curve);
   byId('pareto').hidden = !run.trials.some((trial) => trial.cost);

@@ -1,7 +1,7 @@
 // The player that walks from the space to one trial, a mutation at a time.
 
 import { button, byId, colour, goTo, html, refill, tile } from './dom.js';
-import { blank, chart, wholeTicks } from './figures.js';
+import { blank, chart, cursorAt, wholeTicks } from './figures.js';
 import { NONE, bytes, count, decimal, shortened, signed } from './format.js';
 import { stepsTo } from './history.js';
 import { drawMemory } from './memory.js';
@@ -100,7 +100,7 @@ function showStep(position) {
     {
       shown: step,
       other: steps[position - 1],
-      otherName: 'the last step',
+      otherName: 'the step before',
       touched: step.label,
       title: changeText(step, position),
       view,
@@ -146,18 +146,7 @@ function drawJourney(position) {
       fixedrange: true,
       ...wholeTicks(steps.length),
     },
-    shapes: [
-      {
-        type: 'line',
-        x0: position,
-        x1: position,
-        yref: 'paper',
-        y0: 0,
-        y1: 1,
-        line: { color: colour('mark'), width: 2 },
-        layer: 'below',
-      },
-    ],
+    shapes: [cursorAt(position)],
     showlegend: false,
     margin: { l: 64, r: 16, t: 4, b: 40 },
     uirevision: steps.at(-1).owner.id,
@@ -166,11 +155,11 @@ function drawJourney(position) {
     const points = known(measure);
     const { divisor, unit } = measure.scale?.(points.at(-1)[1]) ?? { divisor: 1, unit: '' };
     const suffix = place ? place + 1 : '';
-    const domain = [1 - (place + 0.86) / panels.length, 1 - place / panels.length];
+    const domain = [1 - (place + 0.8) / panels.length, 1 - place / panels.length];
     layout[`yaxis${suffix}`] = {
       title: measure === PARAMS ? 'Params' : measure.name,
       domain,
-      nticks: 4,
+      nticks: 3,
       ticksuffix: unit,
       fixedrange: true,
     };
@@ -182,7 +171,7 @@ function drawJourney(position) {
       hoverinfo: 'text',
       mode: 'lines+markers',
       marker: { size: steps.length > 60 ? 3 : 6 },
-      line: { color: colour('accent'), width: 1.5, shape: 'hv' },
+      line: { color: colour('accent'), width: 1.5 },
     };
   });
   chart('journey', traces, layout, { height: 236, onclick: (point) => stepPlayer.seek(point.x) });

@@ -23,6 +23,9 @@ export function setRun(content) {
   run = { ...content, profiled, trialsById, ranked, best: ranked[0], sign, limits: content.limits ?? {} };
 }
 
+/** A one-shot search may end in a single trial, which is no progress or lineage to chart. */
+export const hasCourse = () => run.trials.length > (run.oneShot ? 1 : 0);
+
 export const trialOf = (id) => run.trialsById.get(id);
 export const parentOf = (trial) => (trial.parent < trial.id ? trialOf(trial.parent) : undefined);
 export const withStatus = (status) => run.trials.filter((trial) => trial.status === status);

@@ -1,15 +1,18 @@
 // How the choices of a one-shot search settled, epoch by epoch.
 
 import { byId, colour, offer } from './dom.js';
-import { PALETTE, chart, wholeTicks } from './figures.js';
+import { PALETTE, chart, cursorAt, wholeTicks } from './figures.js';
 import { bytes, count, decimal, literally, percent, shortened, tail } from './format.js';
 import { Player } from './player.js';
 import { choiceText, pairs, run } from './run.js';
 
 const epochPlayer = new Player(byId('epoch-player'), 'Epoch', showEpoch);
 
-const candidateText = (label, place) =>
-  literally(shortened(run.labels[label].candidates?.[place] ?? String(place), 24));
+function candidateText(label, place) {
+  const { kind, candidates } = run.labels[label];
+  return kind === 'input' ? `input ${place}` : literally(shortened(candidates?.[place] ?? String(place), 24));
+}
+
 const weighed = () => Object.keys(run.oneShot.epochs.at(-1).probabilities).map(Number);
 
 byId('settling-label').addEventListener('change', () => showEpoch(epochPlayer.position));
@@ -21,6 +24,7 @@ export function drawSettling() {
     byId('settling-label'),
     weighed().map((label) => [label, run.labels[label].name]),
   );
+  byId('by-epoch').hidden = run.oneShot.epochs.every(({ metric }) => metric == null);
   epochPlayer.load(run.oneShot.epochs.length);
 }
 
@@ -35,6 +39,7 @@ function showEpoch(position) {
   const height = Math.max(280, 70 + 24 * labels.length);
   drawChances(labels, probabilities, { height, title: `Probability of each candidate after epoch ${epoch}` });
   if (labels.length) drawChancesOverTime(Number(byId('settling-label').value), epoch, Math.min(height, 420));
+  if (!byId('by-epoch').hidden) drawByEpoch(epoch, Math.min(height, 420));
   return `Epoch ${epoch} of ${epochs.at(-1).epoch}`;
 }
 
@@ -50,7 +55,7 @@ function drawChances(labels, probabilities, options) {
   );
   const bars = Array.from({ length: Math.max(0, ...chances.map((each) => each.length)) }, (_, place) => {
     const texts = rows.map((row) =>
-      place < chances[row].length ? `${candidateText(labels[row], place)} ${percent(chances[row][place])}` : '',
+      place < chances[row].length ? `${candidateText(labels[row], place)} · ${percent(chances[row][place])}` : '',
     );
     return {
       type: 'bar',
@@ -106,19 +111,25 @@ function drawChancesOverTime(label, current, height) {
   const layout = {
     xaxis: { title: 'Epoch', ...wholeTicks(epochs.length) },
     yaxis: { title: 'Probability', tickformat: '.0%', hoverformat: '.1%', rangemode: 'tozero' },
-    shapes: [
-      {
-        type: 'line',
-        x0: current,
-        x1: current,
-        yref: 'paper',
-        y0: 0,
-        y1: 1,
-        line: { color: colour('faint'), width: 1.5, dash: 'dot' },
-      },
-    ],
+    shapes: [cursorAt(current)],
     showlegend: true,
     uirevision: label,
   };
   chart('chances-over-time', lines, layout, { height, onclick: (point) => epochPlayer.seek(point.pointIndex) });
+}
+
+function drawByEpoch(current, height) {
+  const { epochs } = run.oneShot;
+  const line = {
+    x: epochs.map((each) => each.epoch),
+    y: epochs.map((each) => each.metric),
+    line: { color: colour('accent') },
+    connectgaps: true,
+  };
+  const layout = {
+    xaxis: { title: 'Epoch', ...wholeTicks(epochs.length) },
+    yaxis: { title: "Metric of the epoch's pick" },
+    shapes: [cursorAt(current)],
+  };
+  chart('by-epoch', [line], layout, { height, onclick: (point) => epochPlayer.seek(point.pointIndex) });
 }

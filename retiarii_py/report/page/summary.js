@@ -65,7 +65,7 @@ export function drawFailures() {
   const section = byId('failures');
   const failed = [...withStatus('failed'), ...(run.best ? [] : withStatus('rejected'))];
   section.hidden = failed.length === 0;
-  const follower = byId(run.best ? 'trials' : 'progress');
+  const follower = byId(run.best ? 'trials' : 'settling');
   if (section.nextElementSibling !== follower) follower.before(section);
   const kindOf = (trial) => causeOf(trial).replace(/\d+(\.\d+)?/g, '#');
   const causes = [...groupBy(failed, kindOf).values()].sort((a, b) => b.length - a.length);

@@ -235,9 +235,10 @@ def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]
     if unlabelled:
         labels: dict[str, str] = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
         evaluator = substitute(evaluator, ValueChoiceX, lambda expression: relabelled(expression, labels))
-    if stuck := decisions_in(resolve(evaluator, lambda decision: 0), into_spaces=False):
+    left = decisions_in(resolve(evaluator, lambda decision: 0), into_spaces=False)
+    if stuck := [decision for label, decision in left.items() if label not in network.decisions]:
         raise SpaceError(
-            f'The evaluator holds {next(iter(stuck.values()))} where no trial could fill in its value. Pass it as an '
+            f'The evaluator holds {stuck[0]} where no trial could fill in its value. Pass it as an '
             'argument of the evaluator: directly, in a list, dict or dataclass, or to a class wrapped in '
             'retiarii_py.trace.'
         )

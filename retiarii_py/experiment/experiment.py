@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -25,7 +25,7 @@ from .progress import Progress
 from .retraining import Repeats, Retrained, summarize
 from .run import Run
 from .saved_config import described, save_config, saved_config
-from .store import Store
+from .store import Store, StoreError
 from .weights import trained_model
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ class RetiariiExperiment:
         self._run: Run | None = None
         self._config: RetiariiExeConfig | None = None
         self._trials: list[Trial] | None = None
+        self._drawn = False
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:
@@ -177,27 +178,34 @@ class RetiariiExperiment:
         return copy_of(config)
 
     def _search(self, store: Store, config: RetiariiExeConfig, stored: list[Trial], port: int | None) -> None:
-        self._directory, self._config, self._trials = store.directory, config, None
+        self._directory, self._config, self._trials, self._drawn = store.directory, config, None, False
         progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
         seed = store.get('seed')
         run = Run(config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued)
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:
-            with _served(store, port):
+            with _served(store, port) as url:
+                if url:
+                    progress.say(f'Follow it at {url}')
                 with run.catching_signals(), closing(progress):
                     reason = self._loop(run)
                 store.set('ending', reason)
                 store.commit()
-                if not run.stop_reason and progress.best and (config.profiler or self.evaluator.knows_its_step):
-                    from ..report import store_drawings
-
-                    store_drawings(store, self.space, config, scorers=run.scorers)
+                if not run.stop_reason and progress.best:
+                    self._draw_best(store, config, run.scorers)
         finally:
             self._run = None
             if run.scorers:
                 run.scorers.close()
         _conclude(run, reason)
+
+    def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: Any = None) -> None:
+        self._drawn = True
+        if config.profiler or self.evaluator.knows_its_step:
+            from ..report import store_drawings
+
+            store_drawings(store, self.space, config, scorers=scorers)
 
     def _loop(self, run: Run) -> str:
         if getattr(self.strategy, 'one_shot', False):
@@ -243,6 +251,9 @@ class RetiariiExperiment:
         if wanted := list(trials):
             with Store.take(self.directory) as store:
                 store_drawings(store, self.space, self._config or RetiariiExeConfig(), wanted)
+        elif self._config and not self._drawn:  # the search was interrupted
+            with suppress(StoreError), Store.take(self.directory) as store:  # a live run draws when it ends
+                self._draw_best(store, self._config)
         return write_report(self.directory, path)
 
     def retrain(self, top_k: int = 3, seeds: int = 3, config: RetiariiExeConfig | None = None) -> list[Retrained]:
@@ -288,7 +299,7 @@ def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
     return strategy
 
 
-def _served(store: Store, port: int | None) -> AbstractContextManager[object]:
+def _served(store: Store, port: int | None) -> AbstractContextManager[str | None]:
     if port is None:
         return nullcontext()
     from ..report import serving

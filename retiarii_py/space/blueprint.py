@@ -78,6 +78,7 @@ class Blueprint:
             label: {
                 **decision.describe(),
                 **({'types': decision.types} if decision.types else {}),
+                **({'default': decision.default} if decision.kind == 'parameter' and decision.default else {}),
                 'when': [[guard.describe() for guard in condition] for condition in self.conditions.get(label, [])],
                 'places': self.places.get(label, []),
             }

@@ -2,8 +2,10 @@
 
 import math
 import random
+import sqlite3
 import subprocess
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from retiarii_py import (
 )
 from retiarii_py.experiment.store import Store
 from retiarii_py.mutators import replay
+from retiarii_py.profiler import MemoryProfiler
 from tests.experiment.parts import Sized, search, size_of, statuses
 from tests.space.spaces import Net, build, shapes, space_of
 
@@ -203,6 +206,23 @@ def test_a_run_can_be_read_and_stopped_while_it_runs(make_config):
     (experiment := search(train)).run(make_config())
     assert seen == [[('running', [1])], [('succeeded', [1]), ('running', [1])]]
     assert statuses(experiment) == ['succeeded'] * 2
+
+
+def test_the_report_of_a_stopped_run_gets_its_graphs(make_config, capsys):
+    def train(model_cls):
+        experiment.stop()
+        return 1
+
+    (experiment := search(train)).run(make_config(profiler=MemoryProfiler(torch.empty(4, 2))), port=0)
+    assert 'Follow it at http://' in capsys.readouterr().out
+
+    def attachments():
+        with closing(sqlite3.connect(experiment.directory / 'run.db')) as db:
+            return db.execute('SELECT count(*) FROM attachments').fetchone()[0]
+
+    assert attachments() == 0
+    experiment.report()
+    assert attachments() > 0
 
 
 def test_the_store_records_the_seed_the_versions_and_the_commit(make_config, tmp_path, monkeypatch):

@@ -89,6 +89,17 @@ def test_an_evaluator_may_hold_a_whole_space_and_an_argument_called_cls():
     assert samples_of(space_of(nn.ReLU), evaluator) == [{'rate': 0.1}, {'rate': 0.2}]
 
 
+def test_an_evaluator_may_reach_a_part_of_the_space():
+    model = Net()
+    evaluator = FunctionalEvaluator(lambda model_cls, body=model.body: len(body))
+    assert SearchSpace(model, evaluator).decisions.keys() == SearchSpace(model).decisions.keys()
+
+
+def test_the_description_of_a_space_has_a_default_that_is_not_the_first():
+    cls = space_of(lambda: nn.Linear(nn.ModelParameterChoice([1, 2]), nn.ModelParameterChoice([1, 2], default=2)))
+    assert [each.get('default') for each in SearchSpace(cls()).describe().values()] == [None, 1]
+
+
 def test_a_branch_that_takes_real_weights_reveals_its_choices():
     pretrained = torch.ones(2, 2)
 

@@ -122,7 +122,7 @@ class Enas(Policy):
         self.options = options
         self.controller = controller(list(self.decisions.values()), **options.controller)
         recurrent = [each for name, each in self.controller.named_parameters() if not name.startswith('biases')]
-        self.optimizer = torch.optim.Adam([{'params': self.controller.biases}, {'params': recurrent}], fused=True)
+        self.optimizer = torch.optim.Adam([{'params': list(self.controller.biases)}, {'params': recurrent}], fused=True)
         self.baseline: float | None = None
         self._waiting: list[Path] = []
         self._steps = 0

@@ -81,7 +81,7 @@ class LightningHeldOut:
         self.metric = pick_metric(logged, wanted) if required or wanted is None or wanted in logged else None
 
     def scores(self, batch: Any, paths: Iterable[Path]) -> list[float]:
-        scores = []
+        scores: list[Any] = []
         with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
             for path in paths:
                 self.mixer.apply(path)

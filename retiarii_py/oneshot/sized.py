@@ -61,7 +61,7 @@ class Twin:
         self.module = module
         self.shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
         self._pairs = [(each, layer.get_submodule(name)) for name, each in module.named_modules()]
-        self._loans = []
+        self._loans: list[tuple[str, Any, nn.Module, str, torch.Size]] = []
         for name, shape in self.shapes.items():
             path, _, key = name.rpartition('.')
             borrower, owner = module.get_submodule(path), layer.get_submodule(path)

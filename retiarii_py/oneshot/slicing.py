@@ -79,7 +79,7 @@ def resized(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     wanted = [*sizes, *tensor.shape[dim + len(sizes) :]]
     changes = [size - now for size, now in zip(wanted, tensor.shape[dim:], strict=True)]
     if all(change <= 0 for change in changes):
-        return tensor[(..., *map(slice, wanted))] if any(changes) else tensor
+        return tensor[tuple(map(slice, [*tensor.shape[:dim], *wanted]))] if any(changes) else tensor
     return nn.functional.pad(tensor, [amount for change in reversed(changes) for amount in (0, change)])
 
 

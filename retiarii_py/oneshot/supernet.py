@@ -158,7 +158,7 @@ def _copy_changes(given: nn.Module, built: nn.Module) -> None:
     """Carry over the tensors that were written or frozen after `given` was constructed."""
     new = built.state_dict(keep_vars=True)
     for name, tensor in given.state_dict(keep_vars=True).items():
-        twin = new.get(name)
+        twin: Any = new.get(name)
         if not all(isinstance(each, Tensor) and not nn.parameter.is_lazy(each) for each in (tensor, twin)):
             continue
         twin.requires_grad_(tensor.requires_grad)

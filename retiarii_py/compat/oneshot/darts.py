@@ -27,7 +27,7 @@ class DartsLayerChoice(nn.Module):
         super().__init__()
         self.name = self.label = layer_choice.label
         self.op_choices = nn.ModuleDict()
-        self.op_choices._modules.update(layer_choice._modules)
+        self.op_choices._modules.update(zip(layer_choice.names, layer_choice, strict=True))
         self.alpha = nn.Parameter(torch.zeros(len(layer_choice)))
         self._shield = Shield()
 

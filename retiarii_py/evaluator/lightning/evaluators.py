@@ -93,7 +93,7 @@ class Lightning(Evaluator):
         metric = self._metric_name('val' if validates else 'train')
         reporter = self._callback(Reporter, metric)
         with well_behaved(quiet=trial is not None), reporter.listening():
-            trainer = self._prepare(model, trial and trial.directory, [*callbacks, reporter])
+            trainer = self._prepare(model, trial.directory if trial else None, [*callbacks, reporter])
             if train:
                 self._fit(self.val_dataloaders)
             # Training can end between validations, and the result must be that of the weights that are kept.

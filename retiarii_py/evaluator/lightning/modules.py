@@ -104,10 +104,8 @@ class SupervisedLearningModule(LightningModule):
         return self.optimizer(parameters, lr=self.hparams['learning_rate'], **decay)
 
     def _export(self, example: Any) -> None:
-        trial = current_trial()
-        path = (
-            self.export_onnx if self.export_onnx is not True else (trial.directory if trial else Path()) / 'model.onnx'
-        )
+        trial, given = current_trial(), self.export_onnx
+        path = given if isinstance(given, (str, os.PathLike)) else (trial.directory if trial else Path()) / 'model.onnx'
         self.export_onnx = False
         try:
             torch.onnx.export(self.model, (example,), path)

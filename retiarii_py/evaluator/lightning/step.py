@@ -183,8 +183,8 @@ def _trainer_at_start(trainer: Any) -> Any:
 
 def _is_plain(module: Any) -> bool:
     """Whether the step is no more than the model, a loss and an optimizer."""
-    names = ('forward', 'training_step', '_step', 'configure_optimizers', 'set_model')
-    names += ('on_before_batch_transfer', 'on_after_batch_transfer')
+    names = ['forward', 'training_step', '_step', 'configure_optimizers', 'set_model']
+    names += ['on_before_batch_transfer', 'on_after_batch_transfer']
     return isinstance(module, SupervisedLearningModule) and all(
         getattr(type(module), name) is getattr(SupervisedLearningModule, name) for name in names
     )

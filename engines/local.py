@@ -44,7 +44,7 @@ class LocalEngine(Engine):
     def close(self) -> None:
         self._pool.close()
 
-    def _run(self, job: Job, slot: Slot, details: dict[str, Any]) -> Outcome | None:
+    def _run(self, job: Job, slot: Slot, details: dict[str, Any], tries: int = 3) -> Outcome | None:
         """Run `job` on the slot's worker. `None` if the engine was closed meanwhile."""
         self._running[job.id] = worker = slot.worker()
         try:
@@ -58,6 +58,8 @@ class LocalEngine(Engine):
             slot.discard()
             if slot.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
                 return None
+        if worker.unheard and tries > 1:  # it died while idle, which is no fault of this trial
+            return self._run(job, slot, details, tries - 1)
         return message
 
 

@@ -93,7 +93,9 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
-        self._cut = self.has_worked = False
+        self._cut = self._replied = self.has_worked = False
+        self.unheard = False
+        """Whether the worker died before it had read the last request."""
         self._connection = Connection(ours.detach())
         path = [*first_on_path, *map(str, sys.path), str(Path(sys.modules['retiarii_py'].__path__[0]).parent)]
         try:
@@ -123,8 +125,11 @@ class WorkerProcess:
 
     def request(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Have the worker call `function(worker, *arguments)`. `receive` gives the result."""
-        self.has_worked = True
-        self.send((function, arguments))
+        self.has_worked, self._replied = True, False
+        try:
+            self._connection.send((function, arguments))
+        except OSError:
+            self.unheard = True
 
     def send(self, message: object) -> None:
         """Send a message. If the worker is dead, the next `receive` says so."""
@@ -136,9 +141,13 @@ class WorkerProcess:
         if timeout is not None and not self._connection.poll(max(0, timeout)):
             raise TimeoutError
         try:
-            return self._connection.recv()
-        except (EOFError, OSError):
+            message = self._connection.recv()
+        except (EOFError, OSError) as error:
+            # A socket that closes with data unread resets its peer.
+            self.unheard |= isinstance(error, ConnectionResetError) and not self._replied
             raise WorkerDied(self.close()) from None
+        self._replied = True
+        return message
 
     def is_alive(self) -> bool:
         """Whether an idle worker is still there."""

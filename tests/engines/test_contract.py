@@ -86,7 +86,6 @@ def search(request, tmp_path_factory):
     (outside / 'code' / 'sibling' / 'values.py').write_text('ANSWER = 42')
     behaviours = IN_ANY_PROCESS + ['crash'] * (platform != 'inline')
     config = RetiariiExeConfig(platform, experiment_working_directory=outside, early_stopping=StopBelow())
-    config.max_trial_duration = 5
 
     def experiment():
         choice = nn.ValueChoice(behaviours, label='behaviour')
@@ -110,7 +109,7 @@ def search(request, tmp_path_factory):
         threading.Thread(target=interrupt, daemon=True).start()
         first.run(config)
         before = first.trials
-        config.trial_concurrency = 2
+        config.trial_concurrency, config.max_trial_duration = 2, 5
         second.resume(first.directory, config)
     trials = {trial.sample['behaviour']: trial for trial in second.trials}
     assert len(second.trials) == len(behaviours)

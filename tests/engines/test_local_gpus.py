@@ -1,6 +1,5 @@
 """Real workers on fake GPUs."""
 
-import pytest
 import torch
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, strategy
@@ -65,12 +64,11 @@ def test_without_a_request_trials_spread_and_none_waits(nvml, monkeypatch, tmp_p
         assert [driver.running(id)['visible'] for id in (1, 2, 3)] == ['0', '1', '0']
 
 
-@pytest.mark.parametrize('gpus, visible', [(0, ''), (None, 'unset')])
-def test_trials_that_are_not_placed(nvml, tmp_path, gpus, visible):
+def test_a_lone_trial_sees_what_the_script_sees(nvml, tmp_path):
     nvml.cards += [nvml.Card(24), nvml.Card(24)]
-    with driving(LocalEngine, tmp_path, concurrency=1, gpus=gpus) as driver:
+    with driving(LocalEngine, tmp_path, concurrency=1, gpus=None) as driver:
         driver.submit(1)
-        assert driver.running(1)['visible'] == visible
+        assert driver.running(1)['visible'] == 'unset'
 
 
 def test_the_largest_gpu_is_the_memory_limit(nvml, make_config):

@@ -19,24 +19,23 @@ def evaluate(model: Any, stamps: str) -> None:
         print(time.time(), file=file)
 
 
-def layers(choice: Any) -> torch.nn.Module:
-    return torch.nn.Sequential(
-        *(choice([torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.GELU()], label=f'op{index}')
-          for index in range(6))
-    )  # fmt: skip
+def layers(linear: Any, layer_choice: Any, value_choice: Any) -> torch.nn.Module:
+    hidden, outputs = (value_choice(list(range(1, 33)), label=label) for label in ('hidden', 'outputs'))
+    activation = layer_choice([torch.nn.ReLU(), torch.nn.Tanh()], label='activation')
+    return torch.nn.Sequential(linear(8, hidden), activation, linear(hidden, outputs))
 
 
 def search_as_in_nni2(trials: int, stamps: str) -> None:
     from nni.retiarii import model_wrapper, strategy
     from nni.retiarii.evaluator import FunctionalEvaluator
     from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
-    from nni.retiarii.nn.pytorch import LayerChoice
+    from nni.retiarii.nn.pytorch import LayerChoice, Linear, ValueChoice
 
     @model_wrapper
     class Net(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.layers = layers(LayerChoice)
+            self.layers = layers(Linear, LayerChoice, ValueChoice)
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return self.layers(x)
@@ -49,10 +48,11 @@ def search_as_in_nni2(trials: int, stamps: str) -> None:
 
 
 def search_as_in_nni3(trials: int, stamps: str, ours: bool) -> None:
+    from nni.mutable import Categorical
     from nni.nas import strategy
     from nni.nas.evaluator import FunctionalEvaluator
     from nni.nas.experiment import NasExperiment
-    from nni.nas.nn.pytorch import LayerChoice, ModelSpace
+    from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableLinear
 
     if ours:
         from retiarii_py.compat.nni3 import NasExperiment
@@ -60,7 +60,7 @@ def search_as_in_nni3(trials: int, stamps: str, ours: bool) -> None:
     class Net(ModelSpace):
         def __init__(self) -> None:
             super().__init__()
-            self.layers = layers(LayerChoice)
+            self.layers = layers(MutableLinear, LayerChoice, Categorical)
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return self.layers(x)

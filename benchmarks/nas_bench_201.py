@@ -1,6 +1,6 @@
 """Regret on NAS-Bench-201: this project's strategies through the experiment loop, beside Optuna's samplers.
 
-    python benchmarks/nas_bench_201.py accuracy.csv --seeds 50 --plot docs/images/regret.png
+    python benchmarks/nas_bench_201.py accuracy.csv --seeds 50 --gp-seeds 17 --plot docs/images/regret.png
 
 A look-up in the table replaces training. Regret is the table's best accuracy minus the best found so far. The CSV has
 a column for each edge and each data set, and a row for each of the 15,625 cells.
@@ -61,6 +61,8 @@ def search(space: nn.Module, measure: Callable[[dict[str, Any]], float], searche
         config.experiment_working_directory = directory
         config.log_level = 'warning'
         experiment.run(config)
+        if len(experiment.trials) < TRIALS:
+            raise SystemExit('The search was interrupted.')
         return experiment.trials
 
 
@@ -143,7 +145,7 @@ def main() -> None:
     parser.add_argument('table', nargs='?', type=Path, default=DEFAULT_TABLE, help='the CSV of accuracies')
     parser.add_argument('--methods', nargs='+', choices=STRATEGIES + PEERS, default=STRATEGIES + PEERS)
     parser.add_argument('--seeds', type=int, default=3, help='the targets are means over 50')
-    parser.add_argument('--peer-seeds', type=int, default=1, help="for Optuna's GPSampler, which is slow")
+    parser.add_argument('--gp-seeds', type=int, default=1, help="for Optuna's GPSampler, which is slow")
     parser.add_argument('--cache', type=Path, help='a folder that keeps finished runs, which are not repeated')
     parser.add_argument('--plot', type=Path, help='where to draw the regret curves')
     arguments = parser.parse_args()
@@ -153,7 +155,7 @@ def main() -> None:
     print(f'| Mean regret after 50 / 100 trials | Seeds | {" | ".join(DATA_SETS.values())} |\n|---|---|---|---|---|')
     results = {}
     for name in arguments.methods:
-        seeds = arguments.peer_seeds if name == 'GPSampler' else arguments.seeds
+        seeds = arguments.gp_seeds if name == 'GPSampler' else arguments.seeds
         results[name] = {each: regrets(name, arguments.table, each, seeds, arguments.cache) for each in DATA_SETS}
         print(f'| {title(name)} | {seeds} | {" | ".join(map(cell, results[name].values()))} |', flush=True)
     print(f'| Target for Bayesian | 50 | {" | ".join(f"{a:.2f} / {b:.2f}" for a, b in TARGETS.values())} |')

@@ -176,9 +176,9 @@ class Encoding:
     def crossings(self, parents: Rows, count: int) -> Rows:
         """`count` rows that each take every gene from one of two `parents`."""
         first, second = parents[self.numbers.integers(len(parents), size=(2, count))]
-        return np.where(
-            (self.numbers.random(first.shape) < 0.5) & (first != UNUSED) & (second != UNUSED), second, first
-        )
+        swapped = (self.numbers.random(first.shape) < 0.5) & (first != UNUSED) & (second != UNUSED)
+        first[swapped] = second[swapped]
+        return first
 
     def features(self, rows: Rows) -> np.ndarray:
         """Rows as vectors that are near where candidates are alike. `blocks()` says which columns belong together.

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
-import sys
-import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
@@ -18,23 +15,21 @@ from ..evaluator import Evaluator
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
 from ..strategy import Strategy
-from ..trial import OptimizeMode, Trial, best_trials, pareto_front
+from ..trial import Trial, best_trials
 from . import fields, loop, record, services
 from .config import RetiariiExeConfig, copy_of
 from .progress import Progress
+from .results import Results
 from .retraining import Repeats, Retrained, summarize
 from .run import Run
 from .saved_config import described, save_config, saved_config
 from .store import Store, StoreError
-from .weights import trained_model
 
 if TYPE_CHECKING:
     from ..report import Report
 
-_FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
 
-
-class RetiariiExperiment:
+class RetiariiExperiment(Results):
     """A search: a space, an evaluator that trains its candidates, and a strategy that picks them.
 
     Args:
@@ -73,7 +68,6 @@ class RetiariiExperiment:
         self._enqueued: deque[Sample] = deque()
         self._run: Run | None = None
         self._config: RetiariiExeConfig | None = None
-        self._trials: list[Trial] | None = None
         self._drawn = False
 
     @classmethod
@@ -84,45 +78,6 @@ class RetiariiExperiment:
             experiment._attach(None, store.directory)
             experiment._read(store)
         return experiment
-
-    @property
-    def space(self) -> SearchSpace:
-        """The candidates: those of the model, of the mutators and of the evaluator."""
-        if self._space is None:
-            raise RuntimeError(
-                'A loaded run has no code to build models with. Make the experiment as the search did, then call '
-                'resume(directory): a finished run trains nothing more.'
-            )
-        return self._space
-
-    @property
-    def directory(self) -> Path:
-        """The folder that holds everything about the run."""
-        if self._directory is None:
-            raise RuntimeError('This experiment has not run yet: call run() or resume() first.')
-        return self._directory
-
-    @property
-    def trials(self) -> list[Trial]:
-        """Every trial so far, in id order."""
-        if self._directory is None:
-            return []
-        if self._trials is None or self._read_at != Store.stamp(self._directory):
-            with Store(self._directory) as store:
-                self._read(store)
-        return list(self._trials or ())
-
-    def _read(self, store: Store) -> None:
-        self._read_at = Store.stamp(store.directory)
-        self._trials = store.trials()
-
-    @property
-    def optimize_mode(self) -> OptimizeMode:
-        """Whether a larger or a smaller metric is better."""
-        if self._directory is None:
-            return self.strategy.optimize_mode
-        with Store(self._directory) as store:
-            return store.get('optimize_mode')
 
     def enqueue(self, sample: Mapping[str, Any]) -> None:
         """Try `sample` before any proposal, unless the run has tried it. The strategy learns from it."""
@@ -198,7 +153,7 @@ class RetiariiExperiment:
             self._run = None
             if run.scorers:
                 run.scorers.close()
-        _conclude(run, reason)
+        run.conclude(reason)
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: Any = None) -> None:
         self._drawn = True
@@ -213,33 +168,6 @@ class RetiariiExperiment:
 
             return oneshot_loop.search(run)
         return loop.search(run)
-
-    def export_top_models(
-        self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
-    ) -> list[Any]:
-        """The `top_k` best candidates, best first, in the run's direction unless `optimize_mode` gives another.
-
-        With `formatter='dict'` they are samples for `fixed_arch`. With `'instance'` they are modules that hold the
-        weights that their trials saved.
-        """
-        _check_argument('top_k', fields.whole_number(1), top_k)
-        return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
-
-    def export_pareto_front(self, cost: str = 'peak_reserved', formatter: str = 'dict') -> list[Any]:
-        """The candidates that no other beats in both the metric and `cost`, a field of `Cost`, cheapest first."""
-        if (trials := self.trials) and not any(trial.cost for trial in trials):
-            raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
-        return self._export(pareto_front(trials, self.optimize_mode, cost), formatter)
-
-    def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
-        _check_argument('formatter', _FORMATTERS, formatter)
-        if not trials:
-            warnings.warn(f'No trial in {self.directory} has succeeded, so there is nothing to export.', stacklevel=3)
-        if formatter == 'instance':
-            return [trained_model(self.space, trial) for trial in trials]
-        if (space := self._space) is None:
-            return [dict(trial.sample) for trial in trials]
-        return [space.source.exported(space.revived(trial.sample)) for trial in trials]
 
     def report(self, path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()) -> Report:
         """Write the run as one HTML file, by default in its folder. The result also shows inline in a notebook.
@@ -261,8 +189,8 @@ class RetiariiExperiment:
 
         The repeats are a run of their own, in `retrain/` inside this run's folder.
         """
-        _check_argument('top_k', fields.whole_number(1), top_k)
-        _check_argument('seeds', fields.whole_number(1), seeds)
+        fields.check_argument('top_k', fields.whole_number(1), top_k)
+        fields.check_argument('seeds', fields.whole_number(1), seeds)
         space, mode = self.space, self.optimize_mode
         distinct = {space.key(trial.sample): trial for trial in reversed(best_trials(self.trials, mode))}
         best = best_trials(list(distinct.values()), mode)[:top_k]
@@ -305,24 +233,3 @@ def _served(store: Store, port: int | None) -> AbstractContextManager[str | None
     from ..report import serving
 
     return serving(store.directory, port)
-
-
-def _check_argument(name: str, check: fields.Check, value: object) -> None:
-    try:
-        check(value)
-    except ValueError as error:
-        raise ValueError(f'{name}: {error}') from None
-
-
-def _conclude(run: Run, reason: str) -> None:
-    progress = run.progress
-    progress.print_best()
-    progress.say(f'\nTrials: {progress.tally()}.')
-    if run.stop_reason:
-        progress.warn(f'{reason} Finished trials are kept. To go on, call\n  exp.resume({str(run.store.directory)!r})')
-    elif '\n' in reason:
-        progress.warn(reason)
-    else:
-        progress.say(f'{reason} The run is in {run.store.directory}')
-    if run.terminated:
-        sys.exit(128 + signal.SIGTERM)

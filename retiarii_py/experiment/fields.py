@@ -47,6 +47,14 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     return f' Did you mean {close[0]!r}?' if close else f' Use one of: {", ".join(known)}.'
 
 
+def check_argument(name: str, check: Check, value: object) -> None:
+    """Apply `check` to the argument of a method."""
+    try:
+        check(value)
+    except ValueError as error:
+        raise ValueError(f'{name}: {error}') from None
+
+
 def anything(value: object) -> None:
     """Accept every value."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import queue
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -85,3 +86,19 @@ class Run:
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def conclude(self, reason: str) -> None:
+        """Print the best trials and why the sitting ended. After SIGTERM, exit."""
+        progress = self.progress
+        progress.print_best()
+        progress.say(f'\nTrials: {progress.tally()}.')
+        if self.stop_reason:
+            progress.warn(
+                f'{reason} Finished trials are kept. To go on, call\n  exp.resume({str(self.store.directory)!r})'
+            )
+        elif '\n' in reason:
+            progress.warn(reason)
+        else:
+            progress.say(f'{reason} The run is in {self.store.directory}')
+        if self.terminated:
+            sys.exit(128 + signal.SIGTERM)

@@ -1,0 +1,87 @@
+"""What a run has found."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..mutators import SearchSpace
+from ..trial import OptimizeMode, Trial, best_trials, pareto_front
+from . import fields
+from .store import Store
+from .weights import trained_model
+
+_FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
+
+
+class Results:
+    """The reading half of `RetiariiExperiment`. It follows the store, so it is current during a run too."""
+
+    _space: SearchSpace | None = None
+    _directory: Path | None = None
+    _trials: list[Trial] | None = None
+
+    @property
+    def space(self) -> SearchSpace:
+        """The candidates: those of the model, of the mutators and of the evaluator."""
+        if self._space is None:
+            raise RuntimeError(
+                'A loaded run has no code to build models with. Make the experiment as the search did, then call '
+                'resume(directory): a finished run trains nothing more.'
+            )
+        return self._space
+
+    @property
+    def directory(self) -> Path:
+        """The folder that holds everything about the run."""
+        if self._directory is None:
+            raise RuntimeError('This experiment has not run yet: call run() or resume() first.')
+        return self._directory
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Every trial so far, in id order."""
+        if self._directory is None:
+            return []
+        if self._trials is None or self._read_at != Store.stamp(self._directory):
+            with Store(self._directory) as store:
+                self._read(store)
+        return list(self._trials or ())
+
+    def _read(self, store: Store) -> None:
+        self._read_at = Store.stamp(store.directory)
+        self._trials = store.trials()
+
+    @property
+    def optimize_mode(self) -> OptimizeMode:
+        """Whether a larger or a smaller metric is better."""
+        with Store(self.directory) as store:
+            return store.get('optimize_mode')
+
+    def export_top_models(
+        self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
+    ) -> list[Any]:
+        """The `top_k` best candidates, best first, in the run's direction unless `optimize_mode` gives another.
+
+        With `formatter='dict'` they are samples for `fixed_arch`. With `'instance'` they are modules that hold the
+        weights that their trials saved.
+        """
+        fields.check_argument('top_k', fields.whole_number(1), top_k)
+        return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
+
+    def export_pareto_front(self, cost: str = 'peak_reserved', formatter: str = 'dict') -> list[Any]:
+        """The candidates that no other beats in both the metric and `cost`, a field of `Cost`, cheapest first."""
+        if (trials := self.trials) and not any(trial.cost for trial in trials):
+            raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
+        return self._export(pareto_front(trials, self.optimize_mode, cost), formatter)
+
+    def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
+        fields.check_argument('formatter', _FORMATTERS, formatter)
+        if not trials:
+            warnings.warn(f'No trial in {self.directory} has succeeded, so there is nothing to export.', stacklevel=3)
+        if formatter == 'instance':
+            return [trained_model(self.space, trial) for trial in trials]
+        if (space := self._space) is None:
+            return [dict(trial.sample) for trial in trials]
+        return [space.source.exported(space.revived(trial.sample)) for trial in trials]

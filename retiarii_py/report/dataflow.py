@@ -139,8 +139,8 @@ def _caption(node: Node, modules: Mapping[str, nn.Module]) -> tuple[str, str, st
         size = getattr(layer, 'kernel_size', None)
         window = '' if size is None else ' ' + '×'.join(map(str, size if isinstance(size, tuple | list) else [size]))
         return 'layer', type(layer).__name__ + window, layer.extra_repr()[:_LONGEST_TEXT]
-    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda _: ...)
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda _: '·')
     constants = [*map(stable_repr, args), *(f'{name}={stable_repr(value)}' for name, value in kwargs.items())]
-    settings = ', '.join(constants).replace('Ellipsis', '·')[:_LONGEST_TEXT]
+    settings = ', '.join(constants).replace("'·'", '·')[:_LONGEST_TEXT]
     name = node.target if isinstance(node.target, str) else getattr(node.target, '__name__', node.name)
     return 'function', {'iadd': 'add', 'imul': 'mul'}.get(name, name), settings

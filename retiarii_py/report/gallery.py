@@ -72,7 +72,7 @@ class Gallery:
     def add(self, trial: Trial, count: int, picture: Picture) -> None:
         """Keep the picture of that network. Of a sample that is known already, only the timeline is read."""
         if picture.key not in self.samples:
-            nodes = picture.nodes and [self._nodes.add(node) for node in picture.nodes]
+            nodes = [self._nodes.add(node) for node in picture.nodes] if picture.nodes else None
             frame = {'cost': picture.cost, 'nodes': nodes, 'problem': picture.problem}
             self.samples[picture.key] = self._frames.add(frame)
         entry = self._trials.setdefault(str(trial.id), {'frames': {}})

@@ -32,7 +32,7 @@ export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
   const fitted = Math.min(1, (canvas.offsetWidth - 18) / width);
   const scale = Math.max(
     SMALLEST_SCALE,
-    canvas.offsetHeight / height > 0.8 ? Math.min(fitted, (canvas.offsetHeight - 1) / height) : fitted,
+    canvas.offsetHeight / height > 0.8 ? Math.min(fitted, (canvas.offsetHeight - 4) / height) : fitted,
   );
   const size = {
     width,

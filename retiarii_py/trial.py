@@ -79,7 +79,7 @@ def best_trials(trials: list[Trial], optimize_mode: str) -> list[Trial]:
 
 
 def pareto_front(trials: list[Trial], optimize_mode: str, cost: str = 'peak_reserved') -> list[Trial]:
-    """The trials that succeeded and that no other beats in both metric and `cost`, cheapest first."""
+    """The trials that no other beats in both metric and `cost`, cheapest first. Of those that tie in both, one."""
     check_cost_field(cost)
     front: list[Trial] = []
     for trial in best_trials(trials, optimize_mode):

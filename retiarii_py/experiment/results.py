@@ -74,7 +74,11 @@ class Results:
         """The candidates that no other beats in both the metric and `cost`, a field of `Cost`, cheapest first."""
         if (trials := self.trials) and not any(trial.cost for trial in trials):
             raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
-        return self._export(pareto_front(trials, self.optimize_mode, cost), formatter)
+        front = {(each.metric, getattr(each.cost, cost)) for each in pareto_front(trials, self.optimize_mode, cost)}
+        ranked = reversed(best_trials(trials[::-1], self.optimize_mode))  # of those that tie, the earlier first
+        return self._export(
+            [each for each in ranked if (each.metric, getattr(each.cost, cost, None)) in front], formatter
+        )
 
     def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
         fields.check_argument('formatter', _FORMATTERS, formatter)

@@ -69,6 +69,11 @@ def test_the_pareto_front(make_config):
     assert experiment.export_pareto_front('params') == [{'size': 1}, {'size': 3}, {'size': 5}]
 
 
+def test_candidates_that_tie_are_all_on_the_front(make_config):
+    (experiment := search(lambda model_cls: min(from_sample(model_cls), 5))).run(make_config(profiler=PROFILER))
+    assert experiment.export_pareto_front('peak_reserved') == [{'size': 5}, {'size': 6}]
+
+
 @model_wrapper
 class Awkward(nn.Module):
     def __init__(self, behaviours):

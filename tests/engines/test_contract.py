@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -104,7 +105,7 @@ def search(request, tmp_path_factory):
 
         def interrupt():
             wait_until((outside / 'stop now').exists)
-            first.stop()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         threading.Thread(target=interrupt, daemon=True).start()
         first.run(config)

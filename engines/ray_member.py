@@ -65,7 +65,8 @@ def actor_class() -> Any:
         def call(self, method: str, *arguments: Any) -> Any:
             return getattr(self.host, method)(*arguments)
 
-    return ray.remote(RetiariiWorker)
+    # Task events would send the cluster's head a record of every call.
+    return ray.remote(enable_task_events=False)(RetiariiWorker)
 
 
 class _Retired(Exception):

@@ -114,7 +114,7 @@ class RetiariiExperiment(Results):
             self._search(store, config, stored, port)
 
     def stop(self) -> None:
-        """End the search that another thread is running, as Ctrl-C would. Without one, this does nothing."""
+        """End the search that another thread is running, if any, and leave it resumable. An inline trial ends first."""
         if run := self._run:
             run.stop('Interrupted by stop().')
 

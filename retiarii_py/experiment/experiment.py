@@ -15,7 +15,7 @@ from ..evaluator import Evaluator
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
 from ..strategy import Strategy
-from ..trial import Trial, best_trials
+from ..trial import OptimizeMode, Trial, best_trials
 from . import fields, loop, record, services
 from .config import RetiariiExeConfig, copy_of
 from .progress import Progress
@@ -78,6 +78,11 @@ class RetiariiExperiment(Results):
             experiment._attach(None, store.directory)
             experiment._read(store)
         return experiment
+
+    @property
+    def optimize_mode(self) -> OptimizeMode:
+        """Whether a larger or a smaller metric is better."""
+        return self.strategy.optimize_mode if self._directory is None else super().optimize_mode
 
     def enqueue(self, sample: Mapping[str, Any]) -> None:
         """Try `sample` before any proposal, unless the run has tried it. The strategy learns from it."""

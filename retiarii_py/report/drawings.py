@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 Step: TypeAlias = tuple[Trial, int]
 """The network after that many mutations of the trial's history."""
-Draw: TypeAlias = Callable[[tuple[Any, ...]], Picture]
-"""Takes the arguments of `picture_of` that follow the scorer."""
+Draw: TypeAlias = Callable[[tuple[Any, ...], float], Picture]
+"""Takes the arguments of `picture_of` that follow the scorer, and the seconds after which to give up."""
 
 _BEST = 3
 _MOST_TRIALS = 400
@@ -107,16 +107,19 @@ def _draw(
     missing = [([step for step in steps if not gallery.has(*step)], budget) for steps, budget in rounds]
     if not any(steps for steps, _ in missing):
         return
+    least, default = _PICTURE_SECONDS
+    most = seconds(config.max_scoring_duration) or default
     try:
         with _studio(store, Scorer(space, config.profiler, {}, False), config, scorers) as draw:
             for steps, budget in missing:
                 deadline = time.monotonic() + budget
                 for trial, count in steps:
-                    if time.monotonic() > deadline:
+                    if (left := deadline - time.monotonic()) < 0:
                         break
                     whole = count == len(trial.history)
                     decided = trial.sample if whole else {each.label: each.value for each in trial.history[:count]}
-                    gallery.add(trial, count, draw((decided, set(gallery.samples), trial.details if whole else None)))
+                    arguments = decided, set(gallery.samples), trial.details if whole else None
+                    gallery.add(trial, count, draw(arguments, max(least, min(left, most))))
     finally:
         gallery.save(store)
 
@@ -124,19 +127,17 @@ def _draw(
 @contextmanager
 def _studio(store: Store, scorer: Scorer, config: RetiariiExeConfig, scorers: Any) -> Iterator[Draw]:
     """A way to run the user's code that gives up on it after a while."""
-    least, default = _PICTURE_SECONDS
-    timeout = max(least, seconds(config.max_scoring_duration) or default)
     replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
     if config.training_service.platform == 'inline' or store.attachment('oneshot'):  # the search itself ran here
-        yield lambda arguments: _draw_here(scorer, arguments, timeout)
+        yield lambda arguments, timeout: _draw_here(scorer, arguments, timeout)
     elif lend := getattr(scorers, 'lend', None):
-        yield lambda arguments: _draw_there(lend, replies, arguments, timeout, patience=timeout + 1)
+        yield lambda arguments, timeout: _draw_there(lend, replies, arguments, timeout, patience=timeout + 1)
     else:
         tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         payload = Preamble.of_this_process(), pack(scorer)
         slot = Slot(store.directory, {'OMP_NUM_THREADS': '1'}, payload, tasks, replies.put)
         try:
-            yield lambda arguments: _draw_there(tasks.put, replies, arguments, timeout, timeout + _START_SECONDS)
+            yield lambda arguments, timeout: _draw_there(tasks.put, replies, arguments, timeout, timeout + _START_SECONDS)
         finally:
             Slot.close_all([slot])
 

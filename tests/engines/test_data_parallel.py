@@ -106,7 +106,8 @@ def test_lightning_starts_its_ranks(scripts):
         text=True,
     )
     assert output.returncode == 0, output.stderr
-    assert results(output.stdout) == dict.fromkeys(('auto', 'ddp_spawn'), ['succeeded', 3, [3, 3], True]), output.stderr  # noqa: RUF024
+    summed = ['succeeded', 6, [6, 6], True]  # two batches on each rank, which log 1 and 2
+    assert results(output.stdout) == {'auto': summed, 'ddp_spawn': summed}, output.stderr
 
 
 def test_a_launcher_that_runs_the_script_again_is_told_what_to_use(monkeypatch):

@@ -137,7 +137,9 @@ def _studio(store: Store, scorer: Scorer, config: RetiariiExeConfig, scorers: An
         payload = Preamble.of_this_process(), pack(scorer)
         slot = Slot(store.directory, {'OMP_NUM_THREADS': '1'}, payload, tasks, replies.put)
         try:
-            yield lambda arguments, timeout: _draw_there(tasks.put, replies, arguments, timeout, timeout + _START_SECONDS)
+            yield lambda arguments, timeout: _draw_there(
+                tasks.put, replies, arguments, timeout, timeout + _START_SECONDS
+            )
         finally:
             Slot.close_all([slot])
 

@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,17 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Tests run side by side on small tensors, where more threads only contend. This precedes the first import of torch.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's random draws depend on which tests ran before it."""
+    import numpy
+    import torch
+
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -48,6 +48,11 @@ class RetiariiExperiment(Results):
     ) -> None:
         if isinstance(applied_mutators, Strategy):
             raise TypeError('The third argument is applied_mutators: pass the strategy as strategy=...')
+        if _is_from_nni(base_model) and getattr(strategy, 'one_shot', False):
+            raise TypeError(
+                f'{type(strategy).__name__} needs a @model_wrapper space. For an NNI 3 ModelSpace, use a multi-trial '
+                "strategy, or one of NNI's own one-shot strategies."
+            )
         model = base_model
         if _is_from_nni(base_model) or _is_from_nni(evaluator):
             from ..compat.nni3 import adapt

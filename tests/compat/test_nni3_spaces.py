@@ -146,3 +146,8 @@ def test_every_hub_space_is_sampled_scored_and_trained(name, make_config):
     trial = exp.trials[-1]
     assert trial.status == 'succeeded', trial.error
     assert trial.cost.params == trial.metric and trial.cost.peak_reserved > 0
+
+
+def test_a_one_shot_strategy_says_what_can_search_a_model_space():
+    with pytest.raises(TypeError, match='For an NNI 3 ModelSpace, use a multi-trial'):
+        RetiariiExperiment(Nested(), FunctionalEvaluator(count_parameters), strategy=strategy.DARTS())

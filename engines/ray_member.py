@@ -66,7 +66,7 @@ def actor_class() -> Any:
             return getattr(self.host, method)(*arguments)
 
     # Task events would send the cluster's head a record of every call.
-    return ray.remote(enable_task_events=False)(RetiariiWorker)
+    return ray.remote(enable_task_events=False)(RetiariiWorker)  # type: ignore[call-overload]
 
 
 class _Retired(Exception):

@@ -14,7 +14,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from retiarii_py.profiler.allocator import Block, CachingAllocator, Segment
+from retiarii_py.profiler.cuda.allocator import Block, CachingAllocator, Segment
 
 DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data' / 'allocator-traces'
 

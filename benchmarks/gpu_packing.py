@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import torch
 from profiler_speed import candidate
 
-from retiarii_py.engines.placement import CONTEXT_BYTES, Demand, Device, Policy, place
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES, Demand, Device, PlacementRules, place
 from retiarii_py.profiler import on_meta, profile
 
 GIB = 1024**3
@@ -51,7 +51,7 @@ def price(seed: int) -> Work:
     return Work(cost.peak_reserved, cost.flops / batch)
 
 
-def simulate(works: list[Work], concurrency: int, policy: Policy) -> Totals:
+def simulate(works: list[Work], concurrency: int, policy: PlacementRules) -> Totals:
     unproposed, totals = deque(works), Totals()
     waiting: list[tuple[float, Work]] = []  # since when, and what
     running: list[tuple[float, int, int]] = []  # a heap of the end, the GPU and the reserved bytes
@@ -93,7 +93,7 @@ def main() -> None:
     print(f'{len(fitting)} of {len(priced)} candidates fit.', end=' ')
     print(f'They reserve {sizes[0]:.1f} to {sizes[-1]:.1f} GiB, with a median of {sizes[len(sizes) // 2]:.1f} GiB.\n')
     print(f'{"":18}{"memory in use":>15}{"trials at once":>16}{"fullest GPU":>13}{"longest wait":>22}')
-    for name, policy in (('one trial per GPU', Policy(most_per_gpu=1)), ('packed', Policy())):
+    for name, policy in (('one trial per GPU', PlacementRules(most_per_gpu=1)), ('packed', PlacementRules())):
         totals = simulate(works, args.concurrency, policy)
         print(
             f'{name:18}{totals.memory / totals.time / (GPUS * MEMORY):15.0%}{totals.trials / totals.time:16.1f}'

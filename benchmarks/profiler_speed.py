@@ -21,7 +21,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from retiarii_py.profiler import memo, on_meta, profile
+from retiarii_py.profiler import on_meta, profile
+from retiarii_py.profiler.recording import memo
 
 TARGET = 20
 STAGES = [(24, 2), (32, 2), (64, 2), (96, 1), (160, 2), (320, 1)]  # width and stride

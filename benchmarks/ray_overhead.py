@@ -47,7 +47,7 @@ def ours_copying(trials: int, directory: str) -> float:
     """As on nodes that do not see the run's folder, from which each trial's files must be fetched."""
     from unittest import mock
 
-    with mock.patch('retiarii_py.engines.ray.TOKEN_FILE', 'unseen'):
+    with mock.patch('retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen'):
         return ours(trials, directory)
 
 

@@ -21,8 +21,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from retiarii_py.experiment.store import Store
 from retiarii_py.mutators.mutation import Mutation, MutatorRecord
+from retiarii_py.store.store import Store
 from retiarii_py.trial import Cost, Trial
 
 OPERATIONS = ['skip', 'conv3', 'conv5', 'separable', 'attention']

@@ -14,10 +14,6 @@ from ..trial import Cost, Status
 LOG_FILE = 'trial.log'
 
 
-class WorkerError(RuntimeError):
-    """No worker can run this search."""
-
-
 @dataclass(frozen=True)
 class Job:
     """One trial to run."""

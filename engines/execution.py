@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..evaluator.reporting import MetricError, RunningTrial, TrialPruned, read_metric, running
+from ..errors import InvalidMutation, MetricError
+from ..evaluator.reporting import RunningTrial, TrialPruned, read_metric, running
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..space.errors import InvalidMutation
 from ..space.fixing import fixed_arch
 from .base import LOG_FILE, Job, Outcome
 from .switches import preserved_globals, seed_everything

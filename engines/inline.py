@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
+from .._util.state import preserved_random_state
 from ..evaluator.reporting import RunningTrial
 from ..mutators import SearchSpace
-from ..space.blueprint import preserved_random_state
 from .base import LOG_FILE, Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
 from .execution import Abandoned, release_gpu_memory, run_trial, trial_fields
 

@@ -7,13 +7,13 @@ import queue
 import signal
 from typing import Any
 
-from .attempt import Attempt
 from .base import Emit, Engine, Finished, Job, Notice, Outcome, Setup, Started
-from .gpu_pool import GpuPool, Runner
-from .gpus import VISIBLE, Card, allowed_cards
-from .payload import Preamble, pack
-from .process import WorkerProcess, thread_limits
-from .slot import Slot, Task
+from .gpu.cards import VISIBLE, Card, allowed_cards
+from .gpu.pool import GpuPool, Runner
+from .workers.attempt import Attempt
+from .workers.payload import Preamble, pack
+from .workers.process import WorkerProcess, thread_limits
+from .workers.thread import Task, WorkerThread
 
 _SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the driver after it reached a worker
 
@@ -44,7 +44,7 @@ class LocalEngine(Engine):
     def close(self) -> None:
         self._pool.close()
 
-    def _run(self, job: Job, slot: Slot, details: dict[str, Any], tries: int = 3) -> Outcome | None:
+    def _run(self, job: Job, slot: WorkerThread, details: dict[str, Any], tries: int = 3) -> Outcome | None:
         """Run `job` on the slot's worker. `None` if the engine was closed meanwhile."""
         self._running[job.id] = worker = slot.worker()
         try:
@@ -71,15 +71,17 @@ class _PlainPool:
     ) -> None:
         self._run, self._emit = run, emit
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._slots = [Slot(setup.directory, environment, payload, self._tasks, emit) for _ in range(setup.concurrency)]
+        self._slots = [
+            WorkerThread(setup.directory, environment, payload, self._tasks, emit) for _ in range(setup.concurrency)
+        ]
 
     def submit(self, job: Job) -> None:
         self._tasks.put(functools.partial(self._serve, job))
 
     def close(self) -> None:
-        Slot.close_all(self._slots)
+        WorkerThread.close_all(self._slots)
 
-    def _serve(self, job: Job, slot: Slot) -> None:
+    def _serve(self, job: Job, slot: WorkerThread) -> None:
         if outcome := self._run(job, slot, {}):
             slot.rest()
             self._emit(Finished(job.id, outcome))

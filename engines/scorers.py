@@ -8,16 +8,16 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..space.blueprint import preserved_random_state
+from .._util.state import preserved_random_state
+from ..cost.scorer import Scorer, Verdict
+from ..errors import SpaceError
 from ..space.decision import Sample
-from ..space.errors import SpaceError
 from .base import Emit
 from .inline import TimeUp, alarm
-from .payload import Preamble, pack
-from .process import WorkerDied
-from .scoring import Score, Scorer
-from .slot import Slot, Task
-from .worker import Worker
+from .workers.payload import Preamble, pack
+from .workers.process import WorkerDied
+from .workers.thread import Task, WorkerThread
+from .workers.worker import Worker
 
 _SLOW_SECONDS = 2.0
 
@@ -27,7 +27,7 @@ class Scored:
     """The event that answers `submit`."""
 
     ticket: int
-    score: Score
+    score: Verdict
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class InlineScorers:
             score = self._timed_out()
         self._emit(Scored(ticket, score))
 
-    def _timed_out(self) -> Score:
-        return Score(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
+    def _timed_out(self) -> Verdict:
+        return Verdict(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
 
     def close(self) -> None:
         """End all scoring."""
@@ -71,7 +71,9 @@ class ScorerProcesses(InlineScorers):
         self._most = most
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         payload = Preamble.of_this_process(), pack(_WarmedUp(scorer))
-        self._new_slot = functools.partial(Slot, directory, {'OMP_NUM_THREADS': '1'}, payload, self._tasks, emit)
+        self._new_slot = functools.partial(
+            WorkerThread, directory, {'OMP_NUM_THREADS': '1'}, payload, self._tasks, emit
+        )
         self._slots = [self._new_slot()]
         self._slow: set[int] = set()
         self._lock = threading.Lock()
@@ -86,9 +88,9 @@ class ScorerProcesses(InlineScorers):
     def close(self) -> None:
         with self._lock:
             self._most = 0
-        Slot.close_all(self._slots)
+        WorkerThread.close_all(self._slots)
 
-    def _run(self, ticket: int, sample: Sample, slot: Slot) -> None:
+    def _run(self, ticket: int, sample: Sample, slot: WorkerThread) -> None:
         worker = slot.worker()
         worker.request(_score, sample)
         try:
@@ -103,7 +105,7 @@ class ScorerProcesses(InlineScorers):
         except WorkerDied as death:
             if slot.closing.wait(_SLOW_SECONDS):  # the signal that ended the process may be on its way to the driver
                 return
-            score = Score(refusal=f'{worker.last_output()}\nScoring it crashed. {death}'.lstrip())
+            score = Verdict(refusal=f'{worker.last_output()}\nScoring it crashed. {death}'.lstrip())
         finally:
             self._slow.discard(ticket)
         if isinstance(score, SpaceError):
@@ -144,7 +146,7 @@ def _warm_up() -> None:
         profile(torch.nn.Linear(1, 1), torch.empty(1, 1))
 
 
-def _score(worker: Worker, sample: Sample) -> Score | SpaceError:
+def _score(worker: Worker, sample: Sample) -> Verdict | SpaceError:
     try:
         return worker.shared.score(sample)
     except SpaceError as error:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..errors import SampleError
 from ..space.decision import Chooser, following
-from ..space.errors import SampleError
 from .model import Model
 from .mutation import Mutation
 from .mutator import ManyChooseManyMutator, Mutator

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..errors import NoContextError, SpaceError
 from ..space import construction
-from ..space.context import ContextStack, NoContextError, peek
+from ..space.context import ContextStack, peek
 from ..space.decision import Chooser, Decision
-from ..space.errors import SpaceError
 from ..space.structure import is_module
 from .model import Model
 from .mutation import Mutation

@@ -8,10 +8,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..errors import InvalidMutation, SampleError, SpaceError
 from ..space.blueprint import Blueprint, Picks, without_weights
 from ..space.construction import add_decision, missing_label
 from ..space.decision import Chooser, Decision, InputDecision, Sample, following
-from ..space.errors import InvalidMutation, SampleError, SpaceError
 from ..space.expressions import ValueChoiceX, relabelled, resolve
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in

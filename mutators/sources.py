@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..errors import SpaceError
 from ..space.blueprint import Blueprint, Blueprints, Picks, without_weights
 from ..space.construction import FIXED
 from ..space.context import ContextStack, hidden
 from ..space.decision import Chooser, Sample
-from ..space.errors import SpaceError
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
 from ..space.structure import fresh, is_module, substitute

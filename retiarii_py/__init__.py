@@ -16,7 +16,7 @@ __version__ = '0.1.0'
 
 if TYPE_CHECKING:
     from . import checkpoint, evaluator, mutators, nn, profiler, strategy
-    from .engines.base import WorkerError
+    from .errors import RetiariiError, WorkerError
     from .evaluator import (
         FunctionalEvaluator,
         current_trial,
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from .trial import Cost, Trial
 
 _PACKAGES = ('checkpoint', 'compat', 'evaluator', 'mutators', 'nn', 'oneshot', 'profiler', 'strategy')
-_HOMES = ('space', 'mutators', 'trial', 'evaluator', 'engines.base', 'experiment')  # the lightest first
+_HOMES = ('errors', 'space', 'mutators', 'trial', 'evaluator', 'experiment')  # the lightest first
 
 __all__ = [
     'ContextStack',
@@ -59,6 +59,7 @@ __all__ = [
     'NoContextError',
     'RetiariiExeConfig',
     'RetiariiExperiment',
+    'RetiariiError',
     'Retrained',
     'SampleError',
     'Sampler',

@@ -3,6 +3,6 @@
 from .hook_tensor import HookTensor
 from .plan import LimitTooLow, Plan
 from .planned import apply_plan
-from .planner import find_plan, fit_to_memory
+from .planning.planner import find_plan, fit_to_memory
 
 __all__ = ['HookTensor', 'LimitTooLow', 'Plan', 'apply_plan', 'find_plan', 'fit_to_memory']

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from ..errors import RetiariiError
 from ..units import format_bytes
 
 _FORMAT = 1
@@ -67,7 +68,7 @@ class Plan:
         )
 
 
-class LimitTooLow(ValueError):
+class LimitTooLow(RetiariiError, ValueError):
     """No plan trains the model within `limit` bytes. `smallest` is the least limit that has one."""
 
     def __init__(self, limit: int, smallest: int) -> None:
@@ -81,7 +82,7 @@ class LimitTooLow(ValueError):
         )
 
 
-class Labels:
+class CallNames:
     """Gives repeated calls of one name the suffixes that `Segment` describes."""
 
     def __init__(self) -> None:

@@ -15,10 +15,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_leaves
 
 from .plan import Plan, module_path
-from .program import Program, trace
-from .replay import map_tensors
-from .situation import situation, sizes
-from .submodules import run_submodules
+from .runtime.program import Program, trace
+from .runtime.recomputation import map_tensors
+from .runtime.submodules import run_submodules
+from .runtime.trace_key import situation, sizes
 
 Model = TypeVar('Model', bound=nn.Module)
 

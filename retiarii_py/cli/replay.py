@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..experiment.store import Store
 from ..experiment.tables import cause, format_sample, printable
+from ..store.store import Store
 from ..trial import Cost, Trial, best_trials
 from ..units import format_bytes, format_count
 from .arguments import add_directory, positive

@@ -36,7 +36,7 @@ def register(subparsers: Any) -> None:
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from ..compat.launcher import Additions, run_script
-    from ..experiment.store import Store
+    from ..store.store import Store
 
     if not os.path.isfile(args.script):
         parser.error(f'there is no file {args.script}')

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..experiment.store import Store
+from ..store.store import Store
 from .arguments import add_directory
 
 _USUAL_PORT = 8080

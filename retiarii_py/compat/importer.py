@@ -23,7 +23,7 @@ def install() -> None:
 
     NNI need not be installed. If it is, the rest of it works as before. A second call changes nothing.
     """
-    from ..engines.payload import worker_hooks
+    from ..engines.workers.payload import worker_hooks
 
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return

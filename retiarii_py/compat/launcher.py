@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..experiment import RetiariiExeConfig, RetiariiExperiment, StoreError
 from ..experiment.config import copy_of
 from ..experiment.saved_config import saved_config
-from ..experiment.store import Store
+from ..store.store import Store
 from .importer import install
 
 if TYPE_CHECKING:

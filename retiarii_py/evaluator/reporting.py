@@ -13,6 +13,7 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..errors import MetricError
 from ..space.decision import Sample
 
 if TYPE_CHECKING:
@@ -25,10 +26,6 @@ _logger = logging.getLogger('retiarii_py')
 
 class TrialPruned(BaseException):
     """Raised by `report_intermediate_result` to stop a trial early. `except Exception` lets it through."""
-
-
-class MetricError(ValueError):
-    """A reported result is not a usable number."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..trial import Trial
 from .config import RetiariiExeConfig
-from .progress import Progress
+from .console import Progress
 from .tables import cause, format_sample
 
 

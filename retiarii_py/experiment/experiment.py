@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from .. import strategy as strategies
-from ..engines.worker import refuse_search_on_import
+from ..engines.workers.worker import refuse_search_on_import
+from ..errors import StoreError
 from ..evaluator import Evaluator
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
+from ..store.store import Store
 from ..strategy import Strategy
 from ..trial import OptimizeMode, Trial, best_trials
-from . import fields, loop, record, services
+from . import fields, loop, provenance, services
+from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
-from .progress import Progress
+from .console import Progress
 from .results import Results
 from .retraining import Repeats, Retrained, summarize
-from .run import Run
 from .saved_config import described, save_config, saved_config
-from .store import Store, StoreError
 
 if TYPE_CHECKING:
     from ..report import Report
@@ -71,7 +72,7 @@ class RetiariiExperiment(Results):
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
         self._space, self._directory = space, directory
         self._enqueued: deque[Sample] = deque()
-        self._run: Run | None = None
+        self._run: ActiveRun | None = None
         self._config: RetiariiExeConfig | None = None
         self._drawn = False
 
@@ -104,8 +105,8 @@ class RetiariiExperiment(Results):
         """
         config = self._checked(RetiariiExeConfig() if config is None else config)
         settings, files = described(config)
-        origin = {**record.origin(config, self.space, self.strategy), 'config': settings, 'ending': None}
-        with Store.create(record.new_directory(config, self.space), origin, files) as store:
+        origin = {**provenance.origin(config, self.space, self.strategy), 'config': settings, 'ending': None}
+        with Store.create(provenance.new_directory(config, self.space), origin, files) as store:
             self._search(store, config, [], port)
 
     def resume(
@@ -117,7 +118,7 @@ class RetiariiExperiment(Results):
         """
         with Store.take(directory) as store:
             stored = store.trials()
-            record.check_same_search(store, stored, self.space, self.strategy)
+            provenance.check_same_search(store, stored, self.space, self.strategy)
             config = self._checked(saved_config(store) if config is None else config)
             store.set('ending', None)
             save_config(store, config)
@@ -146,7 +147,9 @@ class RetiariiExperiment(Results):
         self._directory, self._config, self._trials, self._drawn = store.directory, config, None, False
         progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
         seed = store.get('seed')
-        run = Run(config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued)
+        run = ActiveRun(
+            config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued
+        )
         progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:
@@ -172,7 +175,7 @@ class RetiariiExperiment(Results):
 
             store_drawings(store, self.space, config, scorers=scorers)
 
-    def _loop(self, run: Run) -> str:
+    def _loop(self, run: ActiveRun) -> str:
         if getattr(self.strategy, 'one_shot', False):
             from . import oneshot_loop
 

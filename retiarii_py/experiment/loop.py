@@ -13,24 +13,24 @@ from collections import deque
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+from ..cost.scorer import Verdict
 from ..engines.base import Broken, Finished, Intermediate, Job, Notice, Outcome, Started
 from ..engines.scorers import Scored, Slow
-from ..engines.scoring import Score
+from ..errors import StoreError
+from ..store.schema import trial_directory
 from ..strategy import Strategy
 from ..trial import Trial, sign_of
 from . import services
+from .active_run import ActiveRun
 from .config import limits_of, seconds
 from .endings import Endings
 from .proposals import Candidate, next_candidate
-from .rows import trial_directory
-from .run import Run
-from .store import StoreError
 from .weights import KeptWeights
 
 _FULL_DISK_BYTES = 64 * 1024
 
 
-def search(run: Run) -> str:
+def search(run: ActiveRun) -> str:
     """Run trials until the budget is met or the run is stopped. Returns why it ended."""
     with ExitStack() as resources:
         loop = _Loop(run, resources)
@@ -45,7 +45,7 @@ def was_interrupted(trial: Trial) -> bool:
 
 
 class _Loop:
-    def __init__(self, run: Run, resources: ExitStack) -> None:
+    def __init__(self, run: ActiveRun, resources: ExitStack) -> None:
         self._run, self._config, self._store, self._progress = run, run.config, run.store, run.progress
         engine_class = services.engine_class(run.config)
         emit = self._handle_now if engine_class.in_process else run.events.put
@@ -61,7 +61,7 @@ class _Loop:
         self._tickets = itertools.count()
         self._scoring: dict[int, Candidate] = {}
         self._slow: set[int] = set()
-        self._admitted: deque[tuple[Candidate, Score]] = deque()
+        self._admitted: deque[tuple[Candidate, Verdict]] = deque()
         self._again: deque[Trial] = deque()
         self._running: dict[int, Trial] = {}
         self._ids = itertools.count(run.stored[-1].id + 1 if run.stored else 1)
@@ -135,9 +135,9 @@ class _Loop:
         elif self._waits_for_scores(room) or (candidate := next_candidate(self._run)) is None:
             return False
         elif (accepts := self._run.strategy.model_filter) and not accepts(candidate.model):
-            self._judge(candidate, Score(refusal="The strategy's model_filter refused it."))
+            self._judge(candidate, Verdict(refusal="The strategy's model_filter refused it."))
         elif self._run.scorers is None:
-            self._judge(candidate, Score())
+            self._judge(candidate, Verdict())
         else:
             self._scoring[ticket := next(self._tickets)] = candidate
             self._run.scorers.submit(ticket, candidate.sample)
@@ -148,7 +148,7 @@ class _Loop:
         overtaken = len(self._slow) if self._engine.capacity > 1 else 0
         return len(self._scoring) - overtaken >= room or len(self._scoring) > self._engine.capacity
 
-    def _judge(self, candidate: Candidate, score: Score) -> None:
+    def _judge(self, candidate: Candidate, score: Verdict) -> None:
         if score.warning:
             self._progress.warn(score.warning)
         accepts = self._config.cost_filter
@@ -159,7 +159,7 @@ class _Loop:
         else:
             self._end(self._new_trial(candidate, score), Outcome('rejected', error=score.refusal))
 
-    def _new_trial(self, candidate: Candidate, score: Score) -> Trial:
+    def _new_trial(self, candidate: Candidate, score: Verdict) -> Trial:
         id = next(self._ids)
         trial = Trial(id, 'running', candidate.sample, candidate.history(id), candidate.parent_id, cost=score.cost)
         trial.details, trial.directory = dict(score.details), trial_directory(self._store.directory, id)

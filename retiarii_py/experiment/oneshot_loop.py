@@ -10,25 +10,25 @@ import time
 
 import torch
 
-from ..engines.scoring import Score, Scorer
+from ..cost.scorer import Scorer, Verdict
 from ..engines.switches import preserved_globals, seed_everything
+from ..errors import SpaceError
 from ..evaluator.lightning import Lightning
 from ..evaluator.lightning.trainer import setting
 from ..evaluator.reporting import WEIGHTS_FILE
 from ..oneshot import memory
-from ..oneshot.limits import Admission
-from ..oneshot.selection import Path, Refusal, cannot_share
+from ..oneshot.policies.limits import PathWithinLimits
 from ..oneshot.strategies import OneShotStrategy
-from ..oneshot.supernet import SUPERNET_FILE, Supernet
+from ..oneshot.supernet.selection import Path, Refusal, cannot_share
+from ..oneshot.supernet.supernet import SUPERNET_FILE, Supernet
 from ..oneshot.training import Training, borrowed
-from ..space.errors import SpaceError
 from ..space.values import to_json
+from ..store.schema import trial_directory
 from ..trial import COST_FIELDS, Cost, Trial, best_trials
 from ..units import format_bytes
+from .active_run import ActiveRun
 from .config import limits_of
 from .proposals import Candidate
-from .rows import trial_directory
-from .run import Run
 from .tables import format_sample
 from .weights import KeptWeights
 
@@ -39,7 +39,7 @@ class _Stopped(BaseException):
     """Leaves Lightning's loop at once."""
 
 
-def search(run: Run) -> str:
+def search(run: ActiveRun) -> str:
     """Train the supernet, from its last finished epoch. Returns why the search ended."""
     evaluator = _evaluator_of(run)
     with preserved_globals(), borrowed(evaluator.module):
@@ -51,7 +51,7 @@ def search(run: Run) -> str:
             return run.stop_reason
 
 
-def _evaluator_of(run: Run) -> Lightning:
+def _evaluator_of(run: ActiveRun) -> Lightning:
     name, space = type(run.strategy).__name__, run.space
     if not isinstance(space.evaluator, Lightning):
         raise TypeError(
@@ -70,14 +70,14 @@ def _evaluator_of(run: Run) -> Lightning:
 class _Prices:
     """The costs of paths, and the run's verdict on each."""
 
-    def __init__(self, run: Run, supernet: Supernet) -> None:
+    def __init__(self, run: ActiveRun, supernet: Supernet) -> None:
         self._run, self._mixer = run, supernet._mixer
         self.limits = limits_of(run.config)
         self._needs_cost = bool(self.limits or run.config.cost_filter)
         self._scorer = Scorer(run.space, run.config.profiler, self.limits, self._needs_cost)
-        self._scores: dict[bytes, Score] = {}
+        self._scores: dict[bytes, Verdict] = {}
 
-    def score(self, path: Path) -> Score:
+    def score(self, path: Path) -> Verdict:
         """What a multi-trial search would make of this candidate."""
         sample = self._mixer.sample(path)
         if (key := self._run.space.key(sample)) not in self._scores:
@@ -110,7 +110,7 @@ class _Prices:
 
 
 class _Search:
-    def __init__(self, run: Run, evaluator: Lightning) -> None:
+    def __init__(self, run: ActiveRun, evaluator: Lightning) -> None:
         assert isinstance(run.strategy, OneShotStrategy)
         self._run, self._store, self._strategy = run, run.store, run.strategy
         self._evaluator = evaluator
@@ -139,14 +139,14 @@ class _Search:
         prices = _Prices(run, supernet)
         self._store.set('limits', prices.limits)
         too_large = self._check_memory(prices.limits.get('peak_reserved'))
-        if (fallback := Admission(policy, prices.excess).likeliest()) is None:
+        if (fallback := PathWithinLimits(policy, prices.excess).likeliest()) is None:
             raise SpaceError(' '.join(['No candidate is within the limits.', prices.nearest(), *too_large]))
         for advice in too_large:
             run.progress.warn(f'{advice} The search goes on: the limit holds for the architecture that it exports.')
         self._save_record()
 
         training.fit()
-        start = Admission(policy, prices.excess).likeliest(fallback) or fallback
+        start = PathWithinLimits(policy, prices.excess).likeliest(fallback) or fallback
         if start != policy.best():
             run.progress.say('The likeliest architecture is over the limits, so the likeliest within them is taken.')
         self._export(supernet, training.finalists(start, lambda path: not prices.excess(path)), prices)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..mutators import Model, Mutation
 from ..space.decision import Sample
 from ..strategy import Proposal
-from .run import Run
+from .active_run import ActiveRun
 
 _MOST_REPEATS = 1000
 
@@ -29,7 +29,7 @@ class Candidate:
         return [dataclasses.replace(mutation, trial_id=trial_id) for mutation in self.mutations]
 
 
-def next_candidate(run: Run) -> Candidate | None:
+def next_candidate(run: ActiveRun) -> Candidate | None:
     """The next enqueued sample or else the strategy's next proposal, passing over those that have been tried."""
     strategy = run.strategy
     for _ in range(_MOST_REPEATS):
@@ -46,7 +46,7 @@ def next_candidate(run: Run) -> Candidate | None:
     return None
 
 
-def _changes(run: Run, model: Model, sample: Sample, parent_id: int | None) -> list[Mutation]:
+def _changes(run: ActiveRun, model: Model, sample: Sample, parent_id: int | None) -> list[Mutation]:
     if parent_id is None:
         return model.history
     if (parent := run.store.sample_of(parent_id)) is None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..mutators import SearchSpace
+from ..store.store import Store
 from ..trial import OptimizeMode, Trial, best_trials, pareto_front
 from . import fields
-from .store import Store
 from .weights import trained_model
 
 _FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})

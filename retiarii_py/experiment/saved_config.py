@@ -8,10 +8,10 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from ..engines.base import WorkerError
-from ..engines.payload import pack, unpack
+from ..engines.workers.payload import pack, unpack
+from ..errors import StoreError, WorkerError
+from ..store.store import Store
 from .config import RetiariiExeConfig, parse_gpu_indices
-from .store import Store, StoreError
 
 _OBJECTS_FILE = 'config.pickle'
 _OBJECTS = ('profiler', 'cost_filter', 'early_stopping')

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import importlib
-
+from ..cost.scorer import Scorer
 from ..engines.base import Emit, Engine, Setup
+from ..engines.inline import InlineEngine
+from ..engines.local import LocalEngine
 from ..engines.scorers import InlineScorers, ScorerProcesses
-from ..engines.scoring import Scorer
 from ..mutators import SearchSpace
 from ..strategy import Strategy
+from .active_run import ActiveRun
 from .config import RetiariiExeConfig, limits_of, seconds
-from .run import Run
 
-_ENGINES = {'inline': 'InlineEngine', 'local': 'LocalEngine', 'ray': 'RayEngine'}
 _SCORING_SECONDS = 10.0, 120.0  # by default a trial's own time limit, kept within these
 
 
 def engine_class(config: RetiariiExeConfig) -> type[Engine]:
     """The engine of the config's platform."""
     platform = config.training_service.platform
-    return getattr(importlib.import_module(f'...engines.{platform}', __name__), _ENGINES[platform])
+    if platform == 'ray':
+        from ..engines.ray.engine import RayEngine  # Ray is optional
+
+        return RayEngine
+    return InlineEngine if platform == 'inline' else LocalEngine
 
 
-def setup_of(run: Run) -> Setup:
+def setup_of(run: ActiveRun) -> Setup:
     """What the engine is started with."""
     config = run.config
     concurrency = min(config.trial_concurrency, config.max_trial_number or config.trial_concurrency)
@@ -45,7 +48,7 @@ def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strateg
         )
 
 
-def scorer_of(run: Run, largest_gpu: int | None) -> Scorer | None:
+def scorer_of(run: ActiveRun, largest_gpu: int | None) -> Scorer | None:
     """The scorer, if costs are wanted and can be known. Without a memory limit, the largest GPU is the limit."""
     config, limits = run.config, limits_of(run.config)
     needed = bool(_uses_of_cost(config, run.strategy))
@@ -58,7 +61,7 @@ def scorer_of(run: Run, largest_gpu: int | None) -> Scorer | None:
     return Scorer(run.space, config.profiler, limits, needed, ceiling)
 
 
-def start_scorers(run: Run, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
+def start_scorers(run: ActiveRun, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
     """Scorers to go with `engine`."""
     least, most = _SCORING_SECONDS
     default = min(max(least, seconds(run.config.max_trial_duration) or most), most)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..space.errors import SpaceError
+from ..errors import SpaceError
 from ..space.labels import label_or_next
 from .layer_choice import LayerChoice
 

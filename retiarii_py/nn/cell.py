@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from .._util.frames import user_line
+from ..errors import SpaceError
 from ..space import construction
 from ..space.context import peek
-from ..space.errors import SpaceError, user_line
 from ..space.labels import label_or_next
 from .input_choice import ChosenInputs, InputChoice
 from .layer_choice import LayerChoice

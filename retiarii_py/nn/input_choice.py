@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from .._util.frames import user_line
+from ..errors import SpaceError
 from ..space import construction
 from ..space.decision import InputDecision
-from ..space.errors import SpaceError, user_line
 from ..space.guards import Guard
 from ..space.labels import label_or_next
 from .base import ChoiceModule

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .._util.frames import user_line
+from ..errors import SpaceError
 from ..space import construction
 from ..space.decision import Decision
-from ..space.errors import SpaceError, user_line
 from ..space.guards import Guard, Picked
 from ..space.labels import label_or_next
 from ..space.values import is_plain

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..errors import SampleError
 from ..space import construction
-from ..space.errors import SampleError
 from ..space.expressions import has_choices
 from ..space.tracing import CLASHES, by_name, call_with_values, proxy, remember_call
 from ..space.wrapper import Unbuilt

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..errors import InvalidMutation, SpaceError
 from ..space import construction
 from ..space.decision import Chooser, Decision, InputDecision
-from ..space.errors import InvalidMutation, SpaceError
 from ..space.expressions import Holds, ValueChoice
 from ..space.guards import Guard
 from ..space.labels import label_or_next

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..errors import SpaceError
 from ..space import construction
-from ..space.errors import SpaceError
 from ..space.labels import label_or_next
 from .cell import add_up
 from .layer_choice import LayerChoice

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .._util.frames import user_line
+from ..errors import SpaceError
 from ..space import construction
-from ..space.errors import SpaceError, user_line
 from ..space.expressions import Holds, ValueChoice, ValueChoiceX, resolve
 from ..space.guards import Guard, Never
 from .base import ChoiceModule, note_origin

@@ -2,6 +2,6 @@
 
 from .inheritance import InheritedWeights
 from .strategies import DARTS, ENAS, GumbelDARTS, Proxyless, RandomOneShot
-from .supernet import Supernet
+from .supernet.supernet import Supernet
 
 __all__ = ['DARTS', 'ENAS', 'GumbelDARTS', 'InheritedWeights', 'Proxyless', 'RandomOneShot', 'Supernet']

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from ..evaluator.lightning.results import pick_metric
 from ..evaluator.lightning.step import Probe, placed, rows_of
-from .batch_norm import batch_statistics
-from .mixer import Mixer
-from .selection import Path
+from .supernet.batch_norm import batch_statistics
+from .supernet.mixer import Mixer
+from .supernet.selection import Path
 
 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:

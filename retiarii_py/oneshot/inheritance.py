@@ -11,9 +11,9 @@ from torch import nn
 from ..evaluator import Evaluator, current_trial, save_weights
 from ..space.decision import Sample
 from ..space.guards import Branching
-from .batch_norm import norms_in, recalibrate
 from .strategies import OneShotStrategy
-from .supernet import CALIBRATION_BATCHES, Supernet
+from .supernet.batch_norm import norms_in, recalibrate
+from .supernet.supernet import CALIBRATION_BATCHES, Supernet
 
 if TYPE_CHECKING:
     from ..profiler import MemoryProfiler

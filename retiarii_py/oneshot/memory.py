@@ -15,9 +15,9 @@ from ..nn import LayerChoice
 from ..profiler import MemoryProfiler, Profile, largest_batch, profile
 from ..profiler.settings import Settings
 from ..units import format_bytes
-from .policy import Policy
+from .policies.base import Policy
 from .rehearsal import covering_paths
-from .selection import Path
+from .supernet.selection import Path
 
 _META = torch.device('meta')
 

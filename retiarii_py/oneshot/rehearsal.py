@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..space.blueprint import preserved_random_state
-from .batch_norm import batch_statistics
-from .differentiable import uniform_weights
-from .mixer import Mixer
-from .policy import Policy, count_of
-from .selection import Path, Refusal, Setting, cannot_mix, cannot_share
+from .._util.state import preserved_random_state
+from .policies.base import Policy, count_of
+from .policies.differentiable import uniform_weights
+from .supernet.batch_norm import batch_statistics
+from .supernet.mixer import Mixer
+from .supernet.selection import Path, Refusal, Setting, cannot_mix, cannot_share
 
 _MOST_PATHS = 12
 _ROWS = 2

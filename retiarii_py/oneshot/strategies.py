@@ -9,12 +9,12 @@ from numbers import Integral, Real
 from typing import Any
 
 from ..strategy import Strategy
-from .controller import Controller, Enas, Reinforcement
-from .differentiable import BinaryGates, Darts, Gumbel
-from .mixer import Mixer
-from .policy import Policy
-from .single_path import SinglePath
-from .supernet import Supernet
+from .policies.base import Policy
+from .policies.controller import Controller, Enas, Reinforcement
+from .policies.differentiable import BinaryGates, Darts, Gumbel
+from .policies.single_path import SinglePath
+from .supernet.mixer import Mixer
+from .supernet.supernet import Supernet
 
 
 def _number(name: str, value: Any, least: float = 0, below: float = math.inf, whole: bool = False) -> Any:

@@ -15,22 +15,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import MetricError
 from ..evaluator.lightning import Lightning
 from ..evaluator.lightning.results import logged_result
 from ..evaluator.lightning.step import Probe, first_batches, profile_target, twin_of
 from ..evaluator.lightning.trainer import well_behaved
-from ..evaluator.reporting import MetricError, RunningTrial, running
+from ..evaluator.reporting import RunningTrial, running
 from ..profiler.settings import tensors_in
 from ..space.decision import Sample
 from ..trial import sign_of
-from .batch_norm import norms_in, recalibrate
 from .held_out import LightningHeldOut, first_loader
 from .memory import Need, need_of
-from .policy import Policy
+from .policies.base import Policy
 from .rehearsal import rehearse
-from .selection import Path
 from .strategies import OneShotStrategy
-from .supernet import CALIBRATION_BATCHES, Supernet
+from .supernet.batch_norm import norms_in, recalibrate
+from .supernet.selection import Path
+from .supernet.supernet import CALIBRATION_BATCHES, Supernet
 
 CHECKPOINT_FILE = 'last.ckpt'
 _LIGHTNINGS_LIMIT = 1000  # its `max_epochs` when none is given

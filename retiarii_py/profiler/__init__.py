@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .batch import largest_batch
     from .construction import on_meta
-    from .log import Phase
     from .measurement import Measurement, measure
+    from .recording.log import Phase
     from .result import Profile
     from .step import MemoryProfiler, profile
     from .support import UnsupportedOperation, compatibility, is_compatible_with_meta
@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     'Measurement': 'measurement',
     'MemoryProfiler': 'step',
-    'Phase': 'log',
+    'Phase': 'recording.log',
     'Profile': 'result',
     'UnsupportedOperation': 'support',
     'compatibility': 'support',

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..units import parse_bytes
-from .recorder import map_tensors
+from .recording.recorder import map_tensors
 from .settings import check_inputs, tensors_in
 from .step import profile
 

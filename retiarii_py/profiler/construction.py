@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .memo import META
-from .placement import FROM_DATA, is_factory_call, moved, requested_size, writes_first_argument
+from .recording.memo import META
+from .recording.placement import FROM_DATA, is_factory_call, moved, requested_size, writes_first_argument
 from .support import device_errors_as_unsupported, unsupported
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real

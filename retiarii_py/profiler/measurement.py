@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..units import format_bytes
 from .cuda.gpus import find_gpu
-from .recorder import PRECISIONS, map_tensors
+from .recording.recorder import PRECISIONS, map_tensors
+from .recording.stand_in import lazy_like
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model
-from .stand_in import lazy_like
 
 _STEPS = 3
 

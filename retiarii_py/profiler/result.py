@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from ..units import format_bytes, format_count, parse_bytes
-from .allocator import OutOfMemory
-from .log import Kind, Operator, Phase, Storage
-from .replay import Loop
+from .cuda.allocator import OutOfMemory
+from .cuda.replay import Loop
+from .recording.log import MemoryKind, Operator, Phase, Storage
 
 SLACK = 'allocator slack'
 _COLUMNS = ('params', 'flops', 'weights', 'activations', 'at_peak')
@@ -66,7 +66,7 @@ class Profile:
     @property
     def breakdown(self) -> dict[str, int]:
         """Bytes by kind when allocated memory peaks. With the allocator's slack they add up to `peak_reserved`."""
-        sizes = dict.fromkeys(map(str, Kind), 0)
+        sizes = dict.fromkeys(map(str, MemoryKind), 0)
         for storage in self._peak[1]:
             sizes[storage.kind] += storage.nbytes
         return {**sizes, SLACK: self.peak_reserved - sum(sizes.values())}
@@ -87,7 +87,7 @@ class Profile:
         for module, count in self._params.items():
             row(module)['params'] += count
         for storage in self._loop.log.storages:
-            if storage.kind in (Kind.WEIGHTS, Kind.ACTIVATIONS):
+            if storage.kind in (MemoryKind.WEIGHTS, MemoryKind.ACTIVATIONS):
                 row(storage.module)[storage.kind] += storage.nbytes
         for storage in self._peak[1]:
             row(storage.module)['at_peak'] += storage.nbytes
@@ -103,7 +103,7 @@ class Profile:
         stride = max(1, -(-len(levels) // max(1, points)))
         spans = (range(start, min(start + stride, len(levels))) for start in range(0, len(levels), stride))
         chosen = {max(span, key=levels.__getitem__) for span in spans}
-        sizes = dict.fromkeys(map(str, Kind), 0)
+        sizes = dict.fromkeys(map(str, MemoryKind), 0)
         live = self._loop.resident()
         for storage in live:
             sizes[storage.kind] += storage.nbytes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .cuda.gpus import find_gpu
-from .recorder import PRECISIONS, map_tensors
+from .recording.recorder import PRECISIONS, map_tensors
 
 Loss = Callable[[Any], Tensor]
 Optimizer = str | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]

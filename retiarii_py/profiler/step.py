@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from .isolation import collector_paused, python_draws
-from .log import Kind, Phase
-from .recorder import Recorder
-from .replay import Loop
+from .cuda.replay import Loop
+from .recording.isolation import collector_paused, python_draws
+from .recording.log import MemoryKind, Phase
+from .recording.recorder import Recorder
 from .result import Profile
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
 from .support import RANDOM, compatibility, device_errors_as_unsupported
@@ -75,8 +75,8 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
         recorder.note(RANDOM)
     if loss is not None and loss.requires_grad:
         for storage in log.storages:  # only what backward needs counts as an activation
-            if storage.kind is Kind.ACTIVATIONS and not storage.alive:
-                storage.kind = Kind.TEMPORARIES
+            if storage.kind is MemoryKind.ACTIVATIONS and not storage.alive:
+                storage.kind = MemoryKind.TEMPORARIES
         recorder.phase = Phase.BACKWARD
         recorder.backward([loss], [torch.ones_like(loss)])
     elif settings.training:
@@ -91,7 +91,7 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
         for parameter in parameters:
             parameter.grad = None
     del loss, batch
-    recorder.ledger.release(Kind.INPUTS)
+    recorder.ledger.release(MemoryKind.INPUTS)
     recorder.ledger.close()
     return loop, counts
 
@@ -104,7 +104,7 @@ def _label_parameters(recorder: Recorder, model: nn.Module) -> tuple[list[nn.Par
             module = name.rpartition('.')[0]
             counts[module] += parameter.numel()
             parameters.append(parameter)
-            for tensor, kind in ((parameter, Kind.WEIGHTS), (parameter.grad, Kind.GRADIENTS)):
+            for tensor, kind in ((parameter, MemoryKind.WEIGHTS), (parameter.grad, MemoryKind.GRADIENTS)):
                 if tensor is not None and (storage := recorder.storage(tensor)):
                     storage.kind, storage.module = kind, module
     return parameters, counts

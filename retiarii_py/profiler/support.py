@@ -13,6 +13,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ..errors import RetiariiError
+
 F = TypeVar('F', bound=Callable[..., Any])
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__, functools.__file__))
@@ -24,7 +26,7 @@ OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
 
 
-class UnsupportedOperation(RuntimeError):
+class UnsupportedOperation(RetiariiError, RuntimeError):
     """The profiler cannot follow this model without data. The model itself may be fine."""
 
 

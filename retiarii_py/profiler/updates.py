@@ -12,8 +12,8 @@ from torch import nn
 
 from .cuda.routing import patched
 from .cuda.scratch import nbytes
-from .log import Kind, Phase
-from .recorder import Recorder
+from .recording.log import MemoryKind, Phase
+from .recording.recorder import Recorder
 from .settings import Settings, tensors_in
 from .support import unsupported
 
@@ -36,7 +36,7 @@ def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Pa
         creation = range(start, len(log.events))
         for storage in log.created(start):
             if storage.alive:
-                storage.kind = Kind.STATE
+                storage.kind = MemoryKind.STATE
         optimizer.step()
     for parameter, state in getattr(optimizer, 'state', {}).items():
         if isinstance(parameter, nn.Parameter) and (owner := recorder.storage(parameter)):
@@ -53,11 +53,11 @@ def _named(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> ran
     start = len(log.events)
     for size, module in learning:
         for _ in range(1 if name == 'sgd' else 2):  # a momentum, or two moments
-            log.allocate(size, Kind.STATE, module)
+            log.allocate(size, MemoryKind.STATE, module)
     creation = range(start, len(log.events))
     recorder.note_kernel(f'{name} update', 0)
     if name != 'sgd':  # the square roots of all second moments exist at once
-        for root in reversed([log.allocate(size, Kind.TEMPORARIES, module) for size, module in learning]):
+        for root in reversed([log.allocate(size, MemoryKind.TEMPORARIES, module) for size, module in learning]):
             log.free(root)
     return creation
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..experiment.lock import is_live
-from ..experiment.store import Store
 from ..space.values import from_json
+from ..store.lock import is_live
+from ..store.store import Store
 from ..trial import COST_FIELDS, Trial, best_trials, pareto_front
 from .gallery import ATTACHMENT
 from .importance import importances

@@ -11,10 +11,10 @@ from torch import nn
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..engines.scoring import Scorer
+from ..cost.scorer import Scorer
 from ..profiler import MemoryProfiler, Profile
 from ..profiler.fx import MetaInfoProp, symbolic_trace
-from ..profiler.recorder import map_tensors
+from ..profiler.recording.recorder import map_tensors
 from ..space.decision import Sample
 from ..space.values import stable_repr
 from ..trial import COST_FIELDS

@@ -12,7 +12,7 @@ import re
 import secrets
 from pathlib import Path, PosixPath
 
-from ..experiment.store import STORE_FILE
+from ..store.store import STORE_FILE
 from .content import content_of
 
 REPORT_FILE = 'report.html'

@@ -11,22 +11,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..engines.base import Broken, WorkerError
+from .._util.state import preserved_random_state
+from ..cost.scorer import Scorer
+from ..engines.base import Broken
 from ..engines.inline import TimeUp, alarm, turn
-from ..engines.payload import Preamble, pack
-from ..engines.process import WorkerDied
-from ..engines.scoring import Scorer
-from ..engines.slot import Slot, Task
+from ..engines.workers.payload import Preamble, pack
+from ..engines.workers.process import WorkerDied
+from ..engines.workers.thread import Task, WorkerThread
+from ..errors import WorkerError
 from ..experiment.config import RetiariiExeConfig, seconds
-from ..experiment.store import Store
 from ..mutators import SearchSpace
-from ..space.blueprint import preserved_random_state
+from ..store.store import Store
 from ..trial import Trial, best_trials, pareto_front
 from .gallery import Gallery, Picture
 from .lineage import ancestry, inherited, no_such_trial
 
 if TYPE_CHECKING:
-    from ..engines.worker import Worker
+    from ..engines.workers.worker import Worker
 
 Step: TypeAlias = tuple[Trial, int]
 """The network after that many mutations of the trial's history."""
@@ -135,13 +136,13 @@ def _studio(store: Store, scorer: Scorer, config: RetiariiExeConfig, scorers: An
     else:
         tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         payload = Preamble.of_this_process(), pack(scorer)
-        slot = Slot(store.directory, {'OMP_NUM_THREADS': '1'}, payload, tasks, replies.put)
+        slot = WorkerThread(store.directory, {'OMP_NUM_THREADS': '1'}, payload, tasks, replies.put)
         try:
             yield lambda arguments, timeout: _draw_there(
                 tasks.put, replies, arguments, timeout, timeout + _START_SECONDS
             )
         finally:
-            Slot.close_all([slot])
+            WorkerThread.close_all([slot])
 
 
 def _too_slow(timeout: float) -> TimeoutError:
@@ -167,7 +168,7 @@ def _draw_there(
     timeout: float,
     patience: float,
 ) -> Picture:
-    def task(slot: Slot) -> None:
+    def task(slot: WorkerThread) -> None:
         worker = slot.worker()
         worker.request(_answer, arguments)
         try:

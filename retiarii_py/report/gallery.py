@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..experiment.store import Store
+from ..store.store import Store
 from ..trial import Cost, Trial
 
 ATTACHMENT = 'drawings'

@@ -16,8 +16,9 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
-from ..experiment.lock import is_live
-from ..experiment.store import Store, StoreError
+from ..errors import StoreError
+from ..store.lock import is_live
+from ..store.store import Store
 from .content import content_of
 from .document import render
 

@@ -1,8 +1,8 @@
 """The description of a search space: contexts, labels, decisions and value expressions."""
 
-from .context import ContextStack, NoContextError, get_current_context
+from ..errors import InvalidMutation, NoContextError, SampleError, SpaceError
+from .context import ContextStack, get_current_context
 from .decision import Decision
-from .errors import InvalidMutation, SampleError, SpaceError
 from .expressions import ValueChoice
 from .fixing import fixed_arch, no_fixed_arch
 from .inheritance import original_state_dict_hooks

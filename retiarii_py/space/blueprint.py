@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import random
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
+from .._util.state import preserved_random_state
+from ..errors import SpaceError, UndecidedChoiceError
 from .construction import CONSTRUCTION, FIXED, Construction, Reservations, add_decision
 from .context import ContextStack, hidden
 from .decision import Chooser, Decision
-from .errors import SpaceError, UndecidedChoiceError
 from .labels import NAMESPACE
 from .scan import Condition, scan
 from .structure import fresh, is_module
@@ -175,22 +173,6 @@ class Blueprints:
             made = attempts[-1].decisions
             parameters = {label: each for label, each in made.items() if each.kind == 'parameter'}
             return Blueprint(parameters, failure=f'{type(error).__name__}: {error}')
-
-
-@contextmanager
-def preserved_random_state() -> Iterator[None]:
-    """Put the CPU generators of Python, NumPy and torch back afterwards."""
-    import torch
-
-    numpy = sys.modules.get('numpy')
-    states = random.getstate(), torch.get_rng_state(), numpy.random.get_state() if numpy else None
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        if numpy:
-            numpy.random.set_state(states[2])
 
 
 def without_weights(build: Callable[[], _T]) -> _T:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeAlias
 
+from .._util.frames import user_line
+from ..errors import SampleError, SpaceError
 from .context import peek
 from .decision import Decision
-from .errors import SampleError, SpaceError, user_line
 from .labels import NAMESPACE, is_automatic
 from .structure import is_module
 

@@ -8,12 +8,10 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, Self
 
+from ..errors import NoContextError
+
 # The mapping is replaced, never edited: a task inherits its parent's and must not write through to it.
 _stacks: ContextVar[Mapping[str, tuple[Any, ...]]] = ContextVar('retiarii_py.stacks', default=MappingProxyType({}))
-
-
-class NoContextError(Exception):
-    """No context of the wanted kind is open."""
 
 
 class ContextStack:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from .errors import SampleError, SpaceError, user_line
+from .._util.frames import user_line
+from ..errors import SampleError, SpaceError
 from .values import as_saved, from_numpy, is_plain, is_stand_in, stable_repr, stand_in, to_json
 
 Kind: TypeAlias = Literal['layer', 'input', 'value', 'parameter', 'module']

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from .._util.frames import user_line
+from ..errors import SampleError, UndecidedChoiceError
 from . import construction
 from .decision import Chooser, Decision
-from .errors import SampleError, UndecidedChoiceError, user_line
 from .guards import Branching, Guard, Picked
 from .labels import label_or_next
 from .structure import substitute

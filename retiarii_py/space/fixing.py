@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from ..errors import SampleError
 from .construction import FIXED
 from .context import ContextStack, hidden
 from .decision import Sample
-from .errors import SampleError
 
 _logger = logging.getLogger('retiarii_py')
 

@@ -6,8 +6,9 @@ import itertools
 import re
 from typing import Self
 
-from .context import ContextStack, NoContextError, peek
-from .errors import SpaceError, user_line
+from .._util.frames import user_line
+from ..errors import NoContextError, SpaceError
+from .context import ContextStack, peek
 
 NAMESPACE = 'model'
 _SCOPED = re.compile(rf'{NAMESPACE}_\d')

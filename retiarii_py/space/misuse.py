@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
+from .._util.frames import is_users, line_of
+from ..errors import SampleError, SpaceError, UndecidedChoiceError
 from .decision import Decision
-from .errors import SampleError, SpaceError, UndecidedChoiceError, is_users, line_of
 from .expressions import LAYER_ADVICE, ValueChoiceX
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._util.frames import user_line
+from ..errors import SampleError, SpaceError
 from . import construction
 from .decision import Decision
-from .errors import SampleError, SpaceError, user_line
 from .labels import ModelNamespace, label_or_next
 
 

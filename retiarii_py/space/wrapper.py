@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ..errors import SampleError, SpaceError, UndecidedChoiceError
 from . import construction as constructions
 from .blueprint import REQUEST, Blueprint, Blueprints
 from .construction import CONSTRUCTION, FIXED, Construction, Reservations, fixed_index, missing_label
 from .context import ContextStack, hidden, peek
 from .decision import following
-from .errors import SampleError, SpaceError, UndecidedChoiceError
 from .expressions import ValueChoiceX, resolve
 from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import SampleError
 from ..mutators import Model, SearchSpace
 from ..space.decision import Decision, Sample
-from ..space.errors import SampleError
 from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
 
 _RANDOM_TRIES = 100

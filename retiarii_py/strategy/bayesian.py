@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import COST_FIELDS, OptimizeMode, Trial
-from .arguments import at_least
 from .base import Strategy
-from .encoding import UNUSED, Rows
-from .gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
-from .guide import LIKELY, Guide, ranks
+from .surrogate.encoding import UNUSED, Rows
+from .surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
+from .surrogate.observations import LIKELY, Observations, ranks
 
 _ROWS = 300
 _IN_FLIGHT = 64
@@ -41,7 +41,7 @@ class Bayesian(Strategy):
         self.startup_trials = at_least(2, startup_trials=startup_trials)
 
     def reset(self) -> None:
-        self._guide = Guide(self)
+        self._guide = Observations(self)
         self._model = GaussianProcess(self._guide.encoding)
 
     def tell(self, trial: Trial) -> None:

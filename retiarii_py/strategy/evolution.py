@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial
-from .arguments import at_least
 from .base import Proposal, Strategy
-from .guide import LIKELY, Guide
+from .surrogate.observations import LIKELY, Observations
 
 _BROOD = 25
 
@@ -63,7 +63,7 @@ class RegularizedEvolution(Strategy):
         self.mutation_prob, self.on_failure = mutation_prob, on_failure
 
     def reset(self) -> None:
-        self._guide = Guide(self)
+        self._guide = Observations(self)
         self._population: deque[tuple[int, int] | None] = deque(maxlen=self.population_size)
         """Trial ids with their places among the guide's results; `None` for a failure."""
         self._born = 0

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import Trial
-from .arguments import at_least
 from .base import Strategy
-from .encoding import UNUSED, Gene
-from .guide import Guide, ranks
+from .surrogate.encoding import UNUSED, Gene
+from .surrogate.observations import Observations, ranks
 
 _EXPLORATION = 0.05
 
@@ -49,7 +49,7 @@ class PolicyBasedRL(Strategy):
         self.learning_rate = learning_rate
 
     def reset(self) -> None:
-        self._guide = Guide(self)
+        self._guide = Observations(self)
         self._policy: dict[int, np.ndarray] = {}
         self._learned = 0
         self._spent = 0

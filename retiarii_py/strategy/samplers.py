@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial
-from .arguments import at_least
 from .base import Strategy
-from .encoding import UNUSED
-from .guide import Guide
+from .surrogate.encoding import UNUSED
+from .surrogate.observations import Observations
 
 
 class _OptunaStrategy(Strategy):
@@ -35,7 +35,7 @@ class _OptunaStrategy(Strategy):
         raise NotImplementedError
 
     def reset(self) -> None:
-        self._guide = Guide(self)
+        self._guide = Observations(self)
         self._shape: tuple[int, bool] | None = None
 
     def tell(self, trial: Trial) -> None:

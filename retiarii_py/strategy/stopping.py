@@ -6,7 +6,7 @@ import bisect
 import math
 from collections import defaultdict
 
-from .arguments import at_least
+from .._util.checks import at_least
 
 
 class StoppingRule:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from retiarii_py.checkpoint.rotor import Rotor, Stage, unplanned_peak
+from retiarii_py.checkpoint.planning.rotor import Rotor, Stage, unplanned_peak
 
 
 def random_chain(rng, length):

@@ -98,7 +98,9 @@ def search(request, tmp_path_factory):
         if platform == 'ray':
             for _ in range(2):
                 request.getfixturevalue('cluster').add_node(num_cpus=1)
-            patch.setattr('retiarii_py.engines.ray.TOKEN_FILE', 'unseen')  # as if the nodes had disks of their own
+            patch.setattr(
+                'retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen'
+            )  # as if the nodes had disks of their own
         first, second = experiment(), experiment()
         for behaviour in behaviours:
             first.enqueue({'width': 2, 'behaviour': behaviour})

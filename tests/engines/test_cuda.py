@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, current_trial, report_final_result, strategy
-from retiarii_py.engines.gpus import visible_cards
-from retiarii_py.engines.placement import CONTEXT_BYTES
+from retiarii_py.engines.gpu.cards import visible_cards
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES
 from tests.engines.parts import GiB, Net, wait_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA GPU')

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from retiarii_py import WorkerError
-from retiarii_py.engines.worker import refuse_search_on_import
+from retiarii_py.engines.workers.worker import refuse_search_on_import
 
 SPACE = """
     import json, tempfile

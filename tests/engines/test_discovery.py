@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, WorkerError, strategy
-from retiarii_py.engines.gpu_ledger import Ledger
-from retiarii_py.engines.gpus import allowed_cards, pinned_to, visible_cards
-from retiarii_py.engines.placement import CONTEXT_BYTES, Demand, Policy
+from retiarii_py.engines.gpu.cards import allowed_cards, pinned_to, visible_cards
+from retiarii_py.engines.gpu.occupancy import Occupancy
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES, Demand, PlacementRules
 from tests.engines.parts import GiB, Net
 
 
@@ -61,7 +61,7 @@ def test_asking_for_a_gpu_where_there_is_none(make_config):
 
 def test_the_ledger_tells_our_memory_from_that_of_others(nvml):
     nvml.cards.append(gpu := nvml.Card(24, used_gib=6, pids=[1]))
-    ledger, ours = Ledger(visible_cards()[0], Policy()), (Demand(8 * GiB - CONTEXT_BYTES),)
+    ledger, ours = Occupancy(visible_cards()[0], PlacementRules()), (Demand(8 * GiB - CONTEXT_BYTES),)
 
     def read(used_gib, pids, running=(), idle_contexts=0):
         gpu.used_gib, gpu.pids = used_gib, pids

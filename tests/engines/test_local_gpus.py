@@ -3,8 +3,8 @@
 import torch
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, strategy
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES
 from retiarii_py.engines.local import LocalEngine
-from retiarii_py.engines.placement import CONTEXT_BYTES
 from retiarii_py.profiler import MemoryProfiler
 from tests.engines.parts import GiB, Net, driving, is_gone
 

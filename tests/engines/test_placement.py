@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from retiarii_py.engines.placement import CONTEXT_BYTES, Demand, Device, Policy, place
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES, Demand, Device, PlacementRules, place
 
 GiB = 1024**3
 
@@ -22,52 +22,53 @@ def holding(index, *sizes):
 
 
 def test_packs_as_many_as_memory_and_contexts_allow():
-    assert place([needing(6)] * 5, gpus(24), Policy()) == [(0,)] * 4 + [()]
-    assert place([Demand(6 * GiB)] * 5, gpus(24), Policy()) == [(0,)] * 3 + [()] * 2
+    assert place([needing(6)] * 5, gpus(24), PlacementRules()) == [(0,)] * 4 + [()]
+    assert place([Demand(6 * GiB)] * 5, gpus(24), PlacementRules()) == [(0,)] * 3 + [()] * 2
 
 
 def test_spreads_before_it_stacks_and_prefers_a_warm_worker():
-    assert place([needing(1)] * 4, gpus(24, 24, 24), Policy()) == [(0,), (1,), (2,), (0,)]
-    assert place([needing(1)], [Device(0, 24 * GiB), Device(1, 24 * GiB, warm=True)], Policy()) == [(1,)]
+    assert place([needing(1)] * 4, gpus(24, 24, 24), PlacementRules()) == [(0,), (1,), (2,), (0,)]
+    assert place([needing(1)], [Device(0, 24 * GiB), Device(1, 24 * GiB, warm=True)], PlacementRules()) == [(1,)]
 
 
 def test_the_most_per_gpu_caps_packing():
-    assert place([needing(1)] * 3, gpus(24), Policy(most_per_gpu=2)) == [(0,), (0,), ()]
+    assert place([needing(1)] * 3, gpus(24), PlacementRules(most_per_gpu=2)) == [(0,), (0,), ()]
 
 
 @pytest.mark.parametrize('sharing', [1, 2, 3, 7])
 def test_unknown_costs_share_by_count(sharing):
-    assert place([Demand(None)] * 8, gpus(24), Policy(blind_per_gpu=sharing)).count((0,)) == sharing
+    assert place([Demand(None)] * 8, gpus(24), PlacementRules(blind_per_gpu=sharing)).count((0,)) == sharing
 
 
 def test_small_trials_pass_a_large_one_only_on_other_gpus():
     devices = [holding(0, 8), holding(1, 8, 8)]
-    assert place([needing(20), needing(4), needing(4), needing(4)], devices, Policy()) == [(), (1,), (1,), ()]
+    assert place([needing(20), needing(4), needing(4), needing(4)], devices, PlacementRules()) == [(), (1,), (1,), ()]
 
 
 def test_a_large_trial_goes_to_the_gpu_that_holds_it():
-    assert place([needing(30), needing(30), needing(4)], gpus(16, 40), Policy()) == [(1,), (), (0,)]
+    assert place([needing(30), needing(30), needing(4)], gpus(16, 40), PlacementRules()) == [(1,), (), (0,)]
 
 
 def test_several_gpus_are_taken_whole():
     devices = [holding(0, 1), holding(1), holding(2), holding(3)]
-    assert place([needing(1, gpus=2)] * 2, devices, Policy()) == [(1, 2), ()]
-    assert place([needing(1, alone=True), needing(1)], gpus(24), Policy()) == [(0,), ()]
+    assert place([needing(1, gpus=2)] * 2, devices, PlacementRules()) == [(1, 2), ()]
+    assert place([needing(1, alone=True), needing(1)], gpus(24), PlacementRules()) == [(0,), ()]
 
 
 def test_a_retry_waits_for_the_roomiest_gpu():
     devices = [Device(0, 16 * GiB), holding(1, 2)]
-    assert place([needing(2, alone=True), needing(2)], devices, Policy()) == [(), (0,)]
+    assert place([needing(2, alone=True), needing(2)], devices, PlacementRules()) == [(), (0,)]
 
 
 def test_another_program_leaves_less_room():
     devices = gpus(24, others=16 * GiB, active=True)
-    assert place([needing(10), needing(5), needing(5)], devices, Policy()) == [(), (0,), ()]
-    assert place([needing(1)], devices, Policy(use_active=False)) == [()]
+    assert place([needing(10), needing(5), needing(5)], devices, PlacementRules()) == [(), (0,), ()]
+    assert place([needing(1)], devices, PlacementRules(use_active=False)) == [()]
 
 
 @pytest.mark.parametrize(
-    'policy, starts', [(Policy(), False), (Policy(use_active=True), True), (Policy(optional=True), True)]
+    'policy, starts',
+    [(PlacementRules(), False), (PlacementRules(use_active=True), True), (PlacementRules(optional=True), True)],
 )
 def test_an_unknown_cost_on_a_nearly_full_gpu(policy, starts):
     full = Device(0, 24 * GiB, others=22 * GiB, active=True)
@@ -76,7 +77,7 @@ def test_an_unknown_cost_on_a_nearly_full_gpu(policy, starts):
 
 
 def test_a_display_does_not_block_a_trial_that_needs_the_whole_gpu():
-    assert place([needing(24), needing(25)], gpus(24, 24, others=GiB), Policy()) == [(0,), (1,)]
+    assert place([needing(24), needing(25)], gpus(24, 24, others=GiB), PlacementRules()) == [(0,), (1,)]
 
 
 @pytest.mark.parametrize('seed', range(20))
@@ -84,7 +85,7 @@ def test_no_gpu_is_overfilled_and_no_trial_starves(seed):
     """An endless supply of small trials, among which some are large."""
     rng = random.Random(seed)
     devices = gpus(*rng.choices([16, 24], k=rng.randint(1, 3)), 24)
-    policy = Policy(most_per_gpu=rng.choice([None, 3]))
+    policy = PlacementRules(most_per_gpu=rng.choice([None, 3]))
     waiting, running, longest = [], [], 0
     for now in range(600):
         while len(waiting) + len(running) < 40:

@@ -9,13 +9,13 @@ import pytest
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, WorkerError, strategy
 from retiarii_py.engines.base import Finished
-from retiarii_py.engines.placement import CONTEXT_BYTES, Demand
+from retiarii_py.engines.gpu.placement import CONTEXT_BYTES, Demand
 from tests.engines.parts import GiB, Net, driving, is_gone, wait_until
 
 
 @pytest.fixture
 def engine(cluster):
-    from retiarii_py.engines.ray import RayEngine
+    from retiarii_py.engines.ray.engine import RayEngine
 
     return RayEngine
 
@@ -48,7 +48,7 @@ def test_what_cannot_run_is_refused_before_any_trial(cluster, make_config):
 
 
 def test_a_lost_node_or_worker_loses_no_result(cluster, engine, add_node, monkeypatch, tmp_path):
-    monkeypatch.setattr('retiarii_py.engines.ray.TOKEN_FILE', 'unseen')
+    monkeypatch.setattr('retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen')
     add_node(num_cpus=1), add_node(num_cpus=1)
     with driving(engine, tmp_path, concurrency=2, gpus=None) as driver:
         driver.submit(1)
@@ -95,7 +95,7 @@ def test_gpus_are_shared_by_predicted_memory(engine, add_node, tmp_path):
 
 
 def test_shares_on_mixed_gpus(cluster):
-    from retiarii_py.engines.ray_cluster import Share, share_for
+    from retiarii_py.engines.ray.cluster import Share, share_for
 
     sizes = {'T4': 16 * GiB, 'A100': 40 * GiB}
     assert share_for(Demand(4 * GiB - CONTEXT_BYTES), sizes, None, 1) == Share(0.25)
@@ -110,7 +110,7 @@ SCRIPT = """
     import os, subprocess, time
     import retiarii_py.nn as nn
     from retiarii_py import *
-    import retiarii_py.engines.ray as engine
+    import retiarii_py.engines.ray.engine as engine
     import helper
 
     @model_wrapper

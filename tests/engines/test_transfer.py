@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from retiarii_py.engines import folders
-from retiarii_py.engines.folders import Sender, receive
-from retiarii_py.engines.shipping import install, local_modules
+from retiarii_py.engines.ray import folders
+from retiarii_py.engines.ray.folders import Sender, receive
+from retiarii_py.engines.ray.shipping import install, local_modules
 
 
 def contents(root):

@@ -18,8 +18,8 @@ from retiarii_py import (
     report_intermediate_result,
     strategy,
 )
-from retiarii_py.experiment.store import Store
 from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.store.store import Store
 from tests.experiment.parts import Sized, is_running, search, statuses, wait_for
 from tests.space.spaces import space_of
 

@@ -24,9 +24,9 @@ from retiarii_py import (
     save_weights,
     strategy,
 )
-from retiarii_py.experiment.store import Store
 from retiarii_py.mutators import replay
 from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.store.store import Store
 from tests.experiment.parts import Sized, search, size_of, statuses
 from tests.space.spaces import Net, build, shapes, space_of
 

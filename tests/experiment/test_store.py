@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from retiarii_py import Cost, RetiariiExperiment, StoreError
-from retiarii_py.experiment.store import Store
 from retiarii_py.mutators import replay
+from retiarii_py.store.store import Store
 from tests.experiment import stored_runs
 from tests.experiment.parts import search, statuses
 

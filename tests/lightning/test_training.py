@@ -7,6 +7,7 @@ import torch
 
 pl = pytest.importorskip('pytorch_lightning')
 
+from retiarii_py.errors import MetricError  # noqa: E402
 from retiarii_py.evaluator import (  # noqa: E402
     Classification,
     DataLoader,
@@ -17,7 +18,7 @@ from retiarii_py.evaluator import (  # noqa: E402
     report_final_result,
     report_intermediate_result,
 )
-from retiarii_py.evaluator.reporting import MetricError, TrialPruned  # noqa: E402
+from retiarii_py.evaluator.reporting import TrialPruned  # noqa: E402
 from retiarii_py.mutators import SearchSpace  # noqa: E402
 from retiarii_py.space import ValueChoice  # noqa: E402
 from tests.lightning.parts import Net, loaders, module_of, network, points, run_trial  # noqa: E402

@@ -8,10 +8,10 @@ pytest.importorskip('pytorch_lightning')
 import retiarii_py.nn as nn
 from retiarii_py import RetiariiExperiment, SpaceError, strategy
 from retiarii_py.evaluator import Classification
-from retiarii_py.experiment.store import Store
 from retiarii_py.oneshot import Supernet, memory
-from retiarii_py.oneshot.differentiable import Darts
-from retiarii_py.oneshot.limits import Admission
+from retiarii_py.oneshot.policies.differentiable import Darts
+from retiarii_py.oneshot.policies.limits import PathWithinLimits
+from retiarii_py.store.store import Store
 from retiarii_py.units import parse_bytes
 from tests.oneshot.spaces import loaders, space_of
 
@@ -90,5 +90,5 @@ def test_a_limit_that_few_candidates_meet_keeps_the_surest_choices():
     policy = Darts(Supernet(space)._mixer, None)
     for label, alpha in policy.alphas.items():
         alpha.data[1] = 1 + int(label) / 10
-    path = Admission(policy, lambda path: max(0, sum(path.values()) - 3)).likeliest()
+    path = PathWithinLimits(policy, lambda path: max(0, sum(path.values()) - 3)).likeliest()
     assert {label for label, index in path.items() if index} == {'27', '28', '29'}

@@ -10,8 +10,8 @@ import retiarii_py.nn as nn  # noqa: E402
 from benchmarks.oneshot_planted import METHODS, parallel, recovers  # noqa: E402
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, SpaceError, strategy  # noqa: E402
 from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer  # noqa: E402
-from retiarii_py.experiment.store import Store  # noqa: E402
 from retiarii_py.oneshot import InheritedWeights, Supernet  # noqa: E402
+from retiarii_py.store.store import Store  # noqa: E402
 from tests.lightning.parts import module_of  # noqa: E402
 from tests.oneshot.spaces import MIXABLE, SPACES, Convolutions, Lazy, Wiring, loaders, space_of  # noqa: E402
 

@@ -10,8 +10,8 @@ import retiarii_py.nn as nn
 from retiarii_py import SampleError, SpaceError, fixed_arch
 from retiarii_py.mutators import SearchSpace
 from retiarii_py.oneshot import Supernet
-from retiarii_py.oneshot.differentiable import BinaryGates, Darts
-from retiarii_py.oneshot.selection import Gate
+from retiarii_py.oneshot.policies.differentiable import BinaryGates, Darts
+from retiarii_py.oneshot.supernet.selection import Gate
 from tests.oneshot.spaces import MIXABLE, SPACES, Convolutions, Reduction, Wiring, space_of
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from retiarii_py.profiler.log import Kind
+from retiarii_py.profiler.recording.log import MemoryKind
 
 MiB = 1 << 20
 
@@ -51,4 +51,4 @@ def kept(result):
     log = result._loop.log
     end = next(op.start for op in log.operators if op.phase == 'backward')
     live = set(log.created(0, end)) - set(log.freed(0, end))
-    return sum(storage.nbytes for storage in live if storage.kind is Kind.ACTIVATIONS)
+    return sum(storage.nbytes for storage in live if storage.kind is MemoryKind.ACTIVATIONS)

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from benchmarks.allocator_traces import DATA, replay
-from retiarii_py.profiler.allocator import CachingAllocator, OutOfMemory
-from retiarii_py.profiler.log import Kind, Log
-from retiarii_py.profiler.replay import Loop
+from retiarii_py.profiler.cuda.allocator import CachingAllocator, OutOfMemory
+from retiarii_py.profiler.cuda.replay import Loop
+from retiarii_py.profiler.recording.log import Log, MemoryKind
 from tests.profiler.models import MiB
 
 
@@ -61,8 +61,8 @@ def test_a_small_block_pins_its_segment():
 @pytest.mark.parametrize('optional', [True, False])
 def test_only_a_workspace_may_be_refused(optional):
     log = Log()
-    log.allocate(20 * MiB, Kind.WEIGHTS, '')
-    log.free(log.allocate(40 * MiB, Kind.TEMPORARIES, '', optional))
+    log.allocate(20 * MiB, MemoryKind.WEIGHTS, '')
+    log.free(log.allocate(40 * MiB, MemoryKind.TEMPORARIES, '', optional))
     assert Loop(log).replay(2).peak_reserved == 60 * MiB
     if optional:
         assert Loop(log).replay(2, cap=30 * MiB).peak_reserved == 20 * MiB

@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from retiarii_py.profiler import compatibility, is_compatible_with_meta, memo, on_meta, profile, support
+from retiarii_py.profiler import compatibility, is_compatible_with_meta, on_meta, profile, support
+from retiarii_py.profiler.recording import memo
 from tests.profiler.models import Lambda, cnn, figures, meta
 
 IMAGES = meta(8, 3, 32, 32)

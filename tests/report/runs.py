@@ -12,8 +12,8 @@ from retiarii_py import (
     report_intermediate_result,
     strategy,
 )
-from retiarii_py.experiment.store import Store
 from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.store.store import Store
 
 MARKUP = '</script><img src=x onerror="window.injected=1"><b>&amp;<!--'
 

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.report_size import make_run
 from retiarii_py.cli import main
-from retiarii_py.experiment.store import Store
 from retiarii_py.report import content, write_report
 from retiarii_py.report.importance import importances
+from retiarii_py.store.store import Store
 from retiarii_py.trial import best_trials
 from tests.report import runs
 

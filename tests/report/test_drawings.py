@@ -6,9 +6,9 @@ import torch
 
 import retiarii_py.nn as nn
 from retiarii_py import FunctionalEvaluator, ModuleMutator, RetiariiExperiment, model_wrapper, mutators, strategy
-from retiarii_py.experiment.store import Store
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import drawings, store_drawings
+from retiarii_py.store.store import Store
 from retiarii_py.trial import COST_FIELDS, best_trials, pareto_front
 from tests.report import runs
 from tests.report.runs import drawings_of, frame_of

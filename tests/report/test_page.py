@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.report_size import make_run
 from retiarii_py import current_trial, fixed_arch, report_intermediate_result, strategy
-from retiarii_py.experiment.store import Store
 from retiarii_py.mutators import replay
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import document, write_report
+from retiarii_py.store.store import Store
 from retiarii_py.trial import best_trials, pareto_front
 from retiarii_py.units import format_bytes, format_count
 from tests.report import runs

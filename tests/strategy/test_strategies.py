@@ -10,8 +10,8 @@ import pytest
 
 from retiarii_py import Trial, strategy
 from retiarii_py.mutators import SearchSpace
-from retiarii_py.strategy.encoding import Encoding
-from retiarii_py.strategy.gaussian_process import GaussianProcess, log_cdf, log_improvement
+from retiarii_py.strategy.surrogate.encoding import Encoding
+from retiarii_py.strategy.surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement
 from tests.strategy.problems import Flat, Tower, distinct, drive, experiment, tower_metric
 
 ROOT = Path(__file__).resolve().parents[2]

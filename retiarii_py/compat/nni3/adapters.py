@@ -10,9 +10,9 @@ from nni.mutable import Constraint, Mutable, Numerical, SampleValidationError
 from nni.nas.evaluator import Evaluator as NniEvaluator
 from nni.nas.space import ExecutableModelSpace, ModelStatus
 
+from ...errors import InvalidMutation
 from ...evaluator import Evaluator, current_trial
 from ...space.decision import Sample
-from ...space.errors import InvalidMutation
 from ...space.expressions import _leaf
 from ...space.wrapper import is_space
 from .channel import as_nni_trial

@@ -8,8 +8,8 @@ from typing import Any
 
 from nni.mutable import Categorical, CategoricalMultiple, LabeledMutable, Numerical
 
+from ...errors import SampleError
 from ...space.decision import Decision, InputDecision
-from ...space.errors import SampleError
 from ...space.values import from_numpy
 
 _QUANTILES = 101

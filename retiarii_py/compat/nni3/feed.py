@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...experiment import RetiariiExeConfig, RetiariiExperiment
-from ...experiment.run import Run
+from ...experiment.active_run import ActiveRun
 from ...space.decision import Sample
 from ...strategy import Strategy
 from ...trial import Trial
@@ -70,7 +70,7 @@ class FedExperiment(RetiariiExperiment):
         self.thread.start()
         self._ready.wait()
 
-    def _loop(self, run: Run) -> str:
+    def _loop(self, run: ActiveRun) -> str:
         run.open_ended = True
         self.strategy.known = {trial.id for trial in run.stored if self._on_stored(trial)}
         self._ready.set()

@@ -7,10 +7,10 @@ from typing import Any
 from nni.nas.nn.pytorch import ModelSpace
 from nni.nas.profiler import Profiler
 
-from ...engines.scoring import Scorer
+from ..._util.state import preserved_random_state
+from ...cost.scorer import Scorer
 from ...mutators import SearchSpace
 from ...profiler import MemoryProfiler
-from ...space.blueprint import preserved_random_state
 from ...space.decision import Sample
 from ...trial import check_cost_field
 from .source import ModelSpaceSource

@@ -12,11 +12,11 @@ from nni.mutable import Constraint, LabeledMutable, Mutable, SampleValidationErr
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableModule, Repeat
 from nni.nas.space import model_context
 
+from ...errors import InvalidMutation, SpaceError
 from ...mutators.sources import Source
 from ...space.blueprint import Blueprint
 from ...space.construction import missing_label
 from ...space.decision import Chooser, Decision, Sample
-from ...space.errors import InvalidMutation, SpaceError
 from ...space.guards import Picked
 from ...space.scan import Condition
 from ...space.structure import fresh

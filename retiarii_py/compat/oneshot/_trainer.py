@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from ...oneshot.batch_norm import batch_statistics
-from ...oneshot.mixer import Mixer
-from ...oneshot.policy import Policy
-from ...oneshot.selection import Path
+from ...errors import SpaceError
+from ...oneshot.policies.base import Policy
+from ...oneshot.supernet.batch_norm import batch_statistics
+from ...oneshot.supernet.mixer import Mixer
+from ...oneshot.supernet.selection import Path
 from ...space.decision import Sample
-from ...space.errors import SpaceError
 from .interface import BaseOneShotTrainer
 from .utils import AverageMeterGroup, replace_input_choice, replace_layer_choice, to_device
 

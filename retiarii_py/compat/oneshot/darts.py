@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ...nn import ChosenInputs, InputChoice, LayerChoice
-from ...oneshot.choices import mix_inputs, run_layers
-from ...oneshot.differentiable import Darts
-from ...oneshot.mixing import Shield
-from ...oneshot.policy import chances, count_of
-from ...oneshot.selection import Setting
+from ...oneshot.policies.base import chances, count_of
+from ...oneshot.policies.differentiable import Darts
+from ...oneshot.supernet.choices import mix_inputs, run_layers
+from ...oneshot.supernet.mixing import Shield
+from ...oneshot.supernet.selection import Setting
 from ...space.decision import Sample
 from ._trainer import Trainer
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...oneshot.controller import Controller, Draws, Enas, Reinforcement
+from ...oneshot.policies.controller import Controller, Draws, Enas, Reinforcement
 from ...space.decision import Decision, InputDecision
 from ._trainer import ValidationData
 from .random import PathSamplingInputChoice, PathSamplingLayerChoice, PathTrainer

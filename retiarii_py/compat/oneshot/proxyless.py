@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...nn import LayerChoice
-from ...oneshot.choices import run_layers
-from ...oneshot.differentiable import BinaryGates
-from ...oneshot.mixing import Shield
-from ...oneshot.selection import Gate
+from ...oneshot.policies.differentiable import BinaryGates
+from ...oneshot.supernet.choices import run_layers
+from ...oneshot.supernet.mixing import Shield
+from ...oneshot.supernet.selection import Gate
 from .darts import DartsInputChoice, GradientTrainer
 
 __all__ = ['ProxylessInputChoice', 'ProxylessLayerChoice', 'ProxylessTrainer']

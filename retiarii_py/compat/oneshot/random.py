@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ...nn import ChosenInputs, InputChoice, LayerChoice
+from ...oneshot.policies.single_path import SinglePath
 from ...oneshot.rehearsal import rehearse
-from ...oneshot.selection import Selection
-from ...oneshot.single_path import SinglePath
+from ...oneshot.supernet.selection import Selection
 from ...space.decision import Sample
 from ._trainer import Trainer, ValidationData
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ...errors import MetricError
 from ..base import Evaluator
-from ..reporting import MetricError, current_trial, report_final_result, save_weights
+from ..reporting import current_trial, report_final_result, save_weights
 from . import step
 from .legacy import EpochEndHooks
 from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule

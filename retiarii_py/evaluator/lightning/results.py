@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..reporting import MetricError, current_trial, report_intermediate_result
+from ...errors import MetricError
+from ..reporting import current_trial, report_intermediate_result
 
 _FIRST_LOADER = '/dataloader_idx_0'
 

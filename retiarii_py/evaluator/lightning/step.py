@@ -15,10 +15,10 @@ import torchmetrics
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..._util.state import preserved_random_state
 from ...profiler import MemoryProfiler
-from ...profiler.recorder import map_tensors
+from ...profiler.recording.recorder import map_tensors
 from ...profiler.settings import tensors_in
-from ...space.blueprint import preserved_random_state
 from .modules import SupervisedLearningModule, inputs_and_target
 from .trainer import setting
 

@@ -15,7 +15,7 @@ from .gpus import Gpu
 from .layers import dropout
 
 if TYPE_CHECKING:
-    from ..recorder import Recorder
+    from ..recording.recorder import Recorder
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)

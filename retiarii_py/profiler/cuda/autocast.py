@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from ..recorder import Recorder
+    from ..recording.recorder import Recorder
 
 _LISTS = {
     'half': """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..allocator import round_up
+from .allocator import round_up
 from .gpus import Gpu
 from .reduction import staging_bytes
 from .scratch import Scratch, dense_copies, memory_format, nbytes

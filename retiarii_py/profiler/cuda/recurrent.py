@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from ..recorder import Recorder
+    from ..recording.recorder import Recorder
 
 # Vectors of the hidden size kept for each step: the gates, and the LSTM's cell or the GRU's recurrent candidate.
 _KEPT = {'lstm': 5, 'gru': 4, 'rnn_tanh': 1, 'rnn_relu': 1}

@@ -18,7 +18,7 @@ import torch
 from . import attention, autocast, layers, recurrent
 
 if TYPE_CHECKING:
-    from ..recorder import Recorder
+    from ..recording.recorder import Recorder
 
 _KEY_NAME = 'AutocastIPU'
 _thread = threading.local()

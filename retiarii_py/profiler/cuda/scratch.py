@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..allocator import round_up
+from .allocator import round_up
 
 aten = torch.ops.aten
 

@@ -1,6 +1,6 @@
 """The profiler's figures node by node, on a `torch.fx` graph."""
 
-from ..log import Phase
+from ..recording.log import Phase
 from .info import GraphInfo, MetaInfoProp, is_phase
 from .proxy import MetaProxy
 from .trace import symbolic_trace

@@ -10,9 +10,9 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from .. import memo
 from ..cuda.gpus import find_gpu
-from ..memo import META
+from ..recording import memo
+from ..recording.memo import META
 
 
 class OnTwins(TorchFunctionMode):

@@ -9,12 +9,12 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ...units import format_bytes, format_count
-from ..log import Phase, Storage
-from ..recorder import Recorder
+from ..recording.log import Phase, Storage
+from ..recording.recorder import Recorder
 from ..result import _table
 from ..settings import Settings, tensors_in
 from ..support import compatibility
-from .meter import Meter, Usage, size
+from .meter import CallMemory, Meter, size
 from .tracer import thaw
 
 
@@ -78,10 +78,10 @@ class MetaInfoProp(Interpreter):
         self._annotate(usages)
         return output
 
-    def forward_pass(self, meter: Meter, inputs: tuple) -> tuple[Any, dict[Node, Usage]]:
+    def forward_pass(self, meter: Meter, inputs: tuple) -> tuple[Any, dict[Node, CallMemory]]:
         """The first half of `run`, for a caller that has a recorder open and goes on to a loss of its own."""
         self._meter = meter
-        self._usages: dict[Node, Usage] = {}
+        self._usages: dict[Node, CallMemory] = {}
         try:
             return thaw(super().run(*inputs)), self._usages
         finally:
@@ -96,12 +96,12 @@ class MetaInfoProp(Interpreter):
             result, self._usages[n] = self._meter.forward(lambda a, k: call(n.target, a, k), (args, kwargs), {})
         else:
             result = super().run_node(n)
-            self._usages[n] = Usage(outputs=self._meter.storages(result))
+            self._usages[n] = CallMemory(outputs=self._meter.storages(result))
         with torch._C.DisableTorchFunction():
             n.meta['shapes'] = [tuple(tensor.shape) for tensor in tensors_in(result)]
         return result
 
-    def _annotate(self, usages: dict[Node, Usage]) -> None:
+    def _annotate(self, usages: dict[Node, CallMemory]) -> None:
         counted: set[Storage] = set()
         for node, usage in usages.items():
             node.meta['info'] = GraphInfo(

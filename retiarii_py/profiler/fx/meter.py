@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..log import Kind, Operator, Storage
-from ..recorder import Recorder, map_tensors
+from ..recording.log import MemoryKind, Operator, Storage
+from ..recording.recorder import Recorder, map_tensors
 from ..settings import tensors_in
 
 
 @dataclass(eq=False)
-class Usage:
+class CallMemory:
     """What one call did with memory. Weights and buffers are left out, and sizes are in bytes."""
 
     operators: list[Operator] = field(default_factory=list)
@@ -68,7 +68,7 @@ class _Entry(torch.autograd.Function):
 
 @dataclass
 class _Pending:
-    usage: Usage
+    usage: CallMemory
     outputs: list[Tensor]
     received: list[tuple[Storage | None, Tensor]]
 
@@ -85,7 +85,7 @@ class Meter:
     def storages(self, value: Any) -> set[Storage]:
         """The activations and inputs behind the tensors in `value`."""
         found = map(self._recorder.storage, tensors_in(value))
-        return {storage for storage in found if storage is not None and storage.kind is not Kind.WEIGHTS}
+        return {storage for storage in found if storage is not None and storage.kind is not MemoryKind.WEIGHTS}
 
     def _cut_loose(self, tensor: Tensor, receive: Callable[[Tensor], None] = lambda gradient: None) -> Tensor:
         """The same storage, with no history and its own version counter."""
@@ -93,10 +93,10 @@ class Meter:
             return _Entry.apply(tensor.data, self._anchor, receive)
         return tensor.data
 
-    def forward(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Any, Usage]:
+    def forward(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Any, CallMemory]:
         """Calls `function`. The usage gets its backward figures from `backward`."""
         recorder, log = self._recorder, self._log
-        usage = Usage(reads=self.storages((args, kwargs)))
+        usage = CallMemory(reads=self.storages((args, kwargs)))
         received: list[tuple[Storage | None, Tensor]] = []
         stand_ins: dict[int, tuple[Tensor, Tensor, int]] = {}
 
@@ -164,7 +164,7 @@ class Meter:
             usage.backward_peak = self._peak(first_event, needed | usage.intermediates)
             usage.handed_on = size(self.storages([gradient for _, gradient in pending.received]))
             for storage, gradient in pending.received:
-                if storage is not None and storage.kind is not Kind.WEIGHTS:
+                if storage is not None and storage.kind is not MemoryKind.WEIGHTS:
                     usage.gradients[storage] = min(storage.nbytes, gradient.numel() * gradient.element_size())
                 elif storage is not None and id(storage) not in counted:
                     counted.add(id(storage))
@@ -179,7 +179,7 @@ class Meter:
                 parameter.grad = None
 
     def _created(self, first_event: int) -> list[Storage]:
-        return [storage for storage in self._log.created(first_event) if storage.kind is not Kind.WORKSPACES]
+        return [storage for storage in self._log.created(first_event) if storage.kind is not MemoryKind.WORKSPACES]
 
     def _peak(self, first_event: int, counted: set[Storage]) -> int:
         level = peak = 0

@@ -17,11 +17,11 @@ from torch import nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from ..recorder import _turn
+from ..recording.recorder import _turn
 from .proxy import MetaProxy, Unknown
 
 if TYPE_CHECKING:
-    from ._tracer import MetaTracer
+    from .tracer import MetaTracer
 
 _ABSENT = object()
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, Proxy
 
 if TYPE_CHECKING:
-    from ._tracer import MetaTracer
+    from .tracer import MetaTracer
 
 
 class Unknown:

@@ -1,0 +1,125 @@
+"""Which waiting trials start on which GPUs: a pure function of devices and costs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+CONTEXT_BYTES = 512 * 1024**2
+"""What a process takes from a GPU outside torch's allocator."""
+
+_NEARLY = 0.95  # cards of one model differ by a few MiB, and so do readings of one card
+_BLIND_ROOM = 0.25  # the free part of a GPU below which a trial of unknown cost stays away
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one trial asks for."""
+
+    reserved: int | None
+    """Its predicted peak of reserved bytes on each GPU, if that is known."""
+    gpus: int = 1
+    alone: bool = False
+    """Whether it has run out of memory beside other work, and now gets the most room that there is."""
+
+    @property
+    def whole(self) -> bool:
+        """Whether it shares its GPUs with no other trial."""
+        return self.alone or self.gpus > 1
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU at one moment."""
+
+    index: int
+    memory: int
+    others: int = 0
+    """Bytes that are taken by anything but this run's trials."""
+    active: bool = False
+    """Whether another program computes on it."""
+    running: tuple[Demand, ...] = ()
+    warm: bool = False
+    """Whether an idle worker is pinned to it."""
+
+    @property
+    def available(self) -> int:
+        """The bytes that this run's trials divide."""
+        return self.memory - self.others
+
+
+@dataclass(frozen=True)
+class PlacementRules:
+    """The user's settings."""
+
+    use_active: bool | None = None
+    most_per_gpu: int | None = None
+    blind_per_gpu: int = 1
+    """How many trials of unknown cost share a GPU."""
+    optional: bool = False
+    """Whether trials never asked for a GPU. Then one of unknown cost does not wait for other programs' memory."""
+
+
+def claim(demand: Demand, device: Device, policy: PlacementRules) -> int:
+    """The bytes of `device` that are set aside for a trial."""
+    if demand.whole:
+        return device.available
+    if demand.reserved is None:
+        return device.available // policy.blind_per_gpu
+    return demand.reserved + CONTEXT_BYTES
+
+
+def unclaimed(device: Device, policy: PlacementRules) -> int:
+    """The bytes of `device` that are left for more trials."""
+    return device.available - sum(claim(each, device, policy) for each in device.running)
+
+
+def hosts(demand: Demand, devices: Sequence[Device], policy: PlacementRules) -> list[Device]:
+    """The devices that could take a trial once this run's other trials have left them."""
+    allowed = [device for device in devices if policy.use_active is not False or not device.active]
+    if len(allowed) < demand.gpus:
+        return []
+    roomiest = sorted(device.available for device in allowed)[-demand.gpus]
+    if demand.alone:
+        allowed = [device for device in allowed if device.available >= _NEARLY * roomiest]
+    if demand.reserved is None:
+        if policy.use_active:
+            return [device for device in allowed if device.available >= min(2 * CONTEXT_BYTES, device.memory // 2)]
+        roomy = [device for device in allowed if device.available >= _BLIND_ROOM * device.memory]
+        return roomy or [device for device in allowed if policy.optional and device.available == roomiest]
+    # An unused GPU never has more room than it has now, and a trial that finds it short gives up its cache first.
+    need = demand.reserved + CONTEXT_BYTES
+    size = min(need, _NEARLY * sorted(device.memory for device in devices)[-demand.gpus])
+    return [device for device in allowed if device.available >= need or (not device.active and device.memory >= size)]
+
+
+def place(waiting: Sequence[Demand], devices: Sequence[Device], policy: PlacementRules) -> list[tuple[int, ...]]:
+    """For each waiting trial, oldest first, the indices of the GPUs on which it starts now: none if it must wait.
+
+    Trials spread before they stack. The oldest trial that has to wait for others of this run keeps later ones off the
+    GPUs that are nearest to having room for it, so small candidates cannot starve a large one.
+    """
+    state = {device.index: device for device in devices}
+    kept: set[int] = set()
+    places = []
+    for demand in waiting:
+        possible = hosts(demand, list(state.values()), policy)
+        ready = [device for device in possible if device.index not in kept and _has_room(device, demand, policy)]
+        ready.sort(key=lambda device: (len(device.running), device.active, not device.warm, -unclaimed(device, policy)))
+        chosen = ready[: demand.gpus] if len(ready) >= demand.gpus else []
+        for device in chosen:
+            state[device.index] = dataclasses.replace(device, running=(*device.running, demand))
+        if not chosen and not kept and len(possible) >= demand.gpus:
+            possible.sort(key=lambda device: len(device.running) if demand.whole else -unclaimed(device, policy))
+            kept = {device.index for device in possible[: demand.gpus]}
+        places.append(tuple(sorted(device.index for device in chosen)))
+    return places
+
+
+def _has_room(device: Device, demand: Demand, policy: PlacementRules) -> bool:
+    if not device.running:
+        return True
+    if demand.whole or any(each.whole for each in device.running) or len(device.running) == policy.most_per_gpu:
+        return False
+    return claim(demand, device, policy) <= unclaimed(device, policy)

@@ -1,0 +1,176 @@
+"""Inside a Ray actor: the same warm worker process that a local search uses, and the folder of its trial.
+
+The actor runs none of the user's code, so it outlives a trial's crash and can say what happened.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...errors import WorkerError
+from ..base import Intermediate, Job, Outcome
+from ..workers.attempt import Attempt
+from ..workers.process import WorkerDied, WorkerProcess
+from .folders import Piece, Sender, receive
+from .shipping import install
+
+TOKEN_FILE = 'ray.token'
+
+_REPLY_SECONDS = 0.5
+_SYNC_SECONDS = 1.0
+_MOST_POINTS = 1000
+# Removes a folder when its input closes, as that does however the actor ends.
+_JANITOR = 'exec 3<&0; (cat <&3; sleep 1; rm -rf "$0") >/dev/null 2>&1 &'
+# Ray kills the direct children of an actor that exits. The guardian must outlive that, to end the trial's processes.
+_SHIELD = ('sh', '-c', '"$@"; exit $?', 'sh')
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What every actor of a run is told."""
+
+    payload: Any
+    """The object store's reference to the preamble, the user's modules and the packed space."""
+    directory: Path
+    token: str
+    """What `TOKEN_FILE` holds. A node that reads it there shares the run's file system."""
+    working_directory: str
+    environment: dict[str, str]
+
+
+@dataclass
+class Update:
+    """What has happened to the trial since the last update."""
+
+    points: list[Intermediate] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    outcome: Outcome | None = None
+    killed: bool = False
+    """Whether a signal from outside ended the worker."""
+
+
+class Host:
+    """Runs one job at a time for the driver, which calls `begin` and then `update` until it has the outcome."""
+
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._scratch = Path(tempfile.mkdtemp(prefix='retiarii-'))
+        self._janitor = subprocess.Popen(
+            ['sh', '-c', _JANITOR, self._scratch], stdin=subprocess.PIPE, start_new_session=True
+        )
+        self._shares_files = False
+        with suppress(OSError):
+            same = (brief.directory / TOKEN_FILE).read_text() == brief.token
+            self._shares_files = same and os.access(brief.directory, os.W_OK)
+        os.chdir(brief.working_directory if os.path.isdir(brief.working_directory) else self._scratch)
+        self._worker: WorkerProcess | None = None
+        self._path: list[str] | None = None
+        self._updates: Iterator[Update] = iter(())
+
+    def prepare(self) -> tuple[dict[str, Any], bool]:
+        """Have a worker ready. Returns the details of its trials, and whether it sees the run's folder."""
+        import ray
+
+        if self._worker is None or not self._worker.is_alive():
+            self._discard()
+            preamble, modules, payload = ray.get(self._brief.payload)
+            if self._path is None:
+                self._path = install(modules, self._scratch / 'modules')
+            logs = self._brief.directory if self._shares_files else self._scratch
+            self._worker = WorkerProcess(logs, self._brief.environment, self._path, _SHIELD)
+            try:
+                self._worker.load(preamble, payload.data)
+            except WorkerDied as death:
+                raise ChildProcessError(f'{death}\n{self._worker.last_output()}') from None
+            except WorkerError as error:
+                raise WorkerError(f'{error}\nThis was on the Ray node {socket.gethostname()}.') from None
+        context = ray.get_runtime_context()
+        details: dict[str, Any] = {'node': socket.gethostname(), 'node_id': context.get_node_id()}
+        if gpus := context.get_accelerator_ids().get('GPU'):
+            details['gpus'] = [int(gpu) if gpu.isdigit() else gpu for gpu in gpus]
+        return details, self._shares_files
+
+    def _folder(self, trial_id: int) -> Path:
+        return self._scratch / 'trials' / str(trial_id)
+
+    def take(self, trial_id: int, pieces: list[Piece]) -> None:
+        """Receive files that an earlier attempt at a trial left."""
+        receive(self._folder(trial_id), pieces)
+
+    def begin(self, job: Job) -> Update:
+        """Start `job`, and return the first update."""
+        if self._worker is None or not self._worker.is_alive():
+            self.prepare()
+        assert self._worker is not None
+        sender = None
+        if not self._shares_files:
+            job = dataclasses.replace(job, directory=self._folder(job.id))
+            sender = Sender(job.directory, known=True)
+        self._updates = self._follow(Attempt(job, self._worker), sender)
+        return next(self._updates)
+
+    def update(self, stop: bool | None = None) -> Update:
+        """The next update. `stop` answers the last point of a job that awaits answers."""
+        if stop is not None and self._worker is not None:
+            self._worker.send(stop)
+        return next(self._updates)
+
+    def abandon(self) -> Update:
+        """Kill the worker. The remaining updates bring what the trial has written."""
+        if self._worker is not None:
+            self._worker.kill()
+        return next(self._updates)
+
+    def close(self) -> None:
+        """End the worker and its children, and remove this actor's files."""
+        self._discard()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _discard(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+
+    def _follow(self, attempt: Attempt, sender: Sender | None) -> Iterator[Update]:
+        synced = time.monotonic()
+        while (update := _listen(attempt)).outcome is None:
+            if sender and time.monotonic() - synced >= _SYNC_SECONDS:
+                yield from (Update(pieces=batch) for batch in sender.batches(settled_only=True))
+                synced = time.monotonic()
+            yield update
+        if update.outcome.spoils_worker or (update.outcome.used_gpu and ',' in os.getenv('CUDA_VISIBLE_DEVICES', '')):
+            update.outcome = dataclasses.replace(update.outcome, spoils_worker=True)
+            attempt.worker.kill()
+            self._discard()
+        if sender:
+            for batch in sender.batches():
+                if update.pieces:
+                    yield Update(pieces=update.pieces)
+                update.pieces = batch
+            shutil.rmtree(attempt.job.directory, ignore_errors=True)
+        yield update
+
+
+def _listen(attempt: Attempt) -> Update:
+    """Wait a short while for a message, and take with it those that are already behind it."""
+    update = Update()
+    message = attempt.next(_REPLY_SECONDS)
+    while isinstance(message, Intermediate):
+        update.points.append(message)
+        if attempt.job.awaits_answers or len(update.points) == _MOST_POINTS:
+            return update
+        message = attempt.next(0)
+    update.outcome, update.killed = message, attempt.signal_number in (signal.SIGKILL, signal.SIGTERM)
+    return update

@@ -1,0 +1,102 @@
+"""The user's own modules, for machines that do not have them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+Modules: TypeAlias = list[tuple[Path, dict[str, bytes]]]
+"""Each folder of an import path, with its files by relative name."""
+
+_DATA_FILE_BYTES = 1024**2
+_ALL_DATA_BYTES = 32 * 1024**2
+_COMPILED = ('.so', '.pyd', '.dylib')
+
+
+def local_modules() -> Modules:
+    """What this process can import from outside its installed packages, whether or not it has done so yet.
+
+    Small data files inside a package go with it. A package with compiled code must be installed where it runs.
+    """
+    files = {Path(file) for file in map(_file_of, list(sys.modules.values())) if file and not _is_installed(file)}
+    in_use = {folder for file in files for folder in file.parents}
+    roots = [Path(entry) for entry in dict.fromkeys(map(os.path.abspath, sys.path)) if not _is_installed(entry)]
+    groups = [(root, _listing(root)) for root in roots]
+    for name, module in list(sys.modules.items()):  # an editable install is found without sys.path
+        if (file := _file_of(module)) and (path := Path(file)) in files and name.isidentifier():
+            top = path.parent if path.name == '__init__.py' else path
+            if top.stem == name and top.parent not in roots:
+                groups.append((top.parent, [top]))
+    own = {Path(__file__).parents[2] / name for name in ('retiarii_py', 'engines', 'mutators')}
+
+    modules: Modules = []
+    room = _ALL_DATA_BYTES
+    for root, tops in groups:
+        shipped = {}
+        for top in tops:
+            found = [] if top in own or top.name == 'retiarii_py' else list(_sources(top, in_use, in_package=False))
+            for path in () if any(path.suffix in _COMPILED for path in found) else found:
+                with suppress(OSError):
+                    size = 0 if path.suffix == '.py' else path.stat().st_size
+                    if size <= min(_DATA_FILE_BYTES, room):
+                        shipped[path.relative_to(root).as_posix()] = path.read_bytes()
+                        room -= size
+        modules.append((root, shipped))
+    return modules
+
+
+def install(modules: Modules, directory: Path) -> list[str]:
+    """The import path of `modules` here. What is missing, or there in another version, goes under `directory`."""
+    path = []
+    for number, (root, files) in enumerate(modules):
+        if not _holds(root, files):  # where it does, the code also finds whatever lies beside it
+            for name, data in files.items():
+                (file := directory / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data)
+            path.append(str(directory / str(number)))
+        path.append(str(root))
+    return path
+
+
+def _holds(root: Path, files: dict[str, bytes]) -> bool:
+    try:
+        return all((root / name).read_bytes() == data for name, data in files.items() if name.endswith('.py'))
+    except OSError:
+        return False
+
+
+def _file_of(module: object) -> str | None:
+    file = getattr(module, '__dict__', {}).get('__file__')
+    return os.path.abspath(file) if isinstance(file, str) else None
+
+
+def _is_installed(path: str) -> bool:
+    return 'site-packages' in path or 'dist-packages' in path or path.startswith(sysconfig.get_path('stdlib'))
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(('.', '__pycache__'))]
+    except OSError:
+        return []
+
+
+def _sources(path: Path, in_use: set[Path], in_package: bool) -> Iterator[Path]:
+    """The files of a module or a package. A folder with no code directly in it, such as a data set, is not entered."""
+    if os.path.isfile(path):
+        if in_package or path.suffix == '.py':
+            yield path
+        return
+    if not path.name.isidentifier() or (path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())):
+        return
+    inside = _listing(path)
+    if path in in_use or any(each.suffix == '.py' for each in inside):
+        for each in inside:
+            yield from _sources(each, in_use, in_package or path / '__init__.py' in inside)
+    elif in_package and len(inside) <= 100:  # a package's templates or settings
+        yield from filter(os.path.isfile, inside)

@@ -1,0 +1,3 @@
+"""Helpers that know nothing of search."""
+
+__all__: list[str] = []

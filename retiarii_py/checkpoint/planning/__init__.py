@@ -1,0 +1,1 @@
+"""Finding the plan with the least recomputation under a memory limit."""

@@ -1,0 +1,153 @@
+"""From measured calls to the stages of a chain."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ...profiler.fx.meter import CallMemory, size
+from ...profiler.recording.log import Storage
+from .rotor import Stage
+
+MOST_STAGES = 120  # the solver's time is cubic in this, and nested checkpoints use Python's stack
+_FLOPS_PER_BYTE = 0.01  # only breaks ties: norms and activations have no FLOPs, but repeating them is not free
+
+
+@dataclass
+class Call:
+    """A measured call, and how it may be grouped with its neighbours."""
+
+    label: str
+    usage: CallMemory
+    starts_stage: bool = True
+    joined: bool = True
+    recomputable: bool = True
+    input_overwritten: bool = False
+
+
+class Chain:
+    """Calls grouped into stages. The last call is the loss; stage `i` is `calls[cuts[i] : cuts[i + 1]]`."""
+
+    def __init__(self, calls: list[Call], given: set[Storage]) -> None:
+        self.calls = calls
+        self._made_by: dict[Storage, int] = dict.fromkeys(given, -1)
+        self._last_read: dict[Storage, int] = {}
+        for index, call in enumerate(calls):
+            for storage in call.usage.reads:
+                self._made_by.setdefault(storage, index - 1)  # unmeasured code between two calls counts with the first
+                self._last_read[storage] = index
+            for storage in call.usage.outputs:
+                self._made_by.setdefault(storage, index)
+        self._makes: list[set[Storage]] = [set() for _ in calls]
+        for storage, index in self._made_by.items():
+            if index >= 0:
+                self._makes[index].add(storage)
+        self._gradient = {storage: nbytes for call in calls for storage, nbytes in call.usage.gradients.items()}
+        self.cuts = self._cut()
+
+    def _cut(self) -> list[int]:
+        calls = self.calls
+        cuts = [0, *(index for index in range(1, len(calls) - 1) if calls[index].starts_stage), len(calls) - 1]
+
+        def weight(start: int, stop: int) -> int:
+            return sum(size(self._makes[index] | calls[index].usage.intermediates) for index in range(start, stop))
+
+        def removable(cut: int) -> bool:
+            return calls[cut].joined and calls[cut].recomputable and calls[cut - 1].recomputable
+
+        # A view or an in-place call makes nothing, and belongs with the stage that made its storage.
+        kept = [cut for cut, stop in pairwise(cuts) if not cut or weight(cut, stop) or not removable(cut)]
+        cuts = [*kept, cuts[-1]] if cuts[-1] else [0]
+        weights = [weight(start, stop) for start, stop in pairwise(cuts)]
+        while len(weights) > MOST_STAGES:
+            pairs = [(weights[i - 1] + weights[i], i) for i in range(1, len(weights)) if removable(cuts[i])]
+            if not pairs:
+                break
+            merged, index = min(pairs)
+            weights[index - 1 : index + 1] = [merged]
+            del cuts[index]
+        return [*cuts, len(calls)]
+
+    def stages(self, seconds: Mapping[str, float] | None = None) -> list[Stage]:
+        """The chain for the solver, with each call's cost in FLOPs, or in `seconds` by label."""
+        stages = []
+        incoming: set[Storage] = set()
+        for start, stop in pairwise(self.cuts):
+            made = set().union(*self._makes[start:stop])
+            leaving = {storage for storage in made if self._last_read.get(storage, -1) >= stop}
+            following = next((cut for cut in self.cuts if cut > stop), stop)
+            output = {storage for storage in leaving if self._last_read[storage] < following}
+            usages = [call.usage for call in self.calls[start:stop]]
+            keeps = set().union(*(usage.keeps for usage in usages))
+            intermediates = sum(size(usage.intermediates) for usage in usages)
+            cost, skipped = _cost(self.calls[start:stop], seconds)
+            crossing = [s for s in self._gradient if self._made_by.get(s, stop) < stop <= self._last_read[s]]
+            stages.append(
+                Stage(
+                    cost=cost + (0 if seconds else _FLOPS_PER_BYTE * (size(made) + intermediates)),
+                    skipped=skipped,
+                    output=size(output),
+                    carried=tuple((s.nbytes, self._stage_of(self._last_read[s])) for s in leaving - output),
+                    kept=intermediates + size((keeps & made) - leaving),
+                    keeps_input=bool(keeps & incoming),
+                    keeps_output=bool(keeps & output),
+                    forward_peak=self._forward_peak(start, stop, keeping=True),
+                    bare_peak=self._forward_peak(start, stop, keeping=False),
+                    backward_peak=self._backward_peak(start, stop, set(crossing), keeps & made),
+                    gradient=sum(self._gradient[storage] for storage in crossing),
+                    parameter_gradients=sum(usage.parameter_gradients for usage in usages),
+                    joined=self.calls[start].joined,
+                    recomputable=all(call.recomputable for call in self.calls[start:stop]),
+                )
+            )
+            incoming = output
+        return stages
+
+    def _stage_of(self, index: int) -> int:
+        return sum(cut <= index for cut in self.cuts) - 1
+
+    def _forward_peak(self, start: int, stop: int, keeping: bool) -> int:
+        peak = intermediates = 0
+        live: set[Storage] = set()
+        keeps: set[Storage] = set()
+        for index in range(start, stop):
+            usage = self.calls[index].usage
+            own = usage.forward_peak
+            if not keeping:  # each intermediate then dies once the next has been made from it
+                own -= sum(sorted(storage.nbytes for storage in usage.intermediates)[:-2])
+            peak = max(peak, intermediates + size(live) + max(own, size(self._makes[index])))
+            if keeping:
+                intermediates += size(usage.intermediates)
+                keeps |= usage.keeps
+            live = {s for s in live | self._makes[index] if s in keeps or self._last_read.get(s, -1) > index}
+        return peak
+
+    def _backward_peak(self, start: int, stop: int, with_gradient: set[Storage], kept: set[Storage]) -> int:
+        first_keeper = {
+            s: index for index in reversed(range(start, stop)) for s in self.calls[index].usage.keeps & kept
+        }
+        level = peak = 0
+        for index in reversed(range(start, stop)):
+            usage = self.calls[index].usage
+            peak = max(peak, level + usage.backward_peak)
+            done, begun = self._makes[index] & with_gradient, usage.gradients.keys() - with_gradient
+            level += usage.parameter_gradients + sum(map(self._gradient.__getitem__, begun))
+            level -= sum(map(self._gradient.__getitem__, done)) + size(usage.intermediates)
+            level -= size(storage for storage in usage.keeps & kept if first_keeper[storage] == index)
+            with_gradient |= begun
+        return peak
+
+
+def _cost(calls: Sequence[Call], seconds: Mapping[str, float] | None) -> tuple[float, float]:
+    """What it takes to repeat `calls`, and how much of that comes after the last tensor that they save."""
+    total = skipped = 0.0
+    for call in calls:
+        usage = call.usage
+        cost = seconds.get(call.label, 0.0) if seconds else usage.flops
+        total += cost
+        if usage.last_save is None:
+            skipped += cost
+        else:
+            skipped = cost * sum(op.flops for op in usage.operators[usage.last_save :]) / max(usage.flops, 1)
+    return total, skipped

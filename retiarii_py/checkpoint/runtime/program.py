@@ -1,0 +1,223 @@
+"""A model's traced forward pass, and how to run it with checkpoints."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.fx.proxy import TraceError
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from ...profiler.fx import runtime
+from ...profiler.fx.proxy import Unknown
+from ...profiler.fx.trace import trace_with
+from ...profiler.fx.tracer import MetaTracer, thaw
+from ..plan import CallNames, Segment, Span, module_path, nest
+from .recomputation import PassSnapshots
+from .submodules import is_unit
+from .trace_key import SETTINGS
+
+
+def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
+    """Traces `model.forward` strictly, with one placeholder for each tensor among the arguments."""
+    leaves, layout = tree_flatten((args, kwargs))
+    for leaf in leaves:
+        if not isinstance(leaf, (torch.Tensor, *SETTINGS)):
+            raise TraceError(f'An argument of type {type(leaf).__name__} cannot be traced.')
+
+    def run(tracer: MetaTracer) -> None:
+        proxies = [
+            tracer.placeholder(f'input_{index}', leaf) if isinstance(leaf, torch.Tensor) else leaf
+            for index, leaf in enumerate(leaves)
+        ]
+        proxy_args, proxy_kwargs = tree_unflatten(proxies, layout)
+        tracer.trace(lambda: model.forward(*proxy_args, **proxy_kwargs))
+
+    tracer = trace_with(run, model, leaves, strict=True)
+    if any(example is Unknown for example in tracer.examples.values()):
+        raise TraceError("The forward pass needs a tensor's value.")
+    if tracer.leaked():
+        raise TraceError('The forward pass stores a tensor outside the model.')
+    return tracer
+
+
+def storages(value: Any) -> dict[int, int]:
+    """The size of each storage in `value`, by an identity that holds while the storage lives."""
+    found = (leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return {storage._cdata: storage.nbytes() for storage in found}
+
+
+class Program:
+    """The calls of a traced forward pass, in order. It names modules by path, so it runs on any copy of the model."""
+
+    def __init__(self, tracer: MetaTracer) -> None:
+        nodes = list(tracer.graph.nodes)
+        self.placeholders = [node for node in nodes if node.op == 'placeholder']
+        self.steps = [node for node in nodes if node.op.startswith('call_')]
+        self.output = nodes[-1]
+        self.position = {node: index for index, node in enumerate([*self.steps, self.output])}
+        self.position.update(dict.fromkeys(self.placeholders, -1))
+        self.last_use = {
+            node: max((self.position[user] for user in node.users), default=index)
+            for node, index in self.position.items()
+        }
+        self.dying: list[list[Node]] = [[] for _ in self.steps]
+        for node, index in self.last_use.items():
+            if 0 <= index < len(self.steps):
+                self.dying[index].append(node)
+
+        labels = CallNames()
+        self.labels = [labels.next(_name(node)) for node in self.steps]
+        called = [target for target in tracer.targets.values() if isinstance(target, nn.Module)]
+        opaque = [module for module in called if not type(module).__module__.startswith('torch.')]
+        self.hides_blocks = bool(opaque) or not all(map(is_unit, called))
+        self.depends_on_sizes = bool(opaque) or any(node.target is runtime.expect for node in self.steps)
+
+        last_write = {key: self.position[node] for node, written in tracer.writes.items() for key in storages(written)}
+        self.can_start = self._starts(tracer, last_write)
+        # Batch norm's kernels update their statistics without declaring it, so every vector counts as changing.
+        self._changing = set()
+        for node in nodes:
+            if node.op == 'get_attr':
+                written = not last_write.keys().isdisjoint(storages(tracer.examples[node]))
+                if written or not (
+                    isinstance(tracer.targets[node.target], nn.Parameter) or tracer.examples[node].dim() > 1
+                ):
+                    self._changing.add(node)
+        self._targets = list(tracer.targets)
+        self._spans: dict[tuple[Segment, ...], Span] = {}
+        self._borders: dict[tuple[int, int], tuple[list[Node], list[Node]]] = {}
+
+    def _starts(self, tracer: MetaTracer, last_write: dict[int, int]) -> list[bool]:
+        """Where a checkpoint may begin: outside `no_grad` blocks, and where nothing live is later overwritten."""
+        allowed = [True] * (len(self.steps) + 1)
+        for node, index in self.position.items():
+            written = max((last_write.get(key, -1) for key in storages(tracer.examples.get(node))), default=-1)
+            until = self.last_use[node] if node.target is runtime.suspend_grad else min(written, self.last_use[node])
+            allowed[index + 1 : until + 1] = [False] * max(until - index, 0)
+        return allowed
+
+    def locate(self, segments: tuple[Segment, ...]) -> Span:
+        """The plan's segments as positions in this trace, which may differ from the one that was planned."""
+        if segments not in self._spans:
+            found = [(self._find(segment.first), self._find(segment.last)) for segment in segments]
+            ranges = [
+                (self.can_start.index(True, first[0]), self.can_start.index(True, last[-1] + 1), False)
+                for first, last in found
+                if first and last
+            ]
+            self._spans[segments] = nest(len(self.steps), ranges)
+        return self._spans[segments]
+
+    def _find(self, label: str) -> list[int]:
+        if label in self.labels:
+            return [self.labels.index(label)]
+        # The call is gone, or hidden in a module that is now called as a whole: take what is nearest in the tree.
+        path = module_path(label)
+        while path:
+            near = [i for i, node in enumerate(self.steps) if f'{node.meta["module"]}.'.startswith(f'{path}.')]
+            if len(near) == 1 and self.labels[near[0]] == path and label.partition('@')[0] != path:
+                warnings.warn(
+                    f'The checkpointing plan cuts inside {path!r}, which now has to run as a whole, as a module with '
+                    'hooks does. Training may need more memory than planned: plan again with the model as it is now.',
+                    stacklevel=2,
+                )
+            if near:
+                return near
+            path = path.rpartition('.')[0]
+        return []
+
+    def border(self, span: Span) -> tuple[list[Node], list[Node]]:
+        """The values that enter a span, and those that leave it."""
+        key = (span.start, span.stop)
+        if key not in self._borders:
+            steps = self.steps[span.start : span.stop]
+            read = dict.fromkeys(source for node in steps for source in node.all_input_nodes)
+            self._borders[key] = (
+                [node for node in read if self.position.get(node, span.start) < span.start],
+                [node for node in steps if self.last_use[node] >= span.stop],
+            )
+        return self._borders[key]
+
+    def run(self, model: nn.Module, segments: tuple[Segment, ...], args: tuple, kwargs: dict) -> Any:
+        """Computes `model.forward(*args, **kwargs)`, checkpointing `segments`."""
+        run = ProgramPass(self, {path: operator.attrgetter(path)(model) for path in self._targets})
+        return run.forward(self.locate(segments), (args, kwargs))
+
+    def changes(self, attribute: Node) -> bool:
+        """Whether the forward pass may update the buffer behind a `get_attr` node."""
+        return attribute in self._changing
+
+
+class ProgramPass:
+    """One forward pass of a program, which lives on in its checkpoints until backward is done."""
+
+    def __init__(self, program: Program, targets: dict[str, Any]) -> None:
+        self._program, self._targets, self._replay = program, targets, PassSnapshots()
+
+    def forward(self, whole: Span, inputs: Any) -> Any:
+        """The program's result."""
+        tensors = (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+        values = dict(zip(self._program.placeholders, tensors, strict=True))
+        with torch.enable_grad():  # puts the mode back if a step raises inside a `no_grad` block
+            self._span(whole, values, checkpointed=False)
+        return self._arguments(self._program.output, values, checkpointed=False)[0][0]
+
+    def _span(self, span: Span, values: dict[Node, Any], checkpointed: bool) -> None:
+        program, index = self._program, span.start
+        while index < span.stop:
+            if inner := span.inner.get(index):
+                entering, leaving = program.border(inner)
+                leaves, layout = tree_flatten([values[node] for node in entering])
+                results = checkpoint(partial(self._segment, inner, layout), *leaves, use_reentrant=False)
+                values.update(zip(leaving, results, strict=True))
+                dead: Iterable[Node] = (node for node in entering if program.last_use[node] < inner.stop)
+                index = inner.stop
+                del leaves, results
+            else:
+                node = program.steps[index]
+                values[node] = self.call(node, *self._arguments(node, values, checkpointed), checkpointed)
+                dead = program.dying[index]
+                index += 1
+            for node in dead:
+                del values[node]
+
+    def _segment(self, span: Span, layout: TreeSpec, *leaves: Any) -> list[Any]:
+        entering, leaving = self._program.border(span)
+        values = dict(zip(entering, tree_unflatten(leaves, layout), strict=True))
+        self._span(span, values, checkpointed=True)
+        return [values[node] for node in leaving]
+
+    def _arguments(self, node: Node, values: dict[Node, Any], checkpointed: bool) -> tuple[tuple, dict]:
+        sources = {}
+        for source in node.all_input_nodes:
+            if source.op != 'get_attr':
+                sources[source] = values[source]
+            elif checkpointed and self._program.changes(source):
+                sources[source] = self._replay.read((node, source), self._targets[str(source.target)])
+            else:
+                sources[source] = self._targets[str(source.target)]
+        return thaw(map_arg((node.args, node.kwargs), sources.__getitem__))
+
+    def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> Any:
+        """Runs one step."""
+        if node.op == 'call_method':
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        if node.op == 'call_function':
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        module = self._targets[str(node.target)]
+        return self._replay.call(node, module, module, args, kwargs) if checkpointed else module(*args, **kwargs)
+
+
+def _name(node: Node) -> str:
+    if node.op == 'call_module':
+        return str(node.target)
+    return f'{node.meta["module"]}:{getattr(node.target, "__name__", node.target)}'

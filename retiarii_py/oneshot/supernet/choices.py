@@ -1,0 +1,100 @@
+"""The forward passes that a supernet gives to `LayerChoice`, `InputChoice` and `Repeat`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...nn import ChosenInputs, InputChoice, LayerChoice, Repeat
+from ...space.expressions import by_label, resolve
+from ...space.scan import decisions_in
+from .mixing import Shield, blend, gated
+from .selection import Gate, Selection, Setting, cannot_mix
+
+
+def run_layers(candidates: Sequence[nn.Module], setting: Setting, label: str, shield: Shield, *call: Any) -> Any:
+    """Call one of `candidates`, or mix them all. `call` is the arguments and the keywords."""
+    if isinstance(setting, int):
+        return candidates[setting](*call[0], **call[1])
+
+    def run(index: int) -> Any:
+        return shield(index, candidates[index], *call)
+
+    if isinstance(setting, Gate):
+        return gated(run, setting, label)
+    assert isinstance(setting, Tensor)
+    return blend(map(run, range(len(candidates))), setting, [label])
+
+
+def mix_inputs(choice: Any, inputs: Sequence[Any], weights: Tensor) -> Any:
+    """What an `InputChoice` gives when `weights` are the chances that each input is chosen."""
+    if choice.reduction in ('concat', 'none') and choice.n_chosen != 1:
+        raise cannot_mix([choice.label], f'reduction={choice.reduction!r} keeps the chosen inputs apart')
+    if choice.reduction == 'mean':
+        weights = weights / weights.sum()
+    mixture = blend(inputs[: len(weights)], weights, [choice.label])
+    return [mixture] if choice.reduction == 'none' else mixture
+
+
+class MixedLayer:
+    """The forward pass of a `LayerChoice`."""
+
+    def __init__(self, choice: LayerChoice, selection: Selection) -> None:
+        self.choice, self.selection, self.shield = choice, selection, Shield()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        label = self.choice.label
+        return run_layers(list(self.choice), self.selection[label], label, self.shield, args, kwargs)
+
+
+class MixedInput:
+    """The forward pass of an `InputChoice`."""
+
+    def __init__(self, choice: InputChoice, selection: Selection) -> None:
+        self.choice, self.selection = choice, selection
+
+    def __call__(self, candidate_inputs: Sequence[Any]) -> Any:
+        if isinstance(weights := self.selection[self.choice.label], Tensor):
+            return mix_inputs(self.choice, candidate_inputs, weights)
+        chosen = self.selection.inputs(self.choice._decision)
+        if len(chosen) == 1 and self.choice.reduction != 'none':
+            return candidate_inputs[chosen[0]]
+        return ChosenInputs(chosen, self.choice.reduction)(candidate_inputs)
+
+
+class MixedRepeat:
+    """The forward pass of a `Repeat`. Mixed, it is the weighted sum of the outputs at each depth."""
+
+    def __init__(self, repeat: Repeat, selection: Selection) -> None:
+        self.repeat, self.selection, self.shield = repeat, selection, Shield()
+        self.decisions = decisions_in(repeat.depth_choice)
+        combinations = itertools.product(*(range(decision.size) for decision in self.decisions.values()))
+        depths = [
+            resolve(repeat.depth_choice, by_label(dict(zip(self.decisions, each, strict=True))))
+            for each in combinations
+        ]
+        self.depths = sorted(set(depths))
+        self.table = torch.tensor([[float(depth == each) for each in depths] for depth in self.depths])
+
+    @property
+    def depth(self) -> int:
+        """The depth of the selected path."""
+        return resolve(self.repeat.depth_choice, self.selection.index)
+
+    def __call__(self, x: Any) -> Any:
+        if (joint := self.selection.joint(self.decisions.values())) is not None:
+            return blend(self._outputs(x), (self.table.to(joint) * joint).sum(1), list(self.decisions))
+        for block in itertools.islice(self.repeat.blocks, self.depth):
+            x = block(x)
+        return x
+
+    def _outputs(self, x: Any) -> Iterator[Any]:
+        for depth, block in enumerate(self.repeat.blocks):
+            if depth in self.depths:
+                yield x
+            x = self.shield(depth, block, (x,), {}) if depth >= self.depths[0] else block(x)
+        yield x

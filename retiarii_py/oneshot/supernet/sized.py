@@ -1,0 +1,212 @@
+"""A layer with `ValueChoice` arguments, in a supernet.
+
+The layer keeps weights of the largest size. For each set of arguments there is a *twin*: the same layer built without
+weights, which borrows slices of them for one call. So a path computes exactly what its candidate does.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from ...nn.base import ChoiceModule
+from ...profiler import on_meta
+from ...space.decision import Chooser, Decision
+from ...space.expressions import ValueChoiceX, by_label, has_choices, resolve
+from ...space.scan import decisions_in
+from ...space.wrapper import is_space
+from . import adaptive_width
+from .masking import Group, groups_of, run_groups
+from .selection import Selection, cannot_mix, cannot_share
+from .slicing import cut, kind_of, tiled
+
+_MAX_COMBINATIONS = 4096
+_MAX_TWINS = 256
+
+
+def recipe(layer: nn.Module) -> tuple[Callable[..., nn.Module], Any] | None:
+    """The constructor and the `(args, kwargs)` of a layer that has choices among them."""
+    fields = vars(layer)
+    if '_layer_arguments' in fields:
+        real = next((vars(cls)['_real'] for cls in type(layer).__mro__ if '_real' in vars(cls)), type(layer))
+        return real, fields['_layer_arguments']
+    if 'trace_kwargs' in fields and not is_space(layer) and has_choices((layer.trace_args, layer.trace_kwargs)):
+        return fields['trace_symbol'], (layer.trace_args, layer.trace_kwargs)
+    return None
+
+
+def widest(decision: Decision) -> int:
+    """The option that is likely to make the largest network."""
+    if decision.kind == 'input':
+        return decision.size - 1
+    return max(range(decision.size), key=decision.candidates.__getitem__) if decision.numeric else 0
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters(remove_duplicate=False)), **dict(module.named_buffers())}
+
+
+class Twin:
+    """A layer without weights, called with slices of those of `layer`."""
+
+    def __init__(self, module: nn.Module, layer: nn.Module) -> None:
+        self.module = module
+        self.shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
+        self._pairs = [(each, layer.get_submodule(name)) for name, each in module.named_modules()]
+        self._loans: list[tuple[str, Any, nn.Module, str, torch.Size]] = []
+        for name, shape in self.shapes.items():
+            path, _, key = name.rpartition('.')
+            borrower, owner = module.get_submodule(path), layer.get_submodule(path)
+            table = borrower._parameters if key in borrower._parameters else borrower._buffers
+            table[key] = None
+            self._loans.append((name, table, owner, key, shape))
+
+    def __call__(self, args: Any, kwargs: Any, masks: Mapping[str, Tensor] | None = None) -> Any:
+        for twin, original in self._pairs:
+            vars(twin)['training'] = original.training
+            if isinstance(twin, _NormBase):
+                vars(twin).update(momentum=original.momentum, track_running_stats=original.track_running_stats)
+        for name, table, owner, key, shape in self._loans:
+            tensor = cut(owner, key, getattr(owner, key), shape)
+            table[key] = tensor * masks[name].to(tensor.dtype) if masks and name in masks else tensor
+        try:
+            return self.module(*args, **kwargs)
+        finally:
+            for _, table, _, key, _ in self._loans:
+                table[key] = None
+
+
+class SizedLayer:
+    """The forward pass of such a layer. Creating it grows the layer's weights in place."""
+
+    def __init__(self, layer: nn.Module, selection: Selection, follows_input: bool) -> None:
+        self.layer, self.selection, self.follows_input = layer, selection, follows_input
+        self.make, self.arguments = recipe(layer)  # type: ignore[misc]
+        self.decisions = decisions_in(self.arguments)
+        self.kind = kind_of(layer)
+        # What a subclass has added. Its twins share these, with the path's values for any choices.
+        self._fields = {key: value for key, value in vars(layer).items() if isinstance(value, ValueChoiceX)}
+        self._twins: dict[tuple[int, ...], Twin] = {}
+        self._groups: tuple[list[Decision], list[Group]] | None = None
+        name = type(layer).__name__
+        if isinstance(layer, LazyModuleMixin):
+            raise cannot_share(self.decisions, f'it is an argument of a {name}, where a layer of known size is needed')
+        if isinstance(layer, nn.RNNBase):
+            raise cannot_share(self.decisions, f'the weights of an {name} cannot be sliced')
+        self._subclassed = self.make is not type(layer) and '_layer_arguments' in vars(layer)
+        inner = [] if self._subclassed else list(layer.modules())[1:]
+        if any(isinstance(each, ChoiceModule) or recipe(each) for each in inner):
+            raise cannot_share(self.decisions, f'it is an argument of a {name}, which holds further choices')
+        self._grow()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), '_twins': {}, '_groups': None}
+
+    def _combinations(self) -> list[Chooser]:
+        """All the ways to choose, or the extreme ones if they are many."""
+        sizes = [decision.size for decision in self.decisions.values()]
+        if math.prod(sizes) > _MAX_TWINS:
+            return [widest, lambda decision: 0, lambda decision: decision.size - 1]
+        combinations = itertools.product(*map(range, sizes))
+        return [by_label(dict(zip(self.decisions, each, strict=True))) for each in combinations]
+
+    def _build(self, arguments: Any) -> nn.Module:
+        try:
+            with on_meta():
+                return self.make(*arguments[0], **arguments[1])
+        except (ValueError, AssertionError, ArithmeticError) as error:
+            reason = f'{type(self.layer).__name__} refuses the combination {arguments[1] or arguments[0]} ({error})'
+            raise cannot_share(self.decisions, reason) from None
+
+    def _grow(self) -> None:
+        every = {repr(each): each for each in (resolve(self.arguments, choose) for choose in self._combinations())}
+        parts = dict(self.layer.named_modules())
+        shapes: dict[str, list[tuple[torch.Size, str]]] = {}
+        for key, arguments in every.items():
+            module = self._build(arguments)
+            if any(not isinstance(parts.get(name), type(each)) for name, each in module.named_modules()):
+                raise cannot_share(self.decisions, f'it changes which modules a {type(self.layer).__name__} has')
+            for name, tensor in _tensors(module).items():
+                shapes.setdefault(name, []).append((tensor.shape, key))
+        self.largest_input = max((each[1].get(self.kind.inputs) or 0 for each in every.values()), key=_count)
+        built: dict[str, dict[str, Tensor]] = {}
+        for name, options in shapes.items():
+            if len({len(shape) for shape, _ in options}) > 1:
+                raise cannot_share(self.decisions, f'it changes the number of dimensions of {name}')
+            _, key = max(options, key=lambda option: option[0].numel())
+            if key not in built:
+                built[key] = _tensors(self.make(*every[key][0], **every[key][1]))
+            path, _, attribute = name.rpartition('.')
+            _enlarge(parts[path], attribute, built[key][name], [shape for shape, _ in options])
+
+    def _twin(self, arguments: Any, choose: Chooser) -> Twin:
+        module = self._build(arguments)
+        twin = Twin(module, self.layer)
+        if self._subclassed:
+            module.__class__ = type(self.layer)
+            own = {**vars(self.layer), **resolve(self._fields, choose)}
+            vars(module).update({key: own[key] for key in own.keys() - vars(module).keys() - {'forward'}})
+            for table in ('_modules', '_parameters', '_buffers'):
+                vars(module)[table] = ChainMap(vars(module)[table], vars(self.layer)[table])
+        if self.follows_input:
+            adaptive_width.follow(module)
+        return twin
+
+    def _path_twin(self) -> Twin:
+        key = tuple(map(self.selection.index, self.decisions.values()))
+        if key not in self._twins:
+            if len(self._twins) >= _MAX_TWINS:
+                del self._twins[next(iter(self._twins))]
+            self._twins[key] = self._twin(resolve(self.arguments, self.selection.index), self.selection.index)
+        return self._twins[key]
+
+    def _mixture(self) -> tuple[list[Decision], list[Group]]:
+        if self._groups is None:
+            args, kwargs = self.arguments
+            if self.kind.inputs not in (None, self.kind.outputs) and not has_choices(kwargs.get('groups')):
+                kwargs = {**kwargs, self.kind.inputs: self.largest_input}  # the layer before has masked its outputs
+            decisions = list(decisions_in((args, kwargs)).values())
+            if math.prod(decision.size for decision in decisions) > _MAX_COMBINATIONS:
+                raise cannot_mix(self.decisions, f'one layer depends on over {_MAX_COMBINATIONS} combinations of them')
+            groups = groups_of(self.kind, (args, kwargs), decisions, lambda arguments: self._twin(arguments, widest))
+            self._groups = decisions, groups
+        return self._groups
+
+    def _is_mixed(self) -> bool:
+        return any(isinstance(self.selection[label], Tensor) for label in self.decisions)
+
+    def refresh(self) -> None:
+        """Build the twins for the selection, and let attributes such as `in_features` show its sizes."""
+        twin = self._mixture()[1][-1].twin if self._is_mixed() else self._path_twin()
+        fields = vars(twin.module)
+        vars(self.layer).update({key: fields[key] for key in (self.kind.inputs, self.kind.outputs) if key in fields})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_mixed():
+            return self._path_twin()(args, kwargs)
+        decisions, groups = self._mixture()
+        return run_groups(self.kind, groups, self.selection.joint(decisions), list(self.decisions), args, kwargs)
+
+
+def _count(size: Any) -> int:
+    return size if isinstance(size, int) else math.prod(size)
+
+
+def _enlarge(owner: nn.Module, key: str, new: Tensor, shapes: list[torch.Size]) -> None:
+    """Make `owner`'s tensor hold any of `shapes`. It stays the same object, so optimizers and tied layers follow."""
+    old = getattr(owner, key, None)
+    shape = tuple(map(max, zip(*shapes, *([] if old is None else [old.shape]), strict=True)))
+    values = tiled(new.detach(), shape)
+    if old is None:
+        setattr(owner, key, nn.Parameter(values) if isinstance(new, nn.Parameter) else values)
+    elif old.shape != shape:
+        constant = old.numel() > 1 and not old.is_meta and bool(old.min() == old.max())  # such as a zeroed last layer
+        old.data = (tiled(old.detach().cpu(), shape) if constant else values).to(old, copy=True)

@@ -1,0 +1,166 @@
+"""One network that holds the weights of every candidate of a space."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path as FilePath
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ...mutators import SearchSpace
+from ...mutators.sources import WrappedClass
+from ...nn import Cell, LayerChoice, Repeat
+from ...nn.cell import EDGE_BUILDER
+from ...profiler import on_meta
+from ...space import no_fixed_arch
+from ...space.context import ContextStack
+from ...space.decision import InputDecision
+from ...space.structure import fresh
+from .batch_norm import norms_in, recalibrate
+from .cells import PerInput, build_edge
+from .mixer import Mixer
+from .selection import Setting
+from .slicing import cut
+
+SUPERNET_FILE = 'supernet.pt'
+CALIBRATION_BATCHES = 10
+
+
+class Supernet(nn.Module):
+    """Holds the weights of all candidates of a `@model_wrapper` space, and computes what the selected one does.
+
+    The space is built again, and starts from any weights that were loaded into `space`, which is left as it was.
+
+    Attributes:
+        model: The user's class, with every candidate in it and every layer at its largest.
+    """
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self._space = SearchSpace(space)
+        if not isinstance(source := self._space.source, WrappedClass):
+            raise TypeError(f'A supernet needs a class with @model_wrapper, which {source.cls.__name__} lacks.')
+        args, kwargs = fresh((source._blueprints.args, dict(source.kwargs)), {})
+        with no_fixed_arch(), ContextStack(EDGE_BUILDER, build_edge):
+            self.model = source.cls(*args, **kwargs)
+        if isinstance(space, nn.Module):
+            _copy_changes(space, self.model)
+        self._mixer = Mixer(self.model)
+
+    @classmethod
+    def load(cls, space: Any, directory: str | os.PathLike[str]) -> Supernet:
+        """The supernet that a finished one-shot search of `space` left in its directory."""
+        file = FilePath(directory) / SUPERNET_FILE
+        if not file.is_file():
+            raise FileNotFoundError(f'{directory} holds no {SUPERNET_FILE}, which a one-shot search writes as it ends.')
+        supernet = cls(space)
+        supernet.load_state_dict(torch.load(file, map_location='cpu'))
+        return supernet
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def select(self, sample: Mapping[str, Any]) -> None:
+        """Compute what this candidate does from now on. Raises `SampleError` if it is none."""
+        used, _ = self._space.mutate(sample)
+        settings: dict[str, Setting] = dict(self._mixer.widest())
+        for label, value in used.items():
+            decision = self._mixer.decisions[label]
+            settings[label] = decision.inputs(value) if isinstance(decision, InputDecision) else decision.index(value)
+        self._mixer.apply(settings)
+
+    def sub_state_dict(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Select a candidate, and return a copy of its weights for its `load_state_dict`."""
+        with on_meta():
+            candidate = self._space.build(sample)
+        return self._weights_for(candidate, sample)
+
+    def inherit(self, sample: Mapping[str, Any], data: Iterable[Any] | None = None) -> nn.Module:
+        """A plain candidate with a copy of its weights, on the CPU and in eval mode.
+
+        With `data`, a loader of inputs or of `(input, target)`, its first ten batches recalibrate batch norm.
+        """
+        candidate = self._space.build(sample)
+        batches = [] if data is None else list(itertools.islice(data, CALIBRATION_BATCHES))
+        return self._pass_on(candidate, sample, batches)
+
+    def _pass_on(self, candidate: nn.Module, sample: Mapping[str, Any], batches: list[Any]) -> nn.Module:
+        run = functools.partial(_run_on, candidate)
+        self._load_into(candidate, sample, batches, run)
+        if norms_in(candidate):
+            recalibrate(candidate, batches, run)
+        return candidate.eval()
+
+    def _load_into(self, candidate: nn.Module, sample: Mapping[str, Any], batches: list[Any], run: Any) -> None:
+        if any(map(nn.parameter.is_lazy, candidate.state_dict(keep_vars=True).values())):
+            recalibrate(candidate, batches[:1], run)  # gives lazy layers their shapes
+        candidate.load_state_dict(self._weights_for(candidate, sample))
+
+    def _weights_for(self, candidate: nn.Module, sample: Mapping[str, Any]) -> dict[str, Any]:
+        self.select(sample)
+        owners = dict(self._on_path(self.model, ''))
+        weights = candidate.state_dict(keep_vars=True)
+        for name, wanted in weights.items():
+            path, dot, key = name.rpartition('.')
+            owner = owners[path + dot]
+            if nn.parameter.is_lazy(wanted):
+                raise ValueError(f'{name} is lazy, so only data gives its shape: call inherit(sample, data).')
+            if key == '_extra_state':
+                weights[name] = owner.get_extra_state()
+            else:
+                weights[name] = cut(owner, key, getattr(owner, key).detach(), wanted.shape).clone()
+        return weights
+
+    def _write_back(self, space: nn.Module) -> None:
+        """Leave the trained weights in the user's own instance, where scripts for NNI look for them."""
+        owners = dict(self.model.named_modules(remove_duplicate=False))
+        for name, tensor in [*space.named_parameters(), *space.named_buffers()]:
+            path, _, key = name.rpartition('.')
+            trained = getattr(owners.get(path), key, None)
+            if isinstance(trained, Tensor) and not nn.parameter.is_lazy(tensor):
+                part = cut(owners[path], key, trained.detach(), tensor.shape)
+                if part.shape == tensor.shape:
+                    tensor.data.copy_(part)  # through `data`, so that a later search does not take it for loaded
+
+    def _on_path(self, module: Any, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        """The modules of the selected candidate, under the names that they have there."""
+        selection = self._mixer.selection
+        while isinstance(module, LayerChoice):
+            module = module[selection.index(module._decision)]
+        yield prefix, module
+        children = {name: child for name, child in module._modules.items() if child is not None}
+        if isinstance(module, Repeat):
+            children = {str(index): module[index] for index in range(vars(module)['forward'].depth)}
+        elif isinstance(module, Cell) and '_run' in vars(module):
+            del children['ops']
+            for node, (ops, sources) in enumerate(zip(module.ops, module.inputs, strict=True)):
+                for number, (op, choice) in enumerate(zip(ops, sources, strict=True)):  # type: ignore[call-overload]
+                    source = selection.inputs(choice._decision)[0]
+                    children[f'ops.{node}.{number}'] = op[op.variant_of[source]] if isinstance(op, PerInput) else op
+        for name, child in children.items():
+            yield from self._on_path(child, f'{prefix}{name}.')
+
+
+def _run_on(model: nn.Module, batch: Any) -> Any:
+    """Call `model` with a batch of inputs, or with the first part of `(input, target)`."""
+    device = next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
+    inputs = batch[0] if isinstance(batch, (list, tuple)) else batch
+    return model(tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
+
+
+def _copy_changes(given: nn.Module, built: nn.Module) -> None:
+    """Carry over the tensors that were written or frozen after `given` was constructed."""
+    new = built.state_dict(keep_vars=True)
+    for name, tensor in given.state_dict(keep_vars=True).items():
+        twin: Any = new.get(name)
+        if not all(isinstance(each, Tensor) and not nn.parameter.is_lazy(each) for each in (tensor, twin)):
+            continue
+        twin.requires_grad_(tensor.requires_grad)
+        if tensor._version != twin._version and tensor.shape == twin.shape and not tensor.is_meta:
+            twin.detach().copy_(tensor.detach())

@@ -1,0 +1,85 @@
+"""Turn one recorded step into a training loop, and run that through the allocator model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..recording.log import Log, MemoryKind, Storage
+from .allocator import Block, CachingAllocator, OutOfMemory
+
+_LASTING = (MemoryKind.WEIGHTS, MemoryKind.STATE, MemoryKind.WORKSPACES)
+
+
+@dataclass
+class AllocatorTrace:
+    """The allocator's counters at each event of a loop's last step, and the most that it ever reserved."""
+
+    allocated: list[int]
+    reserved: list[int]
+    peak_reserved: int
+
+
+@dataclass
+class Loop:
+    """A recorded step, to be repeated in the steady state.
+
+    Weights, optimizer state and cuBLAS workspaces exist before it starts. The events at `skipped`, the update that
+    created the state, are left out.
+    """
+
+    log: Log
+    skipped: range = range(0)
+
+    def positions(self) -> list[int]:
+        """Where the events of a step are in the log."""
+        return [*range(self.skipped.start), *range(self.skipped.stop, len(self.log.events))]
+
+    def _lasting(self) -> list[Storage]:
+        return [storage for kind in _LASTING for storage in self.log.storages if storage.kind is kind]
+
+    def replay(self, steps: int, cap: int | None = None) -> AllocatorTrace:
+        """Run `steps` steps on a fresh allocator. Raises `OutOfMemory` if they do not fit under `cap`."""
+        storages, events = self.log.storages, [self.log.events[position] for position in self.positions()]
+        allocator = CachingAllocator(cap)
+        malloc, free = allocator.malloc, allocator.free
+        blocks: list[Block | None] = [None] * len(storages)
+        sizes = [storage.nbytes for storage in storages]
+        for storage in self._lasting():
+            if storage.nbytes:
+                blocks[storage.index], sizes[storage.index] = malloc(storage.nbytes), 0
+        for _ in range(steps):
+            allocated, reserved = [], []
+            for event in events:
+                if event < 0:
+                    if (block := blocks[~event]) is not None:
+                        free(block)
+                        blocks[~event] = None
+                elif size := sizes[event]:
+                    previous = blocks[event]
+                    try:
+                        blocks[event] = malloc(size)
+                    except OutOfMemory:
+                        if not storages[event].optional:
+                            raise
+                    if previous is not None:  # the module kept it from the last step, and now replaces it
+                        free(previous)
+                allocated.append(allocator.allocated)
+                reserved.append(allocator.reserved)
+        return AllocatorTrace(allocated, reserved, allocator.peak_reserved)
+
+    def resident(self) -> set[Storage]:
+        """The storages that are live between steps."""
+        live = set(self._lasting())
+        for _ in self.walk(live):
+            pass
+        return live
+
+    def walk(self, live: set[Storage]) -> Iterator[tuple[int, Storage, int]]:
+        """Apply a step to `live`, yielding each event's position, its storage and the change in bytes."""
+        for position in self.positions():
+            event = self.log.events[position]
+            storage = self.log.storages[max(event, ~event)]
+            change = (event >= 0) - (storage in live)
+            (live.add if event >= 0 else live.discard)(storage)
+            yield position, storage, change * storage.nbytes

@@ -1,0 +1,85 @@
+"""The record of a step: its operators, and the device memory they take and give back. Plain data."""
+
+from __future__ import annotations
+
+import enum
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+
+class Phase(enum.StrEnum):
+    """The part of a training step that an operator or an fx node belongs to."""
+
+    PLACEHOLDER = 'placeholder'
+    FORWARD = 'forward'
+    LOSS = 'loss'
+    BACKWARD = 'backward'
+    OPTIMIZER = 'optimizer'
+
+
+class MemoryKind(enum.StrEnum):
+    """What a piece of memory is for."""
+
+    WEIGHTS = 'weights'
+    GRADIENTS = 'gradients'
+    STATE = 'optimizer state'
+    INPUTS = 'inputs'
+    ACTIVATIONS = 'activations'
+    TEMPORARIES = 'temporaries'
+    WORKSPACES = 'cuBLAS workspaces'
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """One allocation. Views share it. An `optional` one is a workspace that the kernel can do without."""
+
+    index: int
+    nbytes: int
+    kind: MemoryKind
+    module: str
+    optional: bool = False
+    alive: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Operator:
+    """One kernel call. Its events run from `start` to the start of the next operator."""
+
+    name: str
+    phase: Phase
+    module: str
+    flops: int
+    start: int
+
+
+@dataclass
+class Log:
+    """Operators and memory events in order. Event `i` allocates `storages[i]`, and event `~i` frees it."""
+
+    operators: list[Operator] = field(default_factory=list)
+    storages: list[Storage] = field(default_factory=list)
+    events: list[int] = field(default_factory=list)
+
+    def allocate(self, nbytes: int, kind: MemoryKind, module: str, optional: bool = False) -> Storage:
+        """Append an allocation."""
+        storage = Storage(len(self.storages), nbytes, kind, module, optional)
+        self.storages.append(storage)
+        self.events.append(storage.index)
+        return storage
+
+    def free(self, storage: Storage) -> None:
+        """Append a release."""
+        storage.alive = False
+        self.events.append(~storage.index)
+
+    def created(self, start: int = 0, stop: int | None = None) -> list[Storage]:
+        """The storages allocated by `events[start:stop]`."""
+        return [self.storages[event] for event in self.events[start:stop] if event >= 0]
+
+    def freed(self, start: int = 0, stop: int | None = None) -> list[Storage]:
+        """The storages released by `events[start:stop]`."""
+        return [self.storages[~event] for event in self.events[start:stop] if event < 0]
+
+    def operator_at(self, position: int) -> Operator:
+        """The operator during or after which `events[position]` happened."""
+        return self.operators[max(0, bisect_right(self.operators, position, key=lambda op: op.start) - 1)]

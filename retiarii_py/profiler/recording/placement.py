@@ -1,0 +1,190 @@
+"""Keep a model's own device handling on the meta device: `.cuda()`, `device='cuda'` and tensors made in `forward`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+from torch.utils._pytree import tree_map_only
+
+from ..support import OFFLOADED
+from .log import MemoryKind
+from .memo import META
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
+_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
+_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_TRANSFERS = {Tensor.to, Tensor.type_as}
+_IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
+
+HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
+
+# What a call's arguments hold, as bits.
+_DEVICE, _HOST, _FOREIGN = 1, 2, 4
+
+
+def writes_first_argument(func: Any) -> bool:
+    """Whether a function that a `TorchFunctionMode` sees is in place."""
+    return bool(_IN_PLACE_OPERATOR.fullmatch(getattr(func, '__name__', '')))
+
+
+def requested_size(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int, torch.dtype | None]:
+    """The number of elements that a factory call asks for, and their dtype (`None` for the default)."""
+    if func in _SIZED and args:
+        return math.prod(args[0] if isinstance(args[0], tuple | list) else args), kwargs.get('dtype')
+    with torch._C._DisableTorchDispatch():
+        trial = func(*args, **{**kwargs, 'device': META})
+    return trial.numel(), trial.dtype
+
+
+def is_factory_call(func: Any, args: Any) -> bool:
+    """Whether a call makes a tensor from nothing. `torch.normal` also has a form that takes tensors."""
+    return func in FACTORIES and not (func is torch.normal and any(isinstance(arg, Tensor) for arg in args))
+
+
+def _on_host(kwargs: dict[str, Any]) -> bool:
+    return str(kwargs.get('device')) in ('None', 'cpu')
+
+
+def is_device(value: object) -> bool:
+    """Whether an argument of `Tensor.to` names a device."""
+    return isinstance(value, str | torch.device) or type(value) is int
+
+
+def moved(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device) -> Tensor:
+    """The call `.to(...)`, `.cuda(...)` or `.cpu()`, with `device` in place of the one that it names."""
+    if func is not Tensor.to:
+        return args[0].to(device, memory_format=kwargs.get('memory_format', torch.preserve_format))
+    if len(args) > 1 and is_device(args[1]):
+        return func(args[0], device, *args[2:], **kwargs)
+    if len(args) > 1 and isinstance(args[1], Tensor):
+        return func(args[0], device, args[1].dtype, *args[2:], **kwargs)
+    return func(*args, **{**kwargs, 'device': device} if kwargs.get('device') is not None else kwargs)
+
+
+class PlacementMode(TorchFunctionMode):
+    """Sees calls from Python, before torch checks that their device exists."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.ledger = recorder, recorder.ledger
+        self.handlers: dict[Any, Callable[..., Any]] = {
+            **dict.fromkeys(FACTORIES, self._create),
+            **dict.fromkeys((*FROM_DATA, Tensor.new_tensor), self._from_data),
+            **dict.fromkeys((Tensor.to, Tensor.cuda, Tensor.cpu), self._move),
+            **dict.fromkeys(_EXPORTS, self._export),
+            **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
+            Tensor.type: self._retype,
+            Tensor.pin_memory: lambda func, args, kwargs: args[0],
+            Tensor.__format__: self._format,
+            torch._is_all_true: self._assume,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        found = self._scan(args) | (self._scan(kwargs.values()) if kwargs else 0)
+        if found & _FOREIGN:
+            args, kwargs = tree_map_only(Tensor, self._replace, (args, kwargs))
+            found = self._scan(args) | self._scan(kwargs.values())
+        if found & _DEVICE and found & _HOST and func not in _TRANSFERS:
+            args, kwargs = self._bring_over(func, args, kwargs)
+        handler = self.handlers.get(func)
+        if handler is not None:
+            return handler(func, args, kwargs)
+        if not _on_host(kwargs):
+            kwargs = {**kwargs, 'device': META}
+        return func(*args, **kwargs)
+
+    def _scan(self, values: Any) -> int:
+        """A foreign tensor is one that the step must not touch: it has a stand-in, or it is real and learns."""
+        found, twins = 0, self.ledger.twins
+        for value in values:
+            if isinstance(value, Tensor):
+                if id(value) in twins:
+                    found |= _FOREIGN
+                else:
+                    found |= _DEVICE if value.is_meta else _FOREIGN if value.requires_grad else _HOST
+            elif type(value) in (list, tuple):
+                found |= self._scan(value)
+        return found
+
+    def _replace(self, tensor: Tensor) -> Tensor:
+        return self.ledger.twin(tensor, MemoryKind.WEIGHTS) if self._scan((tensor,)) == _FOREIGN else tensor
+
+    def _bring_over(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A CPU tensor that meets device tensors would be on the device too. Scalars and lengths may stay."""
+        target = args[0] if args and writes_first_argument(func) else None
+
+        def bring(tensor: Tensor) -> Tensor:
+            needed = not tensor.is_meta and (tensor is target or (tensor.dim() and tensor.is_floating_point()))
+            return self.ledger.twin(tensor, MemoryKind.INPUTS, known=True) if needed else tensor
+
+        return tree_map_only(Tensor, bring, (args, kwargs))
+
+    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_factory_call(func, args):
+            return func(*args, **kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name != 'pin_memory'}
+        if _on_host(kwargs) and requested_size(func, args, kwargs)[0] <= HOST_ELEMENTS:
+            return func(*args, **kwargs)
+        return func(*args, **{**kwargs, 'device': META})
+
+    def _from_data(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Build the tensor on the CPU and move it, which keeps its values."""
+        if func is Tensor.new_tensor:
+            func, args, kwargs = torch.tensor, args[1:], {'dtype': args[0].dtype, 'device': args[0].device, **kwargs}
+        if args and isinstance(args[0], Tensor):
+            stays = _on_host(kwargs) and not args[0].is_meta
+            return func(*args, **kwargs if stays else {**kwargs, 'device': META})
+        args = tree_map_only(Tensor, lambda tensor: self.ledger.read(tensor, 'torch.tensor'), args)
+        options = {name: value for name, value in kwargs.items() if name not in ('requires_grad', 'pin_memory')}
+        real = func(*args, **{**options, 'device': 'cpu'})
+        return (real if _on_host(kwargs) else real.to(META)).requires_grad_(kwargs.get('requires_grad', False))
+
+    def _move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        target = 'cpu' if func is Tensor.cpu else args[1] if len(args) > 1 else kwargs.get('device')
+        target = target.device if isinstance(target, Tensor) else target
+        if func is not Tensor.cuda and is_device(target) and str(target) == 'cpu':
+            if not args[0].is_meta:
+                return func(*args, **kwargs)
+            if args[0].is_floating_point():
+                self.recorder.note(OFFLOADED)
+        return moved(func, args, kwargs, META)
+
+    def _retype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`x.type(torch.cuda.FloatTensor)` names a device as well as a dtype."""
+        if len(args) < 2 or not hasattr(args[1], 'is_cuda') or not (args[1].is_cuda or args[0].is_meta):
+            return func(*args, **kwargs)
+        return args[0].to(META, args[1].dtype)
+
+    def _format(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str:
+        """A number that is only printed need not be known."""
+        return '?' if args[0].is_meta and not args[0].dim() else func(*args, **kwargs)
+
+    def _assume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Torch's checks of values, such as those of a distribution's arguments, pass on good data."""
+        return torch.tensor(True, device='cpu') if args[0].is_meta else func(*args, **kwargs)
+
+    def _export(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(self.ledger.read(args[0], f'Tensor.{func.__name__}'), *args[1:], **kwargs)
+
+    def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Torch would turn a list of indices into a meta tensor and lose them."""
+
+        def keep(index: Any) -> Any:
+            plain = type(index) is list and index and all(isinstance(item, int) for item in index)
+            return torch.tensor(index, device='cpu').to(META) if plain else index
+
+        if args[0].is_meta:
+            args = (args[0], tuple(map(keep, args[1])) if type(args[1]) is tuple else keep(args[1]), *args[2:])
+        return func(*args, **kwargs)

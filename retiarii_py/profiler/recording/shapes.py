@@ -1,0 +1,101 @@
+"""The results of one operator on meta tensors: what CUDA would return, and the errors that it would raise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda import convolution
+from ..cuda.scratch import memory_format
+
+aten = torch.ops.aten
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device='meta', memory_format=memory_format(x))
+
+
+def _statistics(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(x), _statistics(x), _statistics(x)
+
+
+def _cudnn_batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _dense_like(x), _statistics(x), _statistics(x), x.new_empty(0, dtype=torch.uint8)
+
+
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _dense_like(x), weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    _, mean, _ = aten.native_layer_norm.default(x, shape, weight, bias, eps)
+    statistic = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape), x.new_empty(mean.shape, dtype=statistic), x.new_empty(mean.shape, dtype=statistic)
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *_, weight, bias, wanted = rest
+    return tuple(t.new_empty(t.shape) if needed else None for t, needed in zip((x, weight, bias), wanted, strict=True))
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: list[int], lengths: list[int], *_: Any) -> Any:
+    steps, batch = log_probs.shape[:2]
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * max(lengths) + 1)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """Mixtures of experts use it in any precision, while its meta kernel takes only half."""
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+        raise RuntimeError(f'groups of {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)} cannot be multiplied')
+    groups = () if a.dim() != b.dim() else (len(a if offs is None else offs),)
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
+def _like(position: int) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: torch.empty_like(args[position])
+
+
+def _fake_quantize(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
+def _same_dtype(op: Any) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)]
+        if len(set(dtypes)) > 1:
+            raise RuntimeError(f'{op} expected operands of the same dtype, but got {", ".join(map(str, dtypes))}')
+        return op(*args, **kwargs)
+
+    return checked
+
+
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv)
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    aten.convolution.default: convolution.forward,
+    aten.convolution_backward.default: convolution.backward,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten._grouped_mm.default: _grouped_mm,
+    # These have no meta kernel.
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss_backward.default: _like(1),
+    aten.multi_margin_loss_backward.default: _like(1),
+    aten.multilabel_margin_loss_backward.default: _like(1),
+    aten._standard_gamma_grad.default: _like(0),
+    aten._dirichlet_grad.default: _like(0),
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _fake_quantize,
+    **{op.default: _same_dtype(op.default) for op in _PRODUCTS},
+}

@@ -1,0 +1,139 @@
+"""Which meta storages are alive, what is known of their contents, and the stand-ins of real tensors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..support import unsupported
+from . import values
+from .log import Log, MemoryKind, Storage
+from .values import Value, View
+
+
+class Entry(weakref.ref):  # type: ignore[type-arg]
+    """A live meta storage: its record in the log, and its contents if they are known."""
+
+    __slots__ = ('key', 'storage', 'value')
+    key: int
+    storage: Storage
+    value: Value | None
+
+
+class StorageTracker:
+    """Writes the birth and death of every meta storage to a log."""
+
+    def __init__(self, log: Log, report: Callable[[str], None]) -> None:
+        self.log, self._report = log, report
+        self.entries: dict[int, Entry] = {}
+        self.twins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self.pending_sum: tuple[Entry, Entry, int] | None = None
+        self._outside_weights: list[Tensor] = []
+
+    def close(self) -> None:
+        """Stop logging."""
+        self.entries.clear()
+        self.twins.clear()
+        while self._outside_weights:
+            with torch._C.DisableTorchFunction():
+                self._outside_weights.pop().grad = None
+        self.pending_sum = None
+
+    def release(self, kind: MemoryKind) -> None:
+        """Log every live storage of one kind as freed."""
+        for key, entry in list(self.entries.items()):
+            if entry.storage.kind is kind:
+                self.log.free(self.entries.pop(key).storage)
+
+    def entry(self, tensor: Tensor) -> Entry | None:
+        """The entry of a tensor's storage."""
+        return self.entries.get(id(tensor.untyped_storage()))
+
+    def track(self, tensor: Tensor, kind: MemoryKind, module: str) -> Entry:
+        """The entry of a tensor's storage, logged as allocated now if it is new."""
+        data = tensor.untyped_storage()
+        entry = self.entries.get(id(data))
+        if entry is None:
+            entry = self.entries[id(data)] = Entry(data, self._died)
+            entry.key, entry.value = id(data), None
+            entry.storage = self.log.allocate(data.nbytes(), kind, module)
+        return entry
+
+    def notice(self, tensors: list[Tensor]) -> None:
+        """Count meta tensors that come from outside the step, such as the targets that a loss closes over."""
+        for tensor in tensors:
+            if tensor.is_meta and id(tensor.untyped_storage()) not in self.entries:
+                self.track(tensor, MemoryKind.INPUTS, '')
+                owner = tensor._base if tensor._base is not None else tensor
+                if owner.requires_grad and owner.is_leaf and owner.grad is None:
+                    self._outside_weights.append(owner)
+
+    def _died(self, entry: Entry) -> None:
+        if self.entries.pop(entry.key, None) is None:
+            return
+        if self.pending_sum is not None and self.pending_sum[0] is entry:
+            # Autograd adds a gradient into one that nothing else holds, except under a dispatch mode such as ours.
+            # This one died with the sum, so on CUDA the sum would have taken its place.
+            _, total, operators = self.pending_sum
+            self.pending_sum = None
+            if operators == len(self.log.operators):
+                total.storage.nbytes = 0
+                self.log.free(total.storage)
+                total.storage = entry.storage
+                return
+        self.log.free(entry.storage)
+
+    def twin(
+        self, tensor: Tensor, kind: MemoryKind, module: str = '', known: bool = False, within: Any = None
+    ) -> Tensor:
+        """The meta stand-in of an outside tensor, as `.cuda()` would copy it, or at its place `within` a storage."""
+        if id(tensor) in self.twins:
+            return self.twins[id(tensor)][1]
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise unsupported('a sparse, nested or quantized tensor', 'only dense tensors are modelled')
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            if within is not None:
+                twin = torch.empty(0, dtype=tensor.dtype, device='meta')
+                twin.set_(within, tensor.storage_offset(), tensor.shape, tensor.stride())
+            elif tensor.is_contiguous():
+                twin = torch.empty(tensor.shape, dtype=tensor.dtype, device='meta')
+            else:
+                twin = torch.empty_like(tensor, device='meta')
+            entry = self.track(twin, kind, module)
+            if known and within is None and not tensor.is_meta:
+                entry.value = Value(twin, Tensor.cpu, ((tensor.detach(),), {}))
+            if isinstance(tensor, torch.nn.Parameter):
+                twin = Tensor._make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
+                twin.__dict__.update(tensor.__dict__)
+            elif tensor.requires_grad:
+                twin.requires_grad_()
+        key = id(tensor)
+        self.twins[key] = (weakref.ref(tensor, lambda _: self.twins.pop(key, None)), twin)
+        return twin
+
+    def view(self, tensor: Tensor) -> View | None:
+        """A meta tensor's present value, if it has one."""
+        entry = self.entry(tensor)
+        return None if entry is None or entry.value is None else View.of(tensor, entry.value)
+
+    def read(self, tensor: Tensor, operator: object) -> Tensor:
+        """The real tensor behind a meta one, which `operator` needs."""
+        if not tensor.is_meta:
+            return tensor
+        view = self.view(tensor)
+        if view is None:
+            raise unsupported(
+                operator,
+                'it reads the values of a tensor, and those that depend on weights, floating-point inputs or meta '
+                'inputs are not known. Keep the computation in tensors (torch.where, masked_fill), or use measure()',
+            )
+        try:
+            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+                return values.read(view, self._report)
+        except values.TooLarge:
+            raise unsupported(operator, 'it reads values that come from a tensor too large to compute') from None

@@ -1,0 +1,1 @@
+"""What the learning strategies model the trials with."""

@@ -1,0 +1,125 @@
+"""What the learning strategies share: the trials as arrays, and a way round duplicates and likely rejections."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...space.decision import Sample
+from ...trial import Trial
+from ..base import Strategy
+from .encoding import Encoding, Rows
+from .feasibility import Feasibility
+from .gaussian_process import one_thread
+
+LIKELY = math.log(0.4)
+_ROUNDS = 10
+_POOL = 96
+
+
+class Observations:
+    """Hears every trial of one strategy's run.
+
+    Attributes:
+        rows, scores, costs: Of the trials that have a result. A cost is NaN unless it is an objective and is known.
+    """
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+        self.encoding = Encoding(strategy.space, strategy.rng)
+        self.admission = Feasibility(self.encoding, strategy.limits)
+        self.rows: list[Rows] = []
+        self.costs: list[float] = []
+        self._scores: list[float] = []
+        self._pruned: list[bool] = []
+        self._told: set[int] = set()
+
+    def tell(self, trial: Trial) -> bool:
+        """Record a trial, and say whether it has a result."""
+        row = self.encoding.encode(trial.sample)
+        self._told.add(int(self.encoding.hashes(row)))
+        self.admission.tell(row, trial)
+        score = self.strategy.score(trial)
+        if trial.status not in ('succeeded', 'pruned') or score is None or math.isnan(score):
+            return False
+        self.rows.append(row)
+        self._scores.append(score)
+        self._pruned.append(trial.status == 'pruned')
+        self.costs.append(getattr(trial.cost, self.strategy.minimize_cost or '', math.nan))
+        return True
+
+    def scores(self) -> np.ndarray:
+        """Larger is better. A pruned trial's was taken early, and counts as no better than the median final one."""
+        scores, pruned = np.clip(self._scores, -1e300, 1e300), np.array(self._pruned, dtype=bool)
+        if pruned.any() and not pruned.all():
+            scores[pruned] = np.minimum(scores[pruned], np.median(scores[~pruned]))
+        return scores
+
+    def fitness(self, chosen: np.ndarray | slice) -> np.ndarray:
+        """One number for each of the `chosen` results. With a cost as objective: minus how many beat it in both."""
+        scores, costs = self.scores()[chosen], np.array(self.costs)[chosen]
+        if np.isnan(costs).all():
+            return scores
+        costs = np.nan_to_num(costs, nan=np.inf)
+        no_worse = (scores >= scores[:, None]) & (costs <= costs[:, None])
+        return -(no_worse & ~no_worse.T).sum(axis=1)
+
+    def pending(self) -> Rows:
+        """The candidates in flight."""
+        return self.encoding.stack([self.encoding.encode(sample) for sample in self.strategy.pending.values()])
+
+    def taken(self) -> set[int]:
+        """The hashes of the rows that must not be proposed."""
+        return self._told | set(self.encoding.hashes(self.pending()).tolist()) if self.strategy.dedup else set()
+
+    def unseen(self, rows: Rows, taken: set[int]) -> Rows:
+        """`rows` without repeats and without those `taken`, in their order."""
+        places = dict(zip(self.encoding.hashes(rows).tolist(), range(len(rows)), strict=True))
+        return rows[[place for key, place in places.items() if key not in taken]]
+
+    def allows(self, sample: Sample) -> bool:
+        """Whether the strategy may propose `sample`."""
+        return not self.strategy.dedup or self.strategy.is_new(sample)
+
+    def log_chance(self, rows: Rows) -> np.ndarray:
+        """The logarithm of each row's chance of being trained."""
+        if not self.admission.refusals:
+            return np.zeros(len(rows))
+        with one_thread():
+            return self.admission.log_chance(self.encoding.features(rows))
+
+    def random_sample(self) -> Sample | None:
+        """A random candidate that is new and likely to be trained."""
+        sample = self.strategy.random_sample()
+        return self.amend(sample) if sample is not None and self.admission.refusals else sample
+
+    def amend(self, sample: Sample) -> Sample | None:
+        """`sample` if it is new and likely to be trained, else a near one that is, else the likeliest new one met."""
+        encoding = self.encoding
+        parents = encoding.encode(sample)[None]
+        best, best_chance = (sample, self.log_chance(parents)[0]) if self.allows(sample) else (None, -math.inf)
+        taken = self.taken() if best_chance < LIKELY else set()
+        walks = 3 if self.strategy.space.mutators else _ROUNDS  # a walk with module mutators builds a network
+        for distance in range(_ROUNDS):
+            if best_chance >= LIKELY or not walks:
+                break
+            parents = encoding.stack(parents)
+            changes = 1 + distance * max(0.25, len(encoding.genes) / 40)
+            rows = self.unseen(encoding.mutants(parents, _POOL, changes), taken)
+            if not len(rows):
+                continue
+            chances = np.minimum(self.log_chance(rows), LIKELY)
+            parents = rows[np.argsort(-chances, kind='stable')[:3]]
+            if chances.max() >= LIKELY or distance == _ROUNDS - 1:
+                walks -= 1
+                found = encoding.decode(parents[0])
+                if self.allows(found) and (chance := self.log_chance(encoding.encode(found)[None])[0]) > best_chance:
+                    best, best_chance = found, chance
+        return self.strategy.random_sample() if best is None else best
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Each value's quantile among them all, strictly between 0 and 1. Equals share one."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[inverse] / len(values)

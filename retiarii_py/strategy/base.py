@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import SampleError
 from ..mutators import Model, SearchSpace
@@ -37,6 +37,9 @@ class Strategy:
         dedup: Whether a candidate is tried at most once.
         minimize_cost: A field of `Cost`, such as `'peak_reserved'`, as a second objective.
     """
+
+    one_shot: ClassVar[bool] = False
+    """Whether it trains one supernet that holds every candidate, in place of a trial for each."""
 
     seed: int | None = None
     optimize_mode: OptimizeMode = 'maximize'

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..mutators import SearchSpace
 from ..space.decision import Sample
 from ..trial import Cost, Status
+
+if TYPE_CHECKING:
+    from ..cost.scorer import Verdict
 
 LOG_FILE = 'trial.log'
 
@@ -96,7 +99,36 @@ class Broken:
     error: BaseException
 
 
-Emit: TypeAlias = Callable[[Any], None]
+@dataclass(frozen=True)
+class Scored:
+    """A scorer has reached its verdict on the candidate that was submitted with `ticket`."""
+
+    ticket: int
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Slow:
+    """Scoring this candidate is taking long. Others need not wait for it."""
+
+    ticket: int
+
+
+Event: TypeAlias = Started | Intermediate | Finished | Notice | Broken | Scored | Slow
+"""All that engines and scorers tell the search loop."""
+
+Emit: TypeAlias = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What trials may use. The fields mean what those of `config.training_service` do."""
+
+    gpu_indices: list[int] | None = None
+    use_active_gpu: bool | None = None
+    max_trial_number_per_gpu: int | None = None
+    trial_cpu_number: int = 1
+    address: str | None = None
 
 
 @dataclass(frozen=True)
@@ -108,8 +140,7 @@ class Setup:
     directory: Path
     concurrency: int
     gpus_per_trial: int | None
-    service: Any
-    """The config's `training_service`."""
+    resources: Resources
     profiled: bool = False
     """Whether the config has a profiler."""
 

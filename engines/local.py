@@ -91,11 +91,11 @@ def _cards_to_place_on(setup: Setup, emit: Emit) -> list[Card]:
     """The GPUs among which trials are placed. With none, workers see what the driver sees."""
     import torch
 
-    indices = setup.service.gpu_index_list()
+    indices = setup.resources.gpu_indices
     if setup.gpus_per_trial == 0:
         return []
     if setup.gpus_per_trial is None and not indices:
-        has_choices = setup.concurrency > 1 or setup.profiled or setup.service.use_active_gpu is False
+        has_choices = setup.concurrency > 1 or setup.profiled or setup.resources.use_active_gpu is False
         if not has_choices or not torch.backends.cuda.is_built():
             return []
     cards = allowed_cards(indices, setup.gpus_per_trial)

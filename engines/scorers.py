@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import queue
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 
 from .._util.state import preserved_random_state
 from ..cost.scorer import Scorer, Verdict
 from ..errors import SpaceError
 from ..space.decision import Sample
-from .base import Emit
+from .base import Emit, Scored, Slow
 from .inline import TimeUp, alarm
 from .workers.payload import Preamble, pack
 from .workers.process import WorkerDied
@@ -20,21 +19,6 @@ from .workers.thread import Task, WorkerThread
 from .workers.worker import Worker
 
 _SLOW_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Scored:
-    """The event that answers `submit`."""
-
-    ticket: int
-    score: Verdict
-
-
-@dataclass(frozen=True)
-class Slow:
-    """This candidate is taking long. Others need not wait for it."""
-
-    ticket: int
 
 
 class InlineScorers:

@@ -41,8 +41,10 @@ class _Seat:
 def _policy(setup: Setup, cards: list[Card]) -> PlacementRules:
     if any(card.exclusive for card in cards):
         return PlacementRules(use_active=False, most_per_gpu=1)
-    most, optional = setup.service.max_trial_number_per_gpu, setup.gpus_per_trial is None
-    return PlacementRules(setup.service.use_active_gpu, most, most or (setup.concurrency if optional else 1), optional)
+    most, optional = setup.resources.max_trial_number_per_gpu, setup.gpus_per_trial is None
+    return PlacementRules(
+        setup.resources.use_active_gpu, most, most or (setup.concurrency if optional else 1), optional
+    )
 
 
 class GpuPool:

@@ -38,9 +38,9 @@ class RayEngine(Engine):
         self._said: set[str] = set()
         self._failed_starts = 0
         self._closed = False
-        self._cpus = setup.service.trial_cpu_number
+        self._cpus = setup.resources.trial_cpu_number
         with ExitStack() as resources:
-            resources.enter_context(connected(setup.service.address))
+            resources.enter_context(connected(setup.resources.address))
             self._survey()
             self._brief, self._actor_class = self._make_brief(), actor_class()
             resources.callback((setup.directory / TOKEN_FILE).unlink, missing_ok=True)
@@ -50,7 +50,7 @@ class RayEngine(Engine):
                 self._hire(Share())
 
     def _survey(self) -> None:
-        service, asked = self.setup.service, self.setup.gpus_per_trial
+        service, asked = self.setup.resources, self.setup.gpus_per_trial
         total = sum(node['Resources'].get('GPU', 0) for node in live_nodes())
         self._gpus = min(1, int(total)) if asked is None else asked
         check_some_node_has(self._resources_of(Share(self._gpus)))
@@ -82,7 +82,7 @@ class RayEngine(Engine):
 
     def _ticket(self, job: Job, alone: bool = False) -> Ticket:
         demand = Demand(job.reserved, self._gpus, alone)
-        most = self.setup.service.max_trial_number_per_gpu
+        most = self.setup.resources.max_trial_number_per_gpu
         return Ticket(job, demand, share_for(demand, self._sizes, most, self._blind_per_gpu) if self._gpus else Share())
 
     def submit(self, job: Job) -> None:

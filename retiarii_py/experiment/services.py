@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..cost.scorer import Scorer
-from ..engines.base import Emit, Engine, Setup
+from ..engines.base import Emit, Engine, Resources, Setup
 from ..engines.inline import InlineEngine
 from ..engines.local import LocalEngine
 from ..engines.scorers import InlineScorers, ScorerProcesses
@@ -29,8 +29,16 @@ def setup_of(run: ActiveRun) -> Setup:
     """What the engine is started with."""
     config = run.config
     concurrency = min(config.trial_concurrency, config.max_trial_number or config.trial_concurrency)
-    gpus, service = config.trial_gpu_number, config.training_service
-    return Setup(run.space, run.store.directory, concurrency, gpus, service, profiled=config.profiler is not None)
+    service = config.training_service
+    resources = Resources(
+        gpu_indices=service.gpu_index_list(),
+        use_active_gpu=service.use_active_gpu,
+        max_trial_number_per_gpu=service.max_trial_number_per_gpu,
+        trial_cpu_number=service.trial_cpu_number,
+        address=service.address,
+    )
+    profiled = config.profiler is not None
+    return Setup(run.space, run.store.directory, concurrency, config.trial_gpu_number, resources, profiled)
 
 
 def _uses_of_cost(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:

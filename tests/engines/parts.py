@@ -9,8 +9,8 @@ import psutil
 import torch
 
 import retiarii_py.nn as nn
-from retiarii_py import Cost, FunctionalEvaluator, RetiariiExeConfig, current_trial, model_wrapper
-from retiarii_py.engines.base import Broken, Finished, Job, Notice, Setup, Started
+from retiarii_py import Cost, FunctionalEvaluator, current_trial, model_wrapper
+from retiarii_py.engines.base import Broken, Finished, Job, Notice, Resources, Setup, Started
 from retiarii_py.mutators import SearchSpace
 
 GiB = 1024**3
@@ -100,12 +100,9 @@ class Driver:
 
 
 @contextmanager
-def driving(engine_class, directory, concurrency, gpus, **service):
-    driver, settings = Driver(directory), RetiariiExeConfig().training_service
-    for name, value in service.items():
-        setattr(settings, name, value)
+def driving(engine_class, directory, concurrency, gpus, **resources):
+    driver = Driver(directory)
     space = SearchSpace(Net(), FunctionalEvaluator(obey, orders=directory), None)
-    with closing(
-        engine_class(Setup(space, directory, concurrency, gpus, settings), driver.events.put)
-    ) as driver.engine:
+    setup = Setup(space, directory, concurrency, gpus, Resources(**resources))
+    with closing(engine_class(setup, driver.events.put)) as driver.engine:
         yield driver

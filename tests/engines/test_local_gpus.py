@@ -34,7 +34,7 @@ def test_trials_are_packed_and_one_that_overflows_runs_again_alone(nvml, monkeyp
 
 def test_a_trial_waits_for_other_programs_and_says_so(nvml, tmp_path):
     nvml.cards += [nvml.Card(24), nvml.Card(24, used_gib=20, pids=[1]), nvml.Card(24, used_gib=18, pids=[1])]
-    with driving(LocalEngine, tmp_path, concurrency=1, gpus=1, gpu_indices='1,2') as driver:
+    with driving(LocalEngine, tmp_path, concurrency=1, gpus=1, gpu_indices=[1, 2]) as driver:
         driver.submit(1, gib=10)
         assert driver.notice('waiting') == (
             'Trial 1 is waiting for other programs to leave 10.50 GiB free on a GPU: '

@@ -25,6 +25,10 @@ class NoContextError(RetiariiError):
     """No context of the wanted kind is open."""
 
 
+class UnsupportedOperation(RetiariiError, RuntimeError):
+    """The model cannot be built or profiled without data or a GPU. The model itself may be fine."""
+
+
 class MetricError(RetiariiError, ValueError):
     """What an evaluator reported is no result."""
 

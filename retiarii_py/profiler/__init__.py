@@ -9,13 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .._util.weightless import on_meta
+    from ..errors import UnsupportedOperation
     from .batch import largest_batch
-    from .construction import on_meta
     from .measurement import Measurement, measure
     from .recording.log import Phase
     from .result import Profile
     from .step import MemoryProfiler, profile
-    from .support import UnsupportedOperation, compatibility, is_compatible_with_meta
+    from .support import compatibility, is_compatible_with_meta
 
 __all__ = [
     'Measurement',
@@ -32,17 +33,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    'Measurement': 'measurement',
-    'MemoryProfiler': 'step',
-    'Phase': 'recording.log',
-    'Profile': 'result',
-    'UnsupportedOperation': 'support',
-    'compatibility': 'support',
-    'is_compatible_with_meta': 'support',
-    'largest_batch': 'batch',
-    'measure': 'measurement',
-    'on_meta': 'construction',
-    'profile': 'step',
+    'Measurement': '.measurement',
+    'MemoryProfiler': '.step',
+    'Phase': '.recording.log',
+    'Profile': '.result',
+    'UnsupportedOperation': '..errors',
+    'compatibility': '.support',
+    'is_compatible_with_meta': '.support',
+    'largest_batch': '.batch',
+    'measure': '.measurement',
+    'on_meta': '.._util.weightless',
+    'profile': '.step',
 }
 
 
@@ -51,7 +52,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module('.fx', __name__)
     if name not in _HOMES:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
-    globals()[name] = getattr(importlib.import_module(f'.{_HOMES[name]}', __name__), name)
+    globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
     return globals()[name]
 
 

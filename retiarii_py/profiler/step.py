@@ -12,13 +12,14 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .._util.devices import device_errors_as_unsupported
 from .cuda.replay import Loop
 from .recording.isolation import collector_paused, python_draws
 from .recording.log import MemoryKind, Phase
 from .recording.recorder import Recorder
 from .result import Profile
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
-from .support import RANDOM, compatibility, device_errors_as_unsupported
+from .support import RANDOM, compatibility
 from .updates import record_update
 
 

@@ -2,69 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
-from ..errors import RetiariiError
-
 F = TypeVar('F', bound=Callable[..., Any])
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__, functools.__file__))
-_DEVICE_TROUBLE = (
-    *('meta device', 'meta tensor', 'device meta', "'meta' backend", 'autocastipu'),
-    *('nvidia driver', 'compiled with cuda', 'type torch.cuda.', 'no cuda gpus'),
-)
 OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
-
-
-class UnsupportedOperation(RetiariiError, RuntimeError):
-    """The profiler cannot follow this model without data. The model itself may be fine."""
-
-
-def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> str:
-    import linecache
-
-    for frame, line in frames:
-        path = frame.f_code.co_filename
-        standard = path.startswith(_LIBRARIES[2]) and '-packages' not in path
-        if not standard and not path.startswith(_LIBRARIES[:2]):
-            source = linecache.getline(path, line).strip()
-            return f'{path}:{line}' + (f' ({source})' if source else '')
-    return 'an unknown line'
-
-
-def user_line() -> str:
-    """The innermost line on the stack outside torch and the profiler, as `file:line (source)`."""
-    return _first_of_user(traceback.walk_stack(sys._getframe()))
-
-
-def unsupported(operator: object, reason: str) -> UnsupportedOperation:
-    """The error for `operator`, with the user's line."""
-    return UnsupportedOperation(f'cannot profile {operator} at {user_line()}: {reason}')
-
-
-@contextlib.contextmanager
-def device_errors_as_unsupported() -> Iterator[None]:
-    """An error that is only about the missing GPU does not mean that the model is broken."""
-    try:
-        yield
-    except UnsupportedOperation:
-        raise
-    except Exception as error:
-        if not any(words in str(error).lower() for words in _DEVICE_TROUBLE):
-            raise
-        inner = reversed(list(traceback.walk_tb(error.__traceback__)))
-        where = _first_of_user([*inner, *traceback.walk_stack(sys._getframe())])
-        raise UnsupportedOperation(f'cannot profile the call at {where} without a real device: {error}') from error
 
 
 @functools.cache

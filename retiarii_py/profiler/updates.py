@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._util.devices import unsupported
 from .cuda.routing import patched
 from .cuda.scratch import nbytes
 from .recording.log import MemoryKind, Phase
 from .recording.recorder import Recorder
 from .settings import Settings, tensors_in
-from .support import unsupported
 
 
 def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Parameter]) -> range:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..support import UnsupportedOperation
+from ...errors import UnsupportedOperation
 from .gpus import Gpu
 from .layers import dropout
 

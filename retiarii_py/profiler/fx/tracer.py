@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import Scope, TraceError, TracerBase
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..support import user_line
+from ..._util.frames import user_line
 from . import runtime
 from .examples import OnTwins, needs_values
 from .patches import ModuleState, Patches

@@ -10,8 +10,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._util.devices import unsupported
 from ..cuda.scratch import Scratch
-from ..support import OFFLOADED, RANDOM, unsupported
+from ..support import OFFLOADED, RANDOM
 from . import memo
 from .log import MemoryKind, Operator, Phase
 from .memo import META, Traits

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 
+from ..._util.devices import (
+    FACTORIES,
+    FROM_DATA,
+    META,
+    is_device,
+    is_factory_call,
+    moved,
+    requested_size,
+    writes_first_argument,
+)
 from ..support import OFFLOADED
 from .log import MemoryKind
-from .memo import META
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
-FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
-_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _TRANSFERS = {Tensor.to, Tensor.type_as}
-_IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
 
 HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
 
@@ -33,43 +35,8 @@ HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this siz
 _DEVICE, _HOST, _FOREIGN = 1, 2, 4
 
 
-def writes_first_argument(func: Any) -> bool:
-    """Whether a function that a `TorchFunctionMode` sees is in place."""
-    return bool(_IN_PLACE_OPERATOR.fullmatch(getattr(func, '__name__', '')))
-
-
-def requested_size(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int, torch.dtype | None]:
-    """The number of elements that a factory call asks for, and their dtype (`None` for the default)."""
-    if func in _SIZED and args:
-        return math.prod(args[0] if isinstance(args[0], tuple | list) else args), kwargs.get('dtype')
-    with torch._C._DisableTorchDispatch():
-        trial = func(*args, **{**kwargs, 'device': META})
-    return trial.numel(), trial.dtype
-
-
-def is_factory_call(func: Any, args: Any) -> bool:
-    """Whether a call makes a tensor from nothing. `torch.normal` also has a form that takes tensors."""
-    return func in FACTORIES and not (func is torch.normal and any(isinstance(arg, Tensor) for arg in args))
-
-
 def _on_host(kwargs: dict[str, Any]) -> bool:
     return str(kwargs.get('device')) in ('None', 'cpu')
-
-
-def is_device(value: object) -> bool:
-    """Whether an argument of `Tensor.to` names a device."""
-    return isinstance(value, str | torch.device) or type(value) is int
-
-
-def moved(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device) -> Tensor:
-    """The call `.to(...)`, `.cuda(...)` or `.cpu()`, with `device` in place of the one that it names."""
-    if func is not Tensor.to:
-        return args[0].to(device, memory_format=kwargs.get('memory_format', torch.preserve_format))
-    if len(args) > 1 and is_device(args[1]):
-        return func(args[0], device, *args[2:], **kwargs)
-    if len(args) > 1 and isinstance(args[1], Tensor):
-        return func(args[0], device, args[1].dtype, *args[2:], **kwargs)
-    return func(*args, **{**kwargs, 'device': device} if kwargs.get('device') is not None else kwargs)
 
 
 class PlacementMode(TorchFunctionMode):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..support import unsupported
+from ..._util.devices import unsupported
 from . import values
 from .log import Log, MemoryKind, Storage
 from .values import Value, View

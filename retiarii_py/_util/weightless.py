@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .recording.memo import META
-from .recording.placement import FROM_DATA, is_factory_call, moved, requested_size, writes_first_argument
-from .support import device_errors_as_unsupported, unsupported
+from .devices import (
+    CPU,
+    FROM_DATA,
+    META,
+    MOVES,
+    Args,
+    Function,
+    Kwargs,
+    device_errors_as_unsupported,
+    is_factory_call,
+    moved,
+    requested_size,
+    unsupported,
+    writes_first_argument,
+)
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
 
-_CPU = torch.device('cpu')
 _DRAWS = {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_, Tensor.uniform_, Tensor.normal_}
 _FILLS = {*_DRAWS, nn.init.constant_, Tensor.fill_, Tensor.zero_, Tensor.erfinv_, Tensor.clamp_, Tensor.bernoulli_}
 _READS = {
@@ -32,16 +42,27 @@ _GROWS = {
 
 
 def _is_small(count: int, dtype: torch.dtype | type | None) -> bool:
-    discrete = not (dtype.is_floating_point or dtype.is_complex) if type(dtype) is torch.dtype else dtype in (bool, int)
+    if isinstance(dtype, torch.dtype):
+        discrete = not (dtype.is_floating_point or dtype.is_complex)
+    else:
+        discrete = dtype in (bool, int)  # torch takes Python's types as dtypes too
     return count <= (SMALL_DISCRETE if discrete else SMALL)
 
 
-def _all_meta(arguments: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(META), arguments)
+def _mixes_real_and_meta(args: Args, kwargs: Kwargs) -> bool:
+    return len({leaf.is_meta for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}) == 2
+
+
+def _all_meta(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(META), (args, kwargs))
 
 
 class _ConstructionMode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Sends weights and large tensors to the meta device, and keeps small ones on the CPU."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if is_factory_call(func, args):
             return self._create(func, args, kwargs)
@@ -50,41 +71,42 @@ class _ConstructionMode(TorchFunctionMode):
             # No mode sees `torch.Tensor(rows, columns)`, but its pages take no memory until they are written.
             if target.is_meta or (func in _DRAWS and target.numel() > SMALL):
                 return target
-        if func in (Tensor.to, Tensor.cuda, Tensor.cpu):
+        if func in MOVES:
             return moved(func, args, kwargs, args[0].device)
         if func in _READS and args[0].is_meta:
             raise unsupported(f'Tensor.{func.__name__}', 'the constructor reads a weight or a large tensor')
         if func in FROM_DATA and kwargs.get('device') not in (None, META):
-            kwargs = {**kwargs, 'device': getattr(args[0], 'device', _CPU) if args else _CPU}
+            kwargs = {**kwargs, 'device': getattr(args[0], 'device', CPU) if args else CPU}
         if func in _GROWS:
-            meta_args, meta_kwargs = _all_meta((args, kwargs))
+            meta_args, meta_kwargs = _all_meta(args, kwargs)
             result = func(*meta_args, **meta_kwargs)
             if not _is_small(result.numel(), result.dtype):
                 return result
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if len({leaf.is_meta for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}) < 2:
+            if not _mixes_real_and_meta(args, kwargs):
                 if isinstance(error, NotImplementedError) and 'Meta' in str(error):  # callers may swallow that type
                     raise unsupported(func.__name__, 'the constructor needs the values of a weight') from error
                 raise
         return self._mixed(func, args, kwargs)
 
-    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _create(self, func: Function, args: Args, kwargs: Kwargs) -> Tensor:
         # torch's layers make their weights with `torch.empty(..., device=None)`.
         if (func is torch.empty and 'device' in kwargs) or str(kwargs.get('device')) == 'meta':
             return func(*args, **{**kwargs, 'device': META})
         if kwargs.get('out') is not None:
             return func(*args, **kwargs)
         small = _is_small(*requested_size(func, args, kwargs))
-        return func(*args, **{**kwargs, 'device': _CPU if small else META})
+        return func(*args, **{**kwargs, 'device': CPU if small else META})
 
-    def _mixed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _mixed(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Real and meta tensors met: the result is meta, and so is a real tensor that the call writes to."""
-        if writes_first_argument(func) and isinstance(args[0], Tensor) and not (args[0].is_meta or args[0]._is_view()):
-            stand_in = Tensor._make_subclass(type(args[0]), args[0].detach().to(META), args[0].requires_grad)
-            torch.utils.swap_tensors(args[0], stand_in)
-        args, kwargs = _all_meta((args, kwargs))
+        target = args[0] if writes_first_argument(func) else None
+        if isinstance(target, Tensor) and not target.is_meta and not target._is_view():
+            stand_in = Tensor._make_subclass(type(target), target.detach().to(META), target.requires_grad)
+            torch.utils.swap_tensors(target, stand_in)
+        args, kwargs = _all_meta(args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -94,6 +116,16 @@ def on_meta() -> Iterator[None]:
 
     Unlike under `torch.device('meta')`, small tensors that a constructor makes stay real, so it can read them.
     Torch's random state is left as it was.
+
+    Raises:
+        UnsupportedOperation: A constructor needs the values of a weight, or a real GPU.
+
+    Example:
+        >>> with on_meta():
+        ...     layer = nn.Linear(100_000, 100_000)
+        ...     rates = torch.linspace(0, 1, 3).tolist()
+        >>> layer.weight.is_meta, rates
+        (True, [0.0, 0.5, 1.0])
     """
     state = torch.get_rng_state()
     try:

@@ -1,0 +1,98 @@
+"""Reading and redirecting the calls by which code chooses a device, and the errors of a device that is absent.
+
+The functions here take a call as a `TorchFunctionMode` sees it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._device import _device_constructors
+
+from ..errors import UnsupportedOperation
+from .frames import is_users, line_of, user_line
+
+Function: TypeAlias = Callable[..., Any]
+Args: TypeAlias = Sequence[Any]
+Kwargs: TypeAlias = dict[str, Any]
+
+CPU = torch.device('cpu')
+META = torch.device('meta')
+
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
+MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu}
+
+_SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
+_IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
+_DEVICE_TROUBLE = (
+    *('meta device', 'meta tensor', 'device meta', "'meta' backend", 'autocastipu'),
+    *('nvidia driver', 'compiled with cuda', 'type torch.cuda.', 'no cuda gpus'),
+)
+
+
+def writes_first_argument(func: Function) -> bool:
+    """Whether `func` works in place."""
+    return bool(_IN_PLACE_OPERATOR.fullmatch(getattr(func, '__name__', '')))
+
+
+def is_factory_call(func: Function, args: Args) -> bool:
+    """Whether a call makes a tensor from nothing. `torch.normal` also has a form that takes tensors."""
+    return func in FACTORIES and not (func is torch.normal and any(isinstance(arg, Tensor) for arg in args))
+
+
+def requested_size(func: Function, args: Args, kwargs: Kwargs) -> tuple[int, torch.dtype | None]:
+    """The number of elements that a factory call asks for, and their dtype (`None` for the default)."""
+    if func in _SIZED and args:
+        shape = args[0] if isinstance(args[0], tuple | list) else args
+        return math.prod(shape), kwargs.get('dtype')
+    with torch._C._DisableTorchDispatch():
+        result = func(*args, **{**kwargs, 'device': META})
+    return result.numel(), result.dtype
+
+
+def is_device(value: object) -> bool:
+    """Whether an argument of `Tensor.to` names a device."""
+    return isinstance(value, str | torch.device) or type(value) is int
+
+
+def moved(func: Function, args: Args, kwargs: Kwargs, device: torch.device) -> Tensor:
+    """The result of one of `MOVES`, with `device` in place of the one that the call names."""
+    tensor = args[0]
+    if func is not Tensor.to:
+        return tensor.to(device, memory_format=kwargs.get('memory_format', torch.preserve_format))
+    if len(args) > 1 and is_device(args[1]):
+        return func(tensor, device, *args[2:], **kwargs)
+    if len(args) > 1 and isinstance(args[1], Tensor):
+        return func(tensor, device, args[1].dtype, *args[2:], **kwargs)
+    if kwargs.get('device') is not None:
+        kwargs = {**kwargs, 'device': device}
+    return func(*args, **kwargs)
+
+
+def unsupported(operator: object, reason: str) -> UnsupportedOperation:
+    """The error for an `operator` that needs data or a real device, with the user's line."""
+    return UnsupportedOperation(f'cannot profile {operator} at {user_line()}: {reason}')
+
+
+@contextmanager
+def device_errors_as_unsupported() -> Iterator[None]:
+    """Raise `UnsupportedOperation` for an error that is only about the missing GPU: the model is not broken."""
+    try:
+        yield
+    except UnsupportedOperation:
+        raise
+    except Exception as error:
+        if not any(words in str(error).lower() for words in _DEVICE_TROUBLE):
+            raise
+        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(sys._getframe())]
+        where = next((line_of(frame, line) for frame, line in frames if is_users(frame)), 'an unknown line')
+        raise UnsupportedOperation(f'cannot profile the call at {where} without a real device: {error}') from error

@@ -4,26 +4,46 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-from .mutators.mutation import Mutation
-from .space.decision import Sample
 from .units import format_bytes, format_count
+
+if TYPE_CHECKING:
+    from .mutators.mutation import Mutation
+    from .space.decision import Sample
 
 Status: TypeAlias = Literal['running', 'succeeded', 'failed', 'pruned', 'rejected']
 OptimizeMode: TypeAlias = Literal['maximize', 'minimize']
+PlanJson: TypeAlias = dict[str, Any]
+"""What `Plan.to_json` gives. A trial's also has the `unplanned_peak_reserved` of its candidate."""
 
 COST_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops')
+
+# In a trial's folder.
+LOG_FILE = 'trial.log'
+WEIGHTS_FILE = 'weights.pt'
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """What a candidate was predicted to cost: peak GPU bytes of a step, parameters, and forward FLOPs."""
+    """What a candidate was predicted to cost.
+
+    Args:
+        peak_allocated: The most bytes that a training step's tensors take on the GPU.
+        peak_reserved: The most bytes that torch's allocator holds for them.
+        params: The number of parameters.
+        flops: The floating-point operations of a forward pass.
+    """
 
     peak_allocated: int
     peak_reserved: int
     params: int
     flops: int
+
+    def __getitem__(self, name: str) -> int:
+        """The cost that a limit or an objective calls `name`."""
+        amount: int = getattr(self, check_cost_field(name))
+        return amount
 
     def __str__(self) -> str:
         return (
@@ -31,31 +51,79 @@ class Cost:
         )
 
 
+class MeasuredPeaks(TypedDict):
+    """What a trial really took, in bytes, and on which kind of GPU."""
+
+    peak_allocated: int
+    peak_reserved: int
+    gpu: str
+
+
+class TrialDetails(TypedDict, total=False):
+    """The facts that only some trials have. They are stored as JSON."""
+
+    approximations: list[str]
+    """Where the profiler had to guess."""
+    checkpoint_plan: PlanJson
+    """The plan that brought it under the memory limit."""
+    gpus: list[int | str]
+    """Those that it ran on, as `nvidia-smi` or Ray names them."""
+    retried_alone: bool
+    """It ran out of memory on a shared GPU, and ran again with one to itself."""
+    measured: MeasuredPeaks
+    node: str
+    node_id: str
+    gpu_share: float
+    """On Ray: the machine, and the part of a GPU that was reserved."""
+    interrupted: bool
+    """The run's time limit cut it short, so a resume trains it again."""
+
+
 @dataclass(slots=True)
 class Trial:
-    """One candidate of a run, and what became of it. Ids count from 1."""
+    """One candidate of a run, and what became of it.
+
+    Args:
+        id: Counts from 1.
+        status: `'running'`, `'succeeded'`, `'failed'`, `'pruned'` or `'rejected'`.
+        sample: The choice for each label that the candidate uses.
+        history: The mutations from the space to this candidate, through its ancestors if it has any.
+        parent_id: The trial that it was derived from.
+        metric: The final result; of a pruned trial, the last intermediate one.
+        metrics: Every entry of a final result that was a dict.
+        intermediate_metrics: The learning curve.
+        cost: What the profiler predicted, if there was one.
+        error: Why it failed or was rejected.
+        started: Seconds since the epoch.
+        finished: Seconds since the epoch.
+        details: The facts that only some trials have.
+        directory: The folder of its log and files.
+    """
 
     id: int
     status: Status
     sample: Sample
     history: list[Mutation] = field(default_factory=list, repr=False)
-    """The mutations from the space to this candidate, through its ancestors if it has any."""
     parent_id: int | None = None
     metric: float | None = None
-    """The final result; of a pruned trial, the last intermediate one."""
     metrics: dict[str, Any] = field(default_factory=dict, repr=False)
-    """Every entry of a final result that was a dict."""
     intermediate_metrics: list[float] = field(default_factory=list, repr=False)
     cost: Cost | None = None
     error: str | None = None
-    """Why it failed or was rejected."""
     started: float | None = field(default=None, repr=False)
     finished: float | None = field(default=None, repr=False)
-    """Seconds since the epoch."""
-    details: dict[str, Any] = field(default_factory=dict, repr=False)
-    """JSON that only some trials have: `checkpoint_plan`, `measured` GPU peaks, `gpus`, `interrupted`."""
+    details: TrialDetails = field(default_factory=TrialDetails, repr=False)
     directory: Path | None = field(default=None, repr=False, compare=False)
-    """The folder of its log and files."""
+
+    @property
+    def checkpoint_plan(self) -> PlanJson | None:
+        """The plan that brought it under the memory limit, for `Plan.from_json`, if it needed one."""
+        return self.details.get('checkpoint_plan')
+
+
+def was_interrupted(trial: Trial) -> bool:
+    """Whether a resumed run trains this stored trial again."""
+    return trial.status == 'running' or 'interrupted' in trial.details
 
 
 def sign_of(optimize_mode: str) -> int:
@@ -72,19 +140,35 @@ def check_cost_field(name: str) -> str:
     return name
 
 
+def rank(trial: Trial, optimize_mode: str) -> tuple[float, int]:
+    """A sort key for trials that succeeded: the best first and, of two equals, the earlier."""
+    return -sign_of(optimize_mode) * (trial.metric or 0.0), trial.id
+
+
 def best_trials(trials: list[Trial], optimize_mode: str) -> list[Trial]:
     """The trials that succeeded, best first; of two equals, the earlier."""
-    sign = sign_of(optimize_mode)
-    return sorted((each for each in trials if each.status == 'succeeded'), key=lambda t: -sign * (t.metric or 0.0))
+    sign_of(optimize_mode)
+    succeeded = [trial for trial in trials if trial.status == 'succeeded']
+    return sorted(succeeded, key=lambda trial: rank(trial, optimize_mode))
 
 
-def pareto_front(trials: list[Trial], optimize_mode: str, cost: str = 'peak_reserved') -> list[Trial]:
-    """The trials that no other beats in both metric and `cost`, cheapest first. Of those that tie in both, one."""
+def pareto_front(
+    trials: list[Trial], optimize_mode: str, cost: str = 'peak_reserved', with_ties: bool = False
+) -> list[Trial]:
+    """The trials that no other beats in both metric and `cost`, cheapest first.
+
+    Of those that tie in both it has the earliest, or all of them `with_ties`.
+    """
     check_cost_field(cost)
-    front: list[Trial] = []
-    for trial in best_trials(trials, optimize_mode):
-        if trial.cost and (not front or getattr(trial.cost, cost) < getattr(front[-1].cost, cost)):
-            if front and front[-1].metric == trial.metric:
-                front.pop()
-            front.append(trial)
-    return front[::-1]
+    priced = [(trial.cost[cost], trial) for trial in best_trials(trials, optimize_mode) if trial.cost]
+    priced.sort(key=lambda pair: pair[0])  # stable, so the best of each cost comes first
+    front: list[tuple[int, Trial]] = []
+    for amount, trial in priced:
+        if front:
+            last_amount, last = front[-1]
+            is_better = sign_of(optimize_mode) * ((trial.metric or 0.0) - (last.metric or 0.0)) > 0
+            is_tie = amount == last_amount and trial.metric == last.metric
+            if not (is_better or (with_ties and is_tie)):
+                continue
+        front.append((amount, trial))
+    return [trial for _, trial in front]

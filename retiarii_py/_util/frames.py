@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import linecache
 import sys
+import traceback
 from types import FrameType
+
+_LONGEST_ERROR = 20_000
 
 
 def is_users(frame: FrameType) -> bool:
@@ -25,3 +28,13 @@ def user_line() -> str:
     while frame is not None and not is_users(frame):
         frame = frame.f_back
     return line_of(frame, frame.f_lineno) if frame else 'an unknown line'
+
+
+def describe_error(error: BaseException) -> str:
+    """The traceback, from the first frame that is not this package's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get('__name__', '').partition('.')[0] == 'retiarii_py':
+        frames = frames.tb_next
+    text = ''.join(traceback.format_exception(type(error), error, frames)).rstrip()
+    half = _LONGEST_ERROR // 2
+    return text if len(text) <= _LONGEST_ERROR else f'{text[:half]}\n...\n{text[-half:]}'

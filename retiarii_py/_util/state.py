@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+import pickle
 import random
 import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -17,7 +19,7 @@ Patch: TypeAlias = tuple[object, str, object]
 
 _Container: TypeAlias = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
-_CONTAINER_TYPES = {dict, OrderedDict, defaultdict, list, set, deque}
+_CONTAINER_TYPES = (dict, list, set, deque)
 _CONTAINER_DEPTH = 3
 _ABSENT = object()
 
@@ -31,7 +33,7 @@ class RandomState:
         self._python = random.getstate()
         self._torch = torch.get_rng_state()
         numpy_random = sys.modules.get('numpy.random')  # until it is imported, nothing has drawn from it
-        self._numpy = numpy_random.get_state() if numpy_random else None
+        self._numpy = numpy_random.get_state(legacy=False) if numpy_random else None
 
     def restore(self) -> None:
         """Put the generators back where they were."""
@@ -56,10 +58,8 @@ def preserved_random_state() -> Iterator[None]:
 def python_draws() -> tuple[object, ...]:
     """Something that changes whenever Python's or NumPy's global generator is drawn from."""
     numpy_random = sys.modules.get('numpy.random')
-    if numpy_random is None:
-        return (random.getstate(),)
-    _, keys, *position = numpy_random.get_state()
-    return random.getstate(), keys.tobytes(), *position
+    numpy_state = numpy_random.get_state(legacy=False) if numpy_random else None
+    return random.getstate(), pickle.dumps(numpy_state)  # arrays do not compare with `==`, but their bytes do
 
 
 @contextmanager
@@ -67,9 +67,12 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """Set attributes for the length of the block. One that its owner only inherited is inherited again afterwards."""
     with ExitStack() as undo:
         for owner, name, value in patches:
-            original = vars(owner).get(name, _ABSENT)
+            own = getattr(owner, '__dict__', {})
+            was_own = name in own
+            original = own[name] if was_own else getattr(owner, name, _ABSENT)  # `getattr` would unwrap a staticmethod
             setattr(owner, name, value)
-            if original is _ABSENT:
+            # A slot, a property or a module's layer is in no `__dict__`, before or after, and has to be set back.
+            if original is _ABSENT or (not was_own and name in own):
                 undo.callback(delattr, owner, name)
             else:
                 undo.callback(setattr, owner, name, original)
@@ -90,9 +93,9 @@ class ModuleState:
             self._note(module, vars(module), _CONTAINER_DEPTH)
 
     def _note(self, module: nn.Module, container: _Container, depth: int) -> None:
-        self._filled.append((module, container, container.copy()))
+        self._filled.append((module, container, _copy(container)))
         for item in _items(container):
-            if type(item) not in _CONTAINER_TYPES:
+            if not isinstance(item, _CONTAINER_TYPES):
                 continue
             if not item:
                 self._empty.append((module, item))
@@ -107,6 +110,8 @@ class ModuleState:
     def restore(self) -> None:
         """Put everything back."""
         for _, now, then in self._filled:
+            if _same(now, then):  # it may be one that refuses writes
+                continue
             now.clear()
             if isinstance(now, list | deque):
                 now.extend(then)
@@ -124,7 +129,15 @@ def _items(container: _Container) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
 
 
+def _copy(container: _Container) -> _Container:
+    if isinstance(container, dict):
+        return dict(container)
+    return set(container) if isinstance(container, set) else list(container)
+
+
 def _same(now: _Container, then: _Container) -> bool:
     if isinstance(now, set):
         return now == then
-    return len(now) == len(then) and all(a is b for a, b in zip(_items(now), _items(then), strict=True))
+    if len(now) != len(then) or not all(map(operator.is_, now, then)):
+        return False
+    return not isinstance(now, dict) or all(map(operator.is_, _items(now), _items(then)))

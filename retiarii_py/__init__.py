@@ -5,12 +5,17 @@ Names are imported on first use, so commands that only read a run start without 
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 from typing import TYPE_CHECKING, Any
+
+from ._util.moved import OldPathFinder as _OldPathFinder
 
 # In a checkout, `engines/` and `mutators/` sit beside this package; in a wheel they are inside it.
 _checkout = _os.path.dirname(_os.path.dirname(_os.path.abspath(__file__)))
 if not _os.path.isdir(_os.path.join(__path__[0], 'engines')):
     __path__.append(_checkout)
+
+_sys.meta_path.insert(0, _OldPathFinder())
 
 __version__ = '0.1.0'
 
@@ -45,7 +50,39 @@ if TYPE_CHECKING:
     from .trial import Cost, Trial
 
 _PACKAGES = ('checkpoint', 'compat', 'evaluator', 'mutators', 'nn', 'oneshot', 'profiler', 'strategy')
-_HOMES = ('errors', 'space', 'mutators', 'trial', 'evaluator', 'experiment')  # the lightest first
+_NAMES_BY_MODULE = {
+    'errors': (
+        'InvalidMutation',
+        'NoContextError',
+        'RetiariiError',
+        'SampleError',
+        'SpaceError',
+        'StoreError',
+        'WorkerError',
+    ),
+    'evaluator': (
+        'FunctionalEvaluator',
+        'current_trial',
+        'report_final_result',
+        'report_intermediate_result',
+        'save_weights',
+    ),
+    'experiment': ('RetiariiExeConfig', 'RetiariiExperiment', 'Retrained', 'debug_mutated_model'),
+    'mutators': ('Model', 'ModuleMutator', 'Mutation', 'Mutator', 'Sampler'),
+    'space': (
+        'ContextStack',
+        'basic_unit',
+        'fixed_arch',
+        'get_current_context',
+        'model_wrapper',
+        'no_fixed_arch',
+        'original_state_dict_hooks',
+        'serialize',
+        'serialize_cls',
+        'trace',
+    ),
+    'trial': ('Cost', 'Trial'),
+}
 
 __all__ = [
     'ContextStack',
@@ -93,10 +130,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return _importlib.import_module(f'.{name}', __name__)
-    for home in _HOMES if name in __all__ else ():
-        if name in vars(module := _importlib.import_module(f'.{home}', __name__)):
-            globals()[name] = vars(module)[name]
-            return globals()[name]
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            value = getattr(_importlib.import_module(f'.{module}', __name__), name)
+            globals()[name] = value  # so that the next use does not come here
+            return value
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
 
 

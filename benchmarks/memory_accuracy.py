@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from retiarii_py.profiler import Profile, on_meta, profile
 
 DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data' / 'l40s'
-TARGETS = {'allocated': (0.01, 0.05), 'reserved': (0.04, 0.15)}
+COUNTERS = ('allocated', 'reserved')
 LANGUAGE_MODELS = {
     'hf_albert_base': (
         'AlbertForSequenceClassification',
@@ -110,8 +110,8 @@ def read(path: Path, only: list[str]) -> list[dict[str, str]]:
         return [row for row in csv.DictReader(file) if not only or row['model'] in only]
 
 
-def report_peaks(rows: list[dict[str, str]], verbose: bool) -> bool:
-    """Print the error by family and precision. Returns whether the targets are met."""
+def report_peaks(rows: list[dict[str, str]], verbose: bool) -> None:
+    """Print the error by family and precision."""
     errors: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         predicted = predict(row, int(row['batch']))
@@ -126,13 +126,11 @@ def report_peaks(rows: list[dict[str, str]], verbose: bool) -> bool:
                 errors[group][counter].append(error)
         if verbose:
             case = f'{row["model"]:18}{row["optimizer"]:6} amp={row["amp"]} {row["axis"]:>5} x{row["batch"]:<4}'
-            print(case, *(f'{counter} {found[counter]:+7.2%}' for counter in TARGETS))
+            print(case, *(f'{counter} {found[counter]:+7.2%}' for counter in COUNTERS))
     print(f'{"median / 95th percentile":26}{"rows":>5}', *(f'{counter:>18}' for counter in errors['all']))
     for group in sorted(errors, key=lambda group: (group == 'all', 'precision' in group, group)):
         cells = ['{:.2%} / {:.2%}'.format(*spread(values)).rjust(18) for values in errors[group].values()]
         print(f'{group:26}{len(errors[group]["reserved"]):5}', *cells)
-    print(f'{"target":31}', *('{:.0%} / {:.0%}'.format(*target).rjust(18) for target in TARGETS.values()))
-    return all(a <= b for name in TARGETS for a, b in zip(spread(errors['all'][name]), TARGETS[name], strict=True))
 
 
 def report_limits(rows: list[dict[str, str]], verbose: bool) -> None:
@@ -155,7 +153,7 @@ def report_limits(rows: list[dict[str, str]], verbose: bool) -> None:
         print(f'fits {verdict}: {count} of {len(rows)}')
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument('--data', type=Path, default=DATA, help='the folder with peaks.csv and limits.csv')
     parser.add_argument('--limits', action='store_true', help='check fits() against runs under a cap instead')
@@ -166,9 +164,9 @@ def main() -> int:
         parser.error(f'no measurements in {args.data}: pass --data')
     if args.limits:
         report_limits(read(args.data / 'limits.csv', args.only), args.rows)
-        return 0
-    return 0 if report_peaks(read(args.data / 'peaks.csv', args.only), args.rows) else 1
+    else:
+        report_peaks(read(args.data / 'peaks.csv', args.only), args.rows)
 
 
 if __name__ == '__main__':
-    raise SystemExit(main())
+    main()

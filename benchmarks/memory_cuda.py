@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from memory_accuracy import TARGETS, build, spread
+from memory_accuracy import COUNTERS, build, spread
 from torch import nn
 
 from retiarii_py.profiler import measure, on_meta, profile
@@ -53,7 +53,7 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error('no CUDA device is available')
-    errors: dict[str, list[float]] = {counter: [] for counter in TARGETS}
+    errors: dict[str, list[float]] = {counter: [] for counter in COUNTERS}
     print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}, batch {args.batch}')
     for name, precision, training in itertools.product(args.only, ('fp32', 'fp16'), (True, False)):
         model, inputs = CASES[name](args.batch)

@@ -1,6 +1,6 @@
 """Regret on NAS-Bench-201: this project's strategies through the experiment loop, beside Optuna's samplers.
 
-    python benchmarks/nas_bench_201.py accuracy.csv --seeds 50 --gp-seeds 17 --plot docs/images/regret.png
+    python benchmarks/nas_bench_201.py accuracy.csv --seeds 50 --gp-seeds 50 --plot docs/images/regret.png
 
 A look-up in the table replaces training. Regret is the table's best accuracy minus the best found so far. The CSV has
 a column for each edge and each data set, and a row for each of the 15,625 cells.
@@ -31,7 +31,6 @@ from retiarii_py import (
 EDGES = ('e01', 'e02', 'e12', 'e03', 'e13', 'e23')
 OPERATIONS = ('none', 'skip', 'conv1', 'conv3', 'pool')
 DATA_SETS = {'cifar10': 'CIFAR-10', 'cifar100': 'CIFAR-100', 'imagenet16': 'ImageNet16'}
-TARGETS = {'cifar10': (0.35, 0.20), 'cifar100': (0.70, 0.35), 'imagenet16': (0.95, 0.60)}
 STRATEGIES = ('Random', 'RegularizedEvolution', 'PolicyBasedRL', 'NSGA2', 'TPE', 'Bayesian')
 PEERS = ('TPESampler', 'GPSampler')
 TRIALS = 100
@@ -144,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('table', nargs='?', type=Path, default=DEFAULT_TABLE, help='the CSV of accuracies')
     parser.add_argument('--methods', nargs='+', choices=STRATEGIES + PEERS, default=STRATEGIES + PEERS)
-    parser.add_argument('--seeds', type=int, default=3, help='the targets are means over 50')
+    parser.add_argument('--seeds', type=int, default=3, help='the table in the manual has 50')
     parser.add_argument('--gp-seeds', type=int, default=1, help="for Optuna's GPSampler, which is slow")
     parser.add_argument('--cache', type=Path, help='a folder that keeps finished runs, which are not repeated')
     parser.add_argument('--plot', type=Path, help='where to draw the regret curves')
@@ -158,7 +157,6 @@ def main() -> None:
         seeds = arguments.gp_seeds if name == 'GPSampler' else arguments.seeds
         results[name] = {each: regrets(name, arguments.table, each, seeds, arguments.cache) for each in DATA_SETS}
         print(f'| {title(name)} | {seeds} | {" | ".join(map(cell, results[name].values()))} |', flush=True)
-    print(f'| Target for Bayesian | 50 | {" | ".join(f"{a:.2f} / {b:.2f}" for a, b in TARGETS.values())} |')
     if arguments.plot:
         plot(results, arguments.plot)
 

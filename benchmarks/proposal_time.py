@@ -1,8 +1,6 @@
 """How long a strategy takes to hear one result and propose the next candidate, beside Optuna's samplers.
 
-    python benchmarks/proposal_time.py
-
-The target for `Bayesian` is 50 ms with 100 results known, and a second with 5,000.
+python benchmarks/proposal_time.py
 """
 
 import argparse

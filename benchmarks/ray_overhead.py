@@ -26,7 +26,6 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from tests.engines.ray_cluster import LocalCluster
 
 NODES = 2
-TARGET = 1 / 3
 
 
 def steady_milliseconds(ends: list[float]) -> float:
@@ -114,7 +113,7 @@ def main() -> None:
     for label, milliseconds in (figures | peers).items():
         print(f'{label:34}{milliseconds:8.2f} ms a trial')
     ratio = max(figures.values()) / min(peers.values())
-    print(f"Our slower figure is {ratio:.2f} of Tune's faster one. The target is at most {TARGET:.2f}.")
+    print(f"Our slower figure is {ratio:.2f} of Tune's faster one.")
 
 
 if __name__ == '__main__':

@@ -111,7 +111,7 @@ def open_report(browser: Any, url: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    """Print the three figures beside their targets."""
+    """Print the time to write the report, its size and the time to open it."""
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (('trials', 10_000), ('labels', 20), ('epochs', 50)):
         parser.add_argument(f'--{name}', type=int, default=default)
@@ -121,9 +121,9 @@ def main() -> None:
         began = time.perf_counter()
         subprocess.run([sys.executable, '-m', 'retiarii_py', 'report', run], check=True, stdout=subprocess.DEVNULL)
         print(f'{args.trials} trials, {args.labels} choices, {args.epochs} intermediate results each')
-        print(f'write  {time.perf_counter() - began:5.2f} s   (the whole command; target: under 10 s)')
+        print(f'write  {time.perf_counter() - began:5.2f} s   (the whole command)')
         report = run / 'report.html'
-        print(f'size   {report.stat().st_size / 1e6:5.2f} MB  (target: under 15 MB)')
+        print(f'size   {report.stat().st_size / 1e6:5.2f} MB')
         seconds = []
         for attempt in range(3):
             if (browser := start_chromium(Path(folder, f'profile{attempt}'))) is None:
@@ -132,7 +132,7 @@ def main() -> None:
                 time.sleep(3)  # the browser's own start is not the page's time
                 seconds.append(open_report(browser, report.as_uri()))
         shown, drawn = map(statistics.median, zip(*seconds, strict=True))
-        print(f'open   {shown:5.2f} s   (the first screen, median of 3 new browsers; target: under 3 s)')
+        print(f'open   {shown:5.2f} s   (the first screen, median of 3 new browsers)')
         print(f'       {drawn:5.2f} s   (every section)')
 
 

@@ -5,10 +5,42 @@ PYTEST = -m pytest -n auto --maxprocesses 4 --dist loadfile
 # The test environment is installed without bytecode, so Python has to be allowed to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint environments clean
+.PHONY: demo quick test lint environments clean
 
 demo: .venv/ready
 	.venv/bin/retiarii demo
+
+# Cheap tests of every package, which start few processes and neither Ray nor a browser.
+QUICK_TESTS = \
+	tests/space \
+	tests/mutators/test_history.py \
+	tests/strategy/test_stopping.py \
+	tests/strategy/test_strategies.py \
+	tests/experiment/test_commands.py \
+	tests/experiment/test_config.py \
+	tests/experiment/test_limits.py::test_other_limits \
+	tests/experiment/test_search.py \
+	tests/experiment/test_store.py \
+	tests/engines/test_local.py \
+	tests/engines/test_placement.py \
+	tests/engines/test_transfer.py \
+	tests/profiler/test_kernels.py \
+	tests/profiler/test_profile.py \
+	tests/profiler/fx/test_info.py \
+	tests/checkpoint/test_in_a_search.py::test_rejections_say_why \
+	tests/checkpoint/test_same_training.py::test_autocast_and_a_second_backward \
+	tests/lightning/test_profiling.py \
+	tests/oneshot/test_search.py::test_warmup_leaves_the_architecture_alone \
+	tests/oneshot/test_supernet.py \
+	tests/oneshot/test_trainers.py::test_a_controller_on_its_own \
+	tests/report/test_document.py \
+	tests/compat/test_choices.py \
+	tests/compat/test_nni3_spaces.py::test_a_broken_constraint_rejects_the_candidate \
+	tests/test_docs.py::test_links \
+	tests/test_docs.py::test_the_source_paths_that_a_page_names_exist
+
+quick: .venv-test/ready
+	.venv-test/bin/python -m pytest -q $(QUICK_TESTS)
 
 # Everything on the newer torch, then what depends on torch's internals on the older one.
 test: environments

@@ -17,10 +17,13 @@ class HillClimbing(Strategy):
             self.best = trial
 
     def ask(self) -> Proposal | dict[str, Any] | None:
-        for _ in range(50 if self.best and self.best.sample else 0):
-            if self.is_new(child := self.neighbour(self.best.sample)):
+        if self.best is None or not self.best.sample:
+            return self.random_sample()
+        for _ in range(50):
+            child = self.neighbour(self.best.sample)
+            if self.is_new(child):
                 return Proposal(child, parent_id=self.best.id)
-        return self.random_sample()
+        return self.random_sample()  # its neighbours seem to have been tried
 
     def neighbour(self, sample: dict[str, Any]) -> dict[str, Any]:
         changed = self.rng.choice(list(sample))

@@ -33,7 +33,7 @@ def gradients(model: nn.Module, images: torch.Tensor) -> list[torch.Tensor]:
 
 
 def main() -> None:
-    blocks = [Block(32) for _ in range(12)]
+    blocks = [Block(32) for _ in range(8)]
     model = nn.Sequential(nn.Conv2d(3, 32, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
     batch = torch.empty(128, 3, 128, 128, device='meta')
 
@@ -41,7 +41,8 @@ def main() -> None:
     plan = find_plan(model, batch, peak // 2)
     print(f'With no plan: {format_bytes(peak)} allocated\nWith a plan: {plan}')
 
-    planned, images = apply_plan(copy.deepcopy(model), plan), torch.randn(4, 3, 32, 32)
+    planned = apply_plan(copy.deepcopy(model), plan)
+    images = torch.randn(4, 3, 32, 32)
     print('Same gradients:', all(map(torch.equal, gradients(model, images), gradients(planned, images))))
 
     try:

@@ -39,7 +39,8 @@ class Net(nn.Module):
 
 def evaluate(model_cls: Callable[[], nn.Module], lr: float) -> None:
     pixels, digits = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16, torch.tensor(digits)
+    images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16
+    labels = torch.tensor(digits)
     model = model_cls()
     optimizer = torch.optim.Adam(model.parameters(), lr)
     for _ in range(4):

@@ -48,10 +48,11 @@ images = torch.tensor(digits.images, dtype=torch.float32)[:, None].expand(-1, 3,
 evaluator = FunctionalEvaluator(train, images=images, labels=torch.tensor(digits.target))
 mutators = [DropBlock('layer?.1'), Activation('layer*', nn.ReLU), Dropout('fc')]
 
-searcher = strategy.RegularizedEvolution(population_size=4, sample_size=2, seed=0)
+searcher = strategy.RegularizedEvolution(population_size=2, sample_size=2, seed=0)
 experiment = RetiariiExperiment(torchvision.models.resnet18(num_classes=10), evaluator, mutators, searcher)
 profiler = MemoryProfiler(torch.empty(64, 3, 8, 8))
-experiment.run(RetiariiExeConfig('local', max_trial_number=8, trial_concurrency=2, profiler=profiler))
+# Three trials in this process keep it short. A real search takes more, on the 'local' platform.
+experiment.run(RetiariiExeConfig('inline', max_trial_number=3, profiler=profiler))
 
 best = torchvision.models.resnet18(num_classes=10)
 with fixed_arch(experiment.export_top_models()[0]):

@@ -14,7 +14,7 @@ from retiarii_py.profiler import MemoryProfiler
 class Net(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        width = nn.ValueChoice([16, 32, 64], label='width')
+        width = nn.ValueChoice([8, 16, 32], label='width')
 
         def block(index: int) -> nn.Module:
             conv = nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, padding=1))
@@ -48,7 +48,7 @@ evaluator = FunctionalEvaluator(
 )
 
 experiment = RetiariiExperiment(Net(), evaluator)
-config = RetiariiExeConfig('local', max_trial_number=10, trial_concurrency=2)
+config = RetiariiExeConfig('local', max_trial_number=6)
 config.profiler = MemoryProfiler(torch.empty(64, 1, 8, 8), optimizer='adamw')
 config.memory_limit = '8GiB'
 experiment.run(config)

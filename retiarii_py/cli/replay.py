@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..experiment.tables import cause, format_sample, printable
+from ..store.gallery import Gallery
+from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
 from ..trial import Cost, Trial, best_trials
 from ..units import format_bytes, format_count
 from .arguments import add_directory, positive
-
-if TYPE_CHECKING:
-    from ..report.gallery import Gallery
 
 _COSTS = (
     ('peak_reserved', format_bytes, 'memory'),
@@ -32,9 +31,6 @@ def register(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from ..report.gallery import Gallery
-    from ..report.lineage import ancestry, no_such_trial
-
     with Store(args.directory) as store:
         trials, space, gallery = {each.id: each for each in store.trials()}, store.get('space', {}), Gallery(store)
         best = best_trials(list(trials.values()), store.get('optimize_mode'))

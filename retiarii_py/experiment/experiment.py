@@ -171,7 +171,7 @@ class RetiariiExperiment(Results):
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: Any = None) -> None:
         self._drawn = True
         if config.profiler or self.evaluator.knows_its_step:
-            from ..report import store_drawings
+            from .drawing import store_drawings
 
             store_drawings(store, self.space, config, scorers=scorers)
 
@@ -187,7 +187,8 @@ class RetiariiExperiment(Results):
 
         The best trials are drawn as dataflow graphs, and so are those whose ids are in `trials`.
         """
-        from ..report import store_drawings, write_report
+        from ..report import write_report
+        from .drawing import store_drawings
 
         if wanted := list(trials):
             with Store.take(self.directory) as store:

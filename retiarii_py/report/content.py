@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..space.values import from_json
+from ..store.gallery import ATTACHMENT
+from ..store.lineage import inherited_mutations
 from ..store.lock import is_live
 from ..store.store import Store
 from ..trial import COST_FIELDS, Trial, best_trials, pareto_front
-from .gallery import ATTACHMENT
 from .importance import importances
 from .labels import Labels
-from .lineage import inherited
 
 _FACTS = ('name', 'created', 'seed', 'optimize_mode', 'strategy', 'model', 'versions', 'git', 'limits', 'ending')
 
@@ -67,7 +67,7 @@ def _finite(value: Any) -> Any:
 def _row(trial: Trial, trials: Mapping[int, Trial], labels: Labels, retrained: Any) -> dict[str, Any]:
     pairs = {label: labels.pair(label, value) for label, value in trial.sample.items()}
     sample = [number for pair in pairs.values() for number in pair]
-    added = trial.history[inherited(trial, trials) :]
+    added = trial.history[inherited_mutations(trial, trials) :]
     own = [number for each in added for number in pairs.get(each.label) or labels.pair(each.label, each.value)]
     plan = trial.details.get('checkpoint_plan')
     rare = {

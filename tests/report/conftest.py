@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.report_size import open_report, start_chromium
 from retiarii_py import RetiariiExperiment
-from retiarii_py.report import drawings
+from retiarii_py.experiment.drawing import schedule
 from tests.report import runs
 
 
@@ -12,9 +12,9 @@ from tests.report import runs
 def unhurried():
     """What gets drawn must not depend on how loaded the machine is."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drawings, '_STEPS_SECONDS', (200, 200))
-        patch.setattr(drawings, '_TRIALS_SECONDS', 200)
-        patch.setattr(drawings, '_PICTURE_SECONDS', (200, 200))
+        patch.setattr(schedule, '_STEPS_SECONDS', (200, 200))
+        patch.setattr(schedule, '_TRIALS_SECONDS', 200)
+        patch.setattr(schedule, '_PICTURE_SECONDS', (200, 200))
         yield
 
 

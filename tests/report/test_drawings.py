@@ -1,4 +1,6 @@
+import logging
 import os
+import signal
 import time
 
 import pytest
@@ -6,8 +8,8 @@ import torch
 
 import retiarii_py.nn as nn
 from retiarii_py import FunctionalEvaluator, ModuleMutator, RetiariiExperiment, model_wrapper, mutators, strategy
+from retiarii_py.experiment.drawing import schedule, store_drawings
 from retiarii_py.profiler import MemoryProfiler
-from retiarii_py.report import drawings, store_drawings
 from retiarii_py.store.store import Store
 from retiarii_py.trial import COST_FIELDS, best_trials, pareto_front
 from tests.report import runs
@@ -99,29 +101,63 @@ class Treacherous(nn.Module):
 
     def forward(self, x):
         if self.size == 1:
+            if self.fault == 'raise':
+                raise LookupError('no such size')
+            if self.fault == 'interrupt':
+                signal.raise_signal(signal.SIGINT)
             os._exit(3) if self.fault == 'exit' else time.sleep(600)
         return self.layer(x)
 
 
+def treacherous_search(fault):
+    evaluator = FunctionalEvaluator(lambda model_cls: 1)
+    experiment = RetiariiExperiment(Treacherous(fault), evaluator, strategy=strategy.Random())
+    experiment.enqueue({'size': 2})
+    return experiment
+
+
 @pytest.mark.parametrize(('platform', 'fault'), [('inline', 'hang'), ('local', 'hang'), ('local', 'exit')])
 def test_code_that_hangs_or_crashes_while_drawn_costs_only_pictures(platform, fault, make_config, monkeypatch):
-    draw = drawings._draw
+    draw = schedule._draw
 
     def impatient_after_the_trials(store, space, config, scorers, rounds):
         trials, steps = rounds
         draw(store, space, config, scorers, [trials])
-        monkeypatch.setattr(drawings, '_PICTURE_SECONDS', (1, 1))
+        monkeypatch.setattr(schedule, '_PICTURE_SECONDS', (1, 1))
         draw(store, space, config, scorers, [steps])
 
-    monkeypatch.setattr(drawings, '_draw', impatient_after_the_trials)
-    experiment = RetiariiExperiment(
-        Treacherous(fault), FunctionalEvaluator(lambda model_cls: 1), None, strategy.Random()
-    )
-    experiment.enqueue({'size': 2})
+    monkeypatch.setattr(schedule, '_draw', impatient_after_the_trials)
+    experiment = treacherous_search(fault)
     experiment.run(make_config(platform, max_trial_number=1, profiler=runs.profiler()))
     stored = drawings_of(experiment)
     assert list(stored['trials']['1']['frames']) == ['1']
     assert [node[NAME] for node in frame_of(stored, experiment.trials[0])['nodes']] == ['x', 'Linear', 'output']
+
+
+@pytest.mark.parametrize('platform', ['inline', 'local'])
+def test_an_error_while_drawing_is_logged_with_its_traceback(platform, make_config, caplog):
+    caplog.set_level(logging.DEBUG, 'retiarii_py')
+    experiment = treacherous_search('raise')
+    experiment.run(make_config(platform, max_trial_number=1, profiler=runs.profiler()))
+    assert 'in forward' in caplog.text and 'LookupError: no such size' in caplog.text
+    assert 'no such size' in frame_of(drawings_of(experiment), experiment.trials[0], 0)['problem']
+
+
+def test_a_fault_of_the_drawing_itself_is_logged_and_costs_no_result(make_config, caplog, monkeypatch):
+    monkeypatch.setattr(schedule, '_PICTURE_SECONDS', None)
+    experiment = treacherous_search('raise')
+    experiment.run(make_config(max_trial_number=1, profiler=runs.profiler()))
+    assert 'could not be drawn' in caplog.text and 'in _draw' in caplog.text
+    assert experiment.export_top_models() == [{'size': 2}]
+
+
+def test_ctrl_c_while_drawing_gets_through_and_the_results_are_kept(make_config):
+    experiment = treacherous_search('interrupt')
+    with pytest.raises(KeyboardInterrupt):
+        experiment.run(make_config(max_trial_number=1, profiler=runs.profiler()))
+    assert RetiariiExperiment.load(experiment.directory).export_top_models() == [{'size': 2}]
+    assert list(drawings_of(experiment)['trials']['1']['frames']) == ['1']
+    assert experiment.report().is_file()
 
 
 def test_a_worker_of_its_own_draws_the_same(evolved, copied, make_config):
@@ -133,7 +169,7 @@ def test_a_worker_of_its_own_draws_the_same(evolved, copied, make_config):
 
 
 def test_when_time_is_short_the_steps_between_trials_give_way(evolved, copied, make_config, monkeypatch):
-    monkeypatch.setattr(drawings, '_STEPS_SECONDS', (-1, -1))
+    monkeypatch.setattr(schedule, '_STEPS_SECONDS', (-1, -1))
     with Store.take(copied.directory) as store:
         store.attach('drawings', None)
         store_drawings(store, evolved.space, make_config(profiler=runs.profiler()))

@@ -10,15 +10,22 @@ from ..trial import Trial
 def ancestry(trial: Trial, trials: Mapping[int, Trial]) -> list[Trial]:
     """The trials from the first ancestor down to `trial`."""
     line = [trial]
-    while (parent := trials.get(line[-1].parent_id or 0)) and parent.id < line[-1].id:
+    while parent := _parent(line[-1], trials):
         line.append(parent)
     return line[::-1]
 
 
-def inherited(trial: Trial, trials: Mapping[int, Trial]) -> int:
+def inherited_mutations(trial: Trial, trials: Mapping[int, Trial]) -> int:
     """How many mutations of the trial's history are its ancestors'."""
-    parent = trials.get(trial.parent_id or 0)
-    return len(parent.history) if parent and parent.id < trial.id else 0
+    parent = _parent(trial, trials)
+    return len(parent.history) if parent else 0
+
+
+def _parent(trial: Trial, trials: Mapping[int, Trial]) -> Trial | None:
+    """Only an earlier trial counts, so that a damaged run cannot send `ancestry` round in a circle."""
+    if trial.parent_id is None or trial.parent_id >= trial.id:
+        return None
+    return trials.get(trial.parent_id)
 
 
 def no_such_trial(trial_id: object, trials: Mapping[int, Trial]) -> str:

@@ -1,0 +1,192 @@
+"""One candidate as a graph and a memory timeline. This runs the user's code, on the meta device."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from ..._util.tensors import map_tensors
+from ..._util.torch_compat import no_torch_function, without_dispatch_modes
+from ...cost.scorer import Scorer
+from ...profiler import MemoryProfiler, Profile
+from ...profiler.fx import MetaInfoProp, symbolic_trace
+from ...space.decision import Sample
+from ...space.values import stable_repr
+from ...store.gallery import GraphNode, Picture, Timeline
+from ...trial import COST_FIELDS
+from .drawers import PictureRequest
+
+_TIMELINE_POINTS = 160
+_LONGEST_TEXT = 300
+_PLAIN_NAMES = {'iadd': 'add', 'imul': 'mul'}
+
+
+class _ForwardArguments(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
+
+
+def picture_of(scorer: Scorer, request: PictureRequest) -> Picture:
+    """Draw one network. An error in the user's code ends up in the picture, beside what was found out before it."""
+    picture = Picture(scorer.space.key(request.decided).hex())
+    try:
+        _fill_in(picture, scorer, request)
+    except Exception as error:
+        picture.problem = f'{type(error).__name__}: {error}'[:_LONGEST_TEXT]
+        picture.tracebacks.append(traceback.format_exc())
+    return picture
+
+
+def _fill_in(picture: Picture, scorer: Scorer, request: PictureRequest) -> None:
+    sample = scorer.space.nearest(request.decided)
+    picture.key = scorer.space.key(sample).hex()
+    needs_graph = picture.key not in request.known
+    if not needs_graph and not request.with_timeline:
+        return
+
+    model, step_module, profiler = scorer.target(sample)
+    profile = None
+    if step_module is model:
+        arguments = _example_arguments(profiler)
+        try:
+            profile = profiler(model)
+        except Exception:  # it may still trace
+            picture.tracebacks.append(traceback.format_exc())
+    else:
+        profile, arguments = _profile_and_observe(model, step_module, profiler)
+
+    if profile is not None:
+        picture.cost = [getattr(profile, name) for name in COST_FIELDS]
+        if request.with_timeline:
+            picture.timeline = _timeline(_under_plan(scorer, sample, request.plan) if request.plan else profile)
+    if needs_graph:
+        picture.nodes = _graph(model, arguments, profiler)
+
+
+def _example_arguments(profiler: MemoryProfiler) -> _ForwardArguments:
+    inputs = profiler.inputs
+    if isinstance(inputs, Mapping):
+        return _ForwardArguments((), inputs)
+    return _ForwardArguments(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def _profile_and_observe(
+    model: nn.Module, step_module: nn.Module, profiler: MemoryProfiler
+) -> tuple[Profile, _ForwardArguments]:
+    """The profile of an evaluator's own step, and the arguments with which that first calls `model`."""
+    calls: list[_ForwardArguments] = []
+
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device='meta')
+
+    def observe(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        with without_dispatch_modes(), no_torch_function():  # unseen by the profiler
+            calls.append(map_tensors(blank, _ForwardArguments(args, kwargs)))
+
+    with model.register_forward_pre_hook(observe, with_kwargs=True):
+        profile = profiler(step_module)
+    return profile, calls[0] if calls else _ForwardArguments((), {})
+
+
+def _under_plan(scorer: Scorer, sample: Sample, plan: Mapping[str, Any]) -> Profile:
+    from ...checkpoint import Plan, apply_plan
+
+    model, _, profiler = scorer.target(sample)
+    module = apply_plan(model, Plan.from_json(plan))
+    if scorer.profiler is None:
+        module, profiler = scorer.space.evaluator_for(sample).profile_target(module)
+    return profiler(module)
+
+
+def _timeline(profile: Profile) -> Timeline | None:
+    points = profile.timeline(_TIMELINE_POINTS)
+    if not points:
+        return None
+    peak = max(points, key=lambda point: point['allocated'])
+    kinds = {kind: [point['kinds'][kind] for point in points] for kind in peak['kinds']}
+    phases: list[tuple[str, float]] = []
+    for point in points:
+        if not phases or phases[-1][0] != point['phase']:
+            phases.append((point['phase'], round(point['position'], 4)))
+    return Timeline(
+        position=[round(point['position'], 4) for point in points],
+        reserved=[point['reserved'] for point in points],
+        kinds={kind: sizes for kind, sizes in kinds.items() if any(sizes)},
+        phases=phases,
+        peak={name: value for name, value in peak.items() if name not in ('reserved', 'kinds')},
+    )
+
+
+def _graph(model: nn.Module, arguments: _ForwardArguments, profiler: MemoryProfiler) -> list[GraphNode]:
+    """The operations that give tensors, in the order in which they run."""
+    keywords = profiler.keywords
+    model.train(keywords.get('training', True))
+    traced = symbolic_trace(model, *arguments.args, **arguments.kwargs)
+    hardware = {name: keywords[name] for name in ('precision', 'gpu') if name in keywords}
+    MetaInfoProp(traced, **hardware).run(*arguments.args, *arguments.kwargs.values())
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    uncounted = dict(model.named_parameters())  # a shared weight counts where it is first used
+    positions: dict[Node, int] = {}
+    graph: list[GraphNode] = []
+    for node in traced.graph.nodes:
+        if node.op == 'get_attr' or not node.meta['shapes']:
+            continue
+        path = node.meta['module']
+        info = node.meta['info']
+        weights = [source.target for source in node.all_input_nodes if source.op == 'get_attr']
+        if node.op == 'call_module':
+            weights += [name for name, _ in modules[path].named_parameters(path)]
+        kind, name, settings = _caption(node, modules)
+        drawn = GraphNode(
+            kind,
+            name,
+            settings,
+            path,
+            classes=_classes_along(path, modules),
+            shapes=node.meta['shapes'],
+            kept_bytes=info.fwd_mem_tmp + info.fwd_mem_out,
+            flops=info.fwd_flop,
+            params=sum(uncounted.pop(weight).numel() for weight in weights if weight in uncounted),
+            inputs=[len(graph) - positions[source] for source in node.all_input_nodes if source in positions],
+        )
+        positions[node] = len(graph)
+        graph.append(drawn)
+    return graph
+
+
+def _classes_along(path: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    parts = path.split('.') if path else []
+    prefixes = ['.'.join(parts[: end + 1]) for end in range(len(parts))]
+    return [type(modules.get(prefix)).__name__ for prefix in prefixes]
+
+
+def _caption(node: Node, modules: Mapping[str, nn.Module]) -> tuple[str, str, str]:
+    """A node's kind, name and settings."""
+    if node.op == 'placeholder':
+        return 'input', str(node.target), ''
+    if node.op == 'output':
+        return 'output', 'output', ''
+    if node.op == 'call_module':
+        layer = modules[str(node.target)]
+        return 'layer', _layer_name(layer), layer.extra_repr()[:_LONGEST_TEXT]
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda _: '·')  # a dot for each tensor
+    constants = [*map(stable_repr, args), *(f'{name}={stable_repr(value)}' for name, value in kwargs.items())]
+    settings = ', '.join(constants).replace("'·'", '·')[:_LONGEST_TEXT]
+    name = node.target if isinstance(node.target, str) else getattr(node.target, '__name__', node.name)
+    return 'function', _PLAIN_NAMES.get(name, name), settings
+
+
+def _layer_name(layer: nn.Module) -> str:
+    """Its class, with its window if it has one: `Conv2d 3×3`."""
+    name = type(layer).__name__
+    size = getattr(layer, 'kernel_size', None)
+    if size is None:
+        return name
+    sides = size if isinstance(size, tuple | list) else [size]
+    return f'{name} {"×".join(map(str, sides))}'

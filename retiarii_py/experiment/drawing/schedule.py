@@ -1,0 +1,170 @@
+"""Which networks are drawn when a search ends, and how long that may take."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...engines.workers.process import WorkerDied
+from ...errors import WorkerError
+from ...mutators import SearchSpace
+from ...store.gallery import Gallery
+from ...store.lineage import ancestry, inherited_mutations, no_such_trial
+from ...store.store import Store
+from ...trial import Trial, best_trials, pareto_front
+from ..config import RetiariiExeConfig, seconds
+from .drawers import PictureRequest, open_drawer
+
+if TYPE_CHECKING:
+    from ...engines.scorers import InlineScorers
+
+_logger = logging.getLogger(__name__)
+
+_BEST = 3
+_MOST_TRIALS = 400
+_TRIALS_SECONDS = 60.0
+_STEPS_SECONDS = 5.0, 120.0  # between these, the steps get a share of the time that the search took
+_STEPS_SHARE = 0.05
+_PICTURE_SECONDS = 10.0, 30.0  # the least that one picture is given, and the default
+
+_HUNG_OR_CRASHED = (TimeoutError, WorkerDied, WorkerError)
+
+
+class _HistoryStep(NamedTuple):
+    """The network after the first `mutations` of a trial's history."""
+
+    trial: Trial
+    mutations: int
+
+
+class _Round(NamedTuple):
+    """Networks to draw, the more useful first, and the time that they have together."""
+
+    steps: list[_HistoryStep]
+    seconds: float
+
+
+def store_drawings(
+    store: Store,
+    space: SearchSpace,
+    config: RetiariiExeConfig,
+    trials: Iterable[int] | None = None,
+    scorers: InlineScorers | None = None,
+) -> None:
+    """Store graphs and memory timelines for some trials and their ancestors.
+
+    Ctrl-C ends it at once, and what has been drawn so far is kept.
+
+    Args:
+        store: The run, open for writing.
+        space: The run's space, with its evaluator.
+        config: It gives the example inputs, the platform and the time that one picture may take.
+        trials: Their ids. By default the best and the Pareto front are drawn, within a time budget, and a failure is
+            only logged.
+        scorers: Those of the search, whose warm process is borrowed.
+    """
+    if config.profiler is None and not (space.evaluator and space.evaluator.knows_its_step):
+        if trials is not None:
+            warnings.warn('No graph can be drawn without example inputs: set config.profiler.', stacklevel=3)
+        return
+    if trials is not None:
+        rounds = _rounds_for(store, list(trials))
+        try:
+            _draw(store, space, config, scorers, rounds)
+        except _HUNG_OR_CRASHED as error:
+            _logger.debug('Drawing ended early.', exc_info=True)
+            warnings.warn(f'Not every graph could be drawn. {error}', stacklevel=3)
+        return
+    try:
+        _draw(store, space, config, scorers, _rounds_for_the_best(store))
+    except _HUNG_OR_CRASHED:
+        _logger.debug('Drawing ended early.', exc_info=True)
+    except Exception:  # the results are safe, and the report does without pictures
+        _logger.warning('The best trials could not be drawn for the report.', exc_info=True)
+
+
+def _rounds_for(store: Store, ids: list[int]) -> list[_Round]:
+    by_id = {trial.id: trial for trial in store.trials()}
+    for trial_id in ids:
+        if trial_id not in by_id:
+            raise ValueError(no_such_trial(trial_id, by_id))
+    ends, between = _steps_to([by_id[trial_id] for trial_id in ids], by_id, most_trials=None)
+    return [_Round(ends, math.inf), _Round(between, math.inf)]
+
+
+def _rounds_for_the_best(store: Store) -> list[_Round]:
+    trials = store.trials()
+    mode = store.get('optimize_mode')
+    wanted = [*best_trials(trials, mode)[:_BEST], *pareto_front(trials, mode)]
+    ends, between = _steps_to(wanted, {trial.id: trial for trial in trials}, _MOST_TRIALS)
+    return [_Round(ends, _TRIALS_SECONDS), _Round(between, _time_for_steps(trials))]
+
+
+def _steps_to(
+    wanted: list[Trial], by_id: Mapping[int, Trial], most_trials: int | None
+) -> tuple[list[_HistoryStep], list[_HistoryStep]]:
+    """The networks of `wanted` and their ancestors, and those on the way between them. The more useful come first."""
+    ancestors = _distinct(ancestor for trial in wanted for ancestor in reversed(ancestry(trial, by_id)))
+    drawn = _distinct([*wanted, *ancestors])[:most_trials]
+    ends = [_HistoryStep(trial, len(trial.history)) for trial in drawn]
+
+    drawn_ids = {trial.id for trial in drawn}
+    between: list[_HistoryStep] = []
+    for trial in ancestors:
+        if trial.id not in drawn_ids:
+            continue
+        first = inherited_mutations(trial, by_id)
+        if trial.parent_id:  # that network is the parent's own
+            first += 1
+        between += [_HistoryStep(trial, count) for count in reversed(range(first, len(trial.history)))]
+    return ends, between
+
+
+def _distinct(trials: Iterable[Trial]) -> list[Trial]:
+    return list({trial.id: trial for trial in trials}.values())
+
+
+def _time_for_steps(trials: list[Trial]) -> float:
+    spans = [(trial.started, trial.finished) for trial in trials if trial.started and trial.finished]
+    elapsed = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
+    least, most = _STEPS_SECONDS
+    return min(max(least, _STEPS_SHARE * elapsed), most)
+
+
+def _draw(
+    store: Store, space: SearchSpace, config: RetiariiExeConfig, scorers: InlineScorers | None, rounds: list[_Round]
+) -> None:
+    """Draw what is missing of each round's steps, for as many seconds as the round has."""
+    gallery = Gallery(store)
+    missing = [_Round([step for step in steps if not gallery.has(*step)], budget) for steps, budget in rounds]
+    if not any(steps for steps, _ in missing):
+        return
+    least, default = _PICTURE_SECONDS
+    most = seconds(config.max_scoring_duration) or default
+    try:
+        with open_drawer(store, space, config, scorers) as drawer:
+            for steps, budget in missing:
+                deadline = time.monotonic() + budget
+                for step in steps:
+                    left = deadline - time.monotonic()
+                    if left < 0:
+                        break
+                    picture = drawer.draw(_request(step, gallery), timeout=max(least, min(left, most)))
+                    for traceback in picture.tracebacks:
+                        _logger.debug('Trial %d, after %d mutations:\n%s', step.trial.id, step.mutations, traceback)
+                    gallery.add(step.trial, step.mutations, picture)
+    finally:
+        gallery.save(store)
+
+
+def _request(step: _HistoryStep, gallery: Gallery) -> PictureRequest:
+    trial = step.trial
+    known = set(gallery.frame_of_sample)
+    if step.mutations == len(trial.history):
+        return PictureRequest(trial.sample, known, with_timeline=True, plan=trial.details.get('checkpoint_plan'))
+    decided = {mutation.label: mutation.value for mutation in trial.history[: step.mutations]}
+    return PictureRequest(decided, known)

@@ -50,7 +50,7 @@ NAMES = {
     'profiler.replay.Replay': 'profiler.cuda.replay.AllocatorTrace',
     'space.context.NoContextError': 'errors.NoContextError',
 }
-"""Single names that were renamed, or that left their module. That module may still exist."""
+"""Names that were renamed, or that left their module. If that module still exists, it must define no `__getattr__`."""
 
 _OLD_HOMES = {*MODULES, *(path.rpartition('.')[0] for path in NAMES)}
 
@@ -65,19 +65,23 @@ def _look_up(old_module: str, name: str) -> object:
     raise AttributeError(f'module {_PREFIX + old_module!r} has no attribute {name!r}')
 
 
-class _ForwardingLoader(Loader):
-    """Loads a module that looks in the tables for the names that it lacks. It is empty if its file is gone."""
+def _forward_missing_names(module: ModuleType) -> None:
+    vars(module)['__getattr__'] = functools.partial(_look_up, module.__name__.removeprefix(_PREFIX))
+
+
+class _GoneModuleLoader(Loader):
+    """Makes an empty module that takes all its names from the tables."""
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)['__getattr__'] = functools.partial(_look_up, module.__name__.removeprefix(_PREFIX))
+        _forward_missing_names(module)
 
 
-class _ForwardingFileLoader(_ForwardingLoader, SourceFileLoader):
-    """The same for a module that still has a file."""
+class _KeptModuleLoader(SourceFileLoader):
+    """Loads a module from its file, as usual. Only the names that it lacks come from the tables."""
 
     def exec_module(self, module: ModuleType) -> None:
-        _ForwardingLoader.exec_module(self, module)
-        SourceFileLoader.exec_module(self, module)
+        super().exec_module(module)
+        _forward_missing_names(module)
 
 
 class OldPathFinder(MetaPathFinder):
@@ -90,7 +94,7 @@ class OldPathFinder(MetaPathFinder):
             return None
         spec = PathFinder.find_spec(fullname, path)
         if spec is None:
-            return ModuleSpec(fullname, _ForwardingLoader())
+            return ModuleSpec(fullname, _GoneModuleLoader())
         if isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _ForwardingFileLoader(fullname, spec.loader.path)
+            spec.loader = _KeptModuleLoader(fullname, spec.loader.path)
         return spec

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..experiment import StoreError
+from ..errors import StoreError
 from . import best, demo, profile, replay, report, run, trials, view
+from .arguments import fail
 
 __all__ = ['main']
 
@@ -17,7 +18,11 @@ _COMMANDS = (demo, run, trials, best, replay, report, view, profile)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit code."""
+    """Run a command, and return its exit code.
+
+    Args:
+        argv: What follows `retiarii` on the command line, such as `['best', 'runs/mobile']`. By default `sys.argv[1:]`.
+    """
     parser = argparse.ArgumentParser(prog='retiarii', description='Neural architecture search for PyTorch.')
     parser.add_argument('--version', action='version', version=f'retiarii-py {__version__}')
     subparsers = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)
@@ -27,8 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except StoreError as error:
-        print(f'retiarii: {error}', file=sys.stderr)
-        return 1
+        return fail(error)
     except BrokenPipeError:  # as in `retiarii trials DIR | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -5,14 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from typing import Any
 
-from ..experiment import RetiariiExperiment
+from ..store.store import Store
 from ..trial import best_trials
-from .arguments import add_directory, positive
+from .arguments import (
+    Subparsers,
+    add_directory,
+    fail,
+    positive,
+)
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('best', help='print the best sample of a run, as JSON for fixed_arch')
     add_directory(parser)
@@ -21,12 +25,13 @@ def register(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    experiment = RetiariiExperiment.load(args.directory)
-    best = best_trials(experiment.trials, experiment.optimize_mode)[: args.top_k or 1]
+    with Store(args.directory) as store:
+        best = best_trials(store.trials(), store.get('optimize_mode'))[: args.top_k or 1]
     if not best:
-        print(f'retiarii: no trial in {experiment.directory} has succeeded.', file=sys.stderr)
-        return 1
+        return fail(f'no trial in {store.directory} has succeeded.')
     for trial in best:  # apart from the JSON, which can then go to a file
-        print(f'trial {trial.id}: {trial.metric:.6g}' + (f' ({trial.cost})' if trial.cost else ''), file=sys.stderr)
-    print(json.dumps([trial.sample for trial in best] if args.top_k else best[0].sample, indent=2))
+        cost = f' ({trial.cost})' if trial.cost else ''
+        print(f'trial {trial.id}: {trial.metric:.6g}{cost}', file=sys.stderr)
+    samples = [trial.sample for trial in best]
+    print(json.dumps(samples if args.top_k else samples[0], indent=2))
     return 0

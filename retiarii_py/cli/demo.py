@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
-from .arguments import positive
+from .arguments import (
+    Subparsers,
+    positive,
+)
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('demo', help='search for a digit classifier under a memory limit')
     parser.add_argument('--trials', type=positive, default=16, help='how many candidates to train (default: 16)')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,12 +16,15 @@ from ..profiler import MemoryProfiler
 from ..space import model_wrapper
 
 Split: TypeAlias = tuple[Tensor, Tensor]
+"""Images and their labels."""
+Size: TypeAlias = Any
+"""An integer, or a `ValueChoice` of integers: the layers of `nn` take either."""
 
 BATCH = 64
 EPOCHS = 8
 
 
-def _unit(inputs: Any, outputs: Any, size: int, groups: Any = 1) -> nn.Module:
+def _unit(inputs: Size, outputs: Size, size: int, groups: Size = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
 
@@ -28,7 +32,7 @@ def _unit(inputs: Any, outputs: Any, size: int, groups: Any = 1) -> nn.Module:
 class Block(nn.Module):
     """A residual block with one chosen operation. `expansion` exists only in candidates that choose `inverted`."""
 
-    def __init__(self, width: Any, index: int) -> None:
+    def __init__(self, width: Size, index: int) -> None:
         super().__init__()
         wide = width * nn.ValueChoice([2, 6], label=f'expansion{index}')
         operations = {
@@ -48,7 +52,7 @@ class DigitsNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        width: Any = nn.ValueChoice([8, 16, 32, 64], label='width')
+        width: Size = nn.ValueChoice([8, 16, 32, 64], label='width')
         self.stem = _unit(1, width, 3)
         self.body = nn.Repeat(lambda index: Block(width, index), (1, 3), label='depth')
         self.pool = nn.LayerChoice({'max': nn.MaxPool2d(2), 'average': nn.AvgPool2d(2)}, label='pool')
@@ -63,7 +67,8 @@ def load_splits() -> list[Split]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
+    images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
+    labels = torch.tensor(digits.target)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     return [(images[part], labels[part]) for part in order.split([1077, 360, 360])]
 
@@ -77,9 +82,11 @@ def accuracy(model: torch.nn.Module, split: Split) -> float:
 
 def train(model_cls: Callable[[], torch.nn.Module], training: Split, validation: Split, lr: float) -> float:
     """Train one candidate, and return its accuracy on `validation`."""
-    model, (images, labels) = model_cls(), training
+    model = model_cls()
+    images, labels = training
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=EPOCHS * -(-len(labels) // BATCH))
+    steps = EPOCHS * math.ceil(len(labels) / BATCH)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps)
     for _ in range(EPOCHS):
         model.train()
         for batch in torch.randperm(len(labels)).split(BATCH):
@@ -87,7 +94,8 @@ def train(model_cls: Callable[[], torch.nn.Module], training: Split, validation:
             torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
             schedule.step()
-        report_intermediate_result(result := accuracy(model, validation))
+        result = accuracy(model, validation)
+        report_intermediate_result(result)
     save_weights(model)
     return result
 

@@ -11,17 +11,30 @@ import pkgutil
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..errors import SampleError
 from ..units import format_bytes
-from .arguments import positive
-from .inputs import UsageError, make_inputs, parse_input, parse_size
+from .arguments import (
+    OPTIMIZERS,
+    PRECISIONS,
+    Subparsers,
+    UsageError,
+    add_input,
+    fail,
+    make_inputs,
+    parse_size,
+    positive,
+)
 
 if TYPE_CHECKING:
     import torch
 
+_JSON_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'breakdown', 'notes')
 
-def _keyword(text: str) -> tuple[str, Any]:
+
+def _keyword(text: str) -> tuple[str, object]:
+    """An argument `NAME=VALUE`. A value that is no Python literal is a string."""
     name, equals, value = text.partition('=')
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f'{text!r} is not NAME=VALUE')
@@ -31,47 +44,51 @@ def _keyword(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('profile', help="predict a model's GPU memory, without a GPU", description=__doc__)
-    add = parser.add_argument
-    add('model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file')
-    add(
-        '--input',
-        type=parse_input,
-        action='append',
+    parser.add_argument(
+        'model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file'
+    )
+    add_input(
+        parser,
         required=True,
-        metavar='[NAME=]SHAPE[:DTYPE]',
         help='an argument of forward, such as 32x3x224x224 or input_ids=8x512:int64; repeat it for more',
     )
-    add('--arg', type=_keyword, action='append', default=[], metavar='NAME=VALUE', help='a constructor argument')
-    add('--sample', type=Path, metavar='FILE', help='for a search space: the JSON that `retiarii best` prints')
-    add('--optimizer', choices=('sgd', 'adam', 'adamw'), default='adam', help='default: adam')
-    add('--precision', choices=('fp32', 'fp16', 'bf16'), default='fp32', help='default: fp32')
-    add('--gpu', help='a name such as A100; default: the local GPU, else L40S')
-    add('--inference', action='store_true', help='a forward pass in eval mode, without gradients')
-    add(
+    parser.add_argument(
+        '--arg', type=_keyword, action='append', default=[], metavar='NAME=VALUE', help='a constructor argument'
+    )
+    parser.add_argument(
+        '--sample', type=Path, metavar='FILE', help='for a search space: the JSON that `retiarii best` prints'
+    )
+    parser.add_argument('--optimizer', choices=OPTIMIZERS, default='adam', help='default: adam')
+    parser.add_argument('--precision', choices=PRECISIONS, default='fp32', help='default: fp32')
+    parser.add_argument('--gpu', help='a name such as A100; default: the local GPU, else L40S')
+    parser.add_argument('--inference', action='store_true', help='a forward pass in eval mode, without gradients')
+    parser.add_argument(
         '--limit',
         '--memory-limit',
         type=parse_size,
         metavar='SIZE',
         help='also find the largest batch within, say, 8GiB',
     )
-    add('--depth', type=positive, help='how many levels of modules the table shows')
-    add('--json', action='store_true', help='print the figures as JSON')
+    parser.add_argument('--depth', type=positive, help='how many levels of modules the table shows')
+    parser.add_argument('--json', action='store_true', help='print the figures as JSON')
     parser.set_defaults(run=_run)
 
 
-def _find(target: str) -> Any:
+def _find(target: str) -> object:
     """What `module:name` or `path/file.py:name` names."""
     module, _, name = target.rpartition(':')
     if not (module and name):
         raise UsageError(f'{target!r} is not MODULE:NAME, such as torchvision.models:resnet50 or model.py:Net')
     folder = os.getcwd()
     if module.endswith('.py'):
-        if not (path := Path(module)).is_file():
+        path = Path(module)
+        if not path.is_file():
             raise UsageError(f'there is no file {module}')
-        folder, module = str(path.resolve().parent), path.stem
+        folder = str(path.resolve().parent)
+        module = path.stem
     sys.path.insert(0, folder)
     try:
         found = pkgutil.resolve_name(f'{module}:')
@@ -111,43 +128,48 @@ def _report(args: argparse.Namespace) -> str:
         find_gpu(args.gpu)
     except ValueError as error:
         raise UsageError(error) from None
-    inputs, model = make_inputs(args.input), _build(args)
-    keywords = {'optimizer': args.optimizer, 'precision': args.precision, 'gpu': args.gpu}
-    keywords['training'] = not args.inference
+    inputs = make_inputs(args.input)
+    model = _build(args)
+    keywords = {
+        'optimizer': args.optimizer,
+        'precision': args.precision,
+        'gpu': args.gpu,
+        'training': not args.inference,
+    }
     result = profile(model, inputs, **keywords)
-    names = ('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'breakdown', 'notes')
-    figures, text = {name: getattr(result, name) for name in names}, result.summary(args.depth)
+    figures = {name: getattr(result, name) for name in _JSON_FIELDS}
+    text = result.summary(args.depth)
     if args.limit:
-        fits, largest = result.fits(args.limit), largest_batch(model, inputs, args.limit, **keywords)
+        fits = result.fits(args.limit)
+        largest = largest_batch(model, inputs, args.limit, **keywords)
         figures.update(limit=args.limit, fits=fits, largest_batch=largest)
-        text += (
-            f'\n\nBatch {args.input[0].shape[0]} {"fits" if fits else "does not fit"} in {format_bytes(args.limit)}.'
-        )
+        verdict = 'fits' if fits else 'does not fit'
+        text += f'\n\nBatch {args.input[0].shape[0]} {verdict} in {format_bytes(args.limit)}.'
         text += f' The largest batch that fits is {largest}.' if largest else ' No batch does.'
-    return json.dumps({**figures, 'by_module': result.by_module(args.depth)}, indent=2) if args.json else text
+    if args.json:
+        return json.dumps({**figures, 'by_module': result.by_module(args.depth)}, indent=2)
+    return text
 
 
 def _run(args: argparse.Namespace) -> int:
     from ..profiler import UnsupportedOperation
-    from ..space import SampleError
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what the model prints stays out of the report
             report = _report(args)
     except (UsageError, UnsupportedOperation) as error:
-        problem = str(error)
+        return fail(error)
     except SampleError as error:
-        problem = (
-            str(error) if args.sample else f'{args.model} is a search space: choose a candidate with --sample FILE'
-        )
-    except Exception as error:  # the model's own: show its frames, not torch's or ours
-        library = tuple(os.path.dirname(sys.modules[name].__file__ or '') + os.sep for name in ('torch', 'retiarii_py'))
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)
-        ]
-        problem = ''.join([*traceback.format_exception_only(error), *traceback.format_list(frames)]).rstrip()
-    else:
-        print(report)
-        return 0
-    print(f'retiarii: {problem}', file=sys.stderr)
-    return 1
+        return fail(error if args.sample else f'{args.model} is a search space: choose a candidate with --sample FILE')
+    except Exception as error:
+        return fail(_with_users_frames(error))
+    print(report)
+    return 0
+
+
+def _with_users_frames(error: Exception) -> str:
+    """An error of the model's own, followed by its frames but not torch's or ours."""
+    packages = [sys.modules[name] for name in ('torch', 'retiarii_py')]
+    folders = tuple(os.path.dirname(package.__file__ or '') + os.sep for package in packages)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(folders)]
+    return ''.join([*traceback.format_exception_only(error), *traceback.format_list(frames)]).rstrip()

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from ..experiment.tables import cause, format_sample, printable
+from ..space.decision import Sample
 from ..store.gallery import Gallery
 from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
 from ..trial import Cost, Trial, best_trials
 from ..units import format_bytes, format_count
-from .arguments import add_directory, positive
+from .arguments import (
+    Subparsers,
+    add_directory,
+    fail,
+    positive,
+)
 
 _COSTS = (
     ('peak_reserved', format_bytes, 'memory'),
@@ -22,7 +26,7 @@ _COSTS = (
 )
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('replay', help='print the mutations that led to a trial, and what each changed')
     add_directory(parser)
@@ -31,54 +35,68 @@ def register(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from ..report.labels import default_value
+
     with Store(args.directory) as store:
-        trials, space, gallery = {each.id: each for each in store.trials()}, store.get('space', {}), Gallery(store)
-        best = best_trials(list(trials.values()), store.get('optimize_mode'))
-    if (trial := trials.get(args.trial) if args.trial else next(iter(best), None)) is None:
-        problem = no_such_trial(args.trial, trials) if args.trial else 'no trial has succeeded, so name one.'
-        print(f'retiarii: {problem}', file=sys.stderr)
-        return 1
-    for line in _story(ancestry(trial, trials), space, gallery):
+        trials = store.trials()
+        best = best_trials(trials, store.get('optimize_mode'))
+        defaults = {label: default_value(described) for label, described in store.get('space', {}).items()}
+        gallery = Gallery(store)
+    by_id = {trial.id: trial for trial in trials}
+    if args.trial and args.trial not in by_id:
+        return fail(no_such_trial(args.trial, by_id))
+    if not args.trial and not best:
+        return fail('no trial has succeeded, so name one.')
+    trial = by_id[args.trial] if args.trial else best[0]
+    for line in _replay_lines(ancestry(trial, by_id), defaults, gallery):
         print(printable(line))
     return 0
 
 
-def _story(line: list[Trial], space: Mapping[str, Any], gallery: Gallery) -> Iterator[str]:
-    from ..report.labels import shown, undecided
-
-    decided = {label: undecided(described) for label, described in space.items()}
-    cost, done = gallery.cost(line[0], 0), 0
+def _replay_lines(lineage: list[Trial], defaults: Sample, gallery: Gallery) -> Iterator[str]:
+    """A paragraph for each trial, from the first ancestor on, with a line for each mutation that it added."""
+    decided = dict(defaults)
+    cost = gallery.cost(lineage[0], 0)
     yield 'The space, with every choice at its first candidate' + (f': {cost}' if cost else '')
-    for parent, trial in zip([None, *line], line, strict=False):
+    parent: Trial | None = None
+    for trial in lineage:
         yield f'\nTrial {trial.id}' + (f', from trial {parent.id}' if parent else '')
-        for count, mutation in enumerate(trial.history[done:], start=done + 1):
+        inherited = len(parent.history) if parent else 0
+        for count, mutation in enumerate(trial.history[inherited:], start=inherited + 1):
             label = mutation.label
             value = trial.sample.get(label, mutation.value)
-            if label not in decided:
-                change = shown(value)
-            elif repr(decided[label]) == repr(value):
-                change = f'stays {shown(value)}'
-            else:
-                change = f'{shown(decided[label])} -> {shown(value)}'
+            cost_after = trial.cost if count == len(trial.history) else gallery.cost(trial, count)
+            yield f'{count:4}. {label}: {_change(decided, label, value)}{_difference(cost, cost_after)}'
             decided[label] = value
-            after = trial.cost if count == len(trial.history) else gallery.cost(trial, count)
-            yield f'{count:4}. {label}: {change}{_difference(cost, after)}'
-            cost = after
-        done, cost = len(trial.history), trial.cost
-        if dropped := [label for label in (parent.sample if parent else ()) if label not in trial.sample]:
+            cost = cost_after
+        dropped = [label for label in parent.sample if label not in trial.sample] if parent else []
+        if dropped:
             yield f'      no longer used: {", ".join(dropped)}'
         yield f'      {_outcome(trial, parent)}'
-    yield f'\nSample: {format_sample(line[-1].sample)}'
+        parent = trial
+        cost = trial.cost
+    yield f'\nSample: {format_sample(lineage[-1].sample)}'
+
+
+def _change(decided: Sample, label: str, value: object) -> str:
+    from ..report.labels import shown
+
+    if label not in decided:
+        return shown(value)
+    if repr(decided[label]) == repr(value):  # 1, 1.0 and True are different choices
+        return f'stays {shown(value)}'
+    return f'{shown(decided[label])} -> {shown(value)}'
 
 
 def _difference(before: Cost | None, after: Cost | None) -> str:
     if before is None or after is None:
         return ''
-    changes = [
-        f'{"+" if change > 0 else ""}{write(change)} {noun}'
-        for name, write, noun in _COSTS
-        if (change := getattr(after, name) - getattr(before, name))
-    ]
+    changes = []
+    for name, format_amount, noun in _COSTS:
+        change = after[name] - before[name]
+        if change:
+            sign = '+' if change > 0 else ''
+            changes.append(f'{sign}{format_amount(change)} {noun}')
     return f'  ({", ".join(changes)})' if changes else ''
 
 
@@ -89,6 +107,6 @@ def _outcome(trial: Trial, parent: Trial | None) -> str:
         parts.append(f'metric {trial.metric:.6g}{gain}')
     if trial.cost:
         parts.append(str(trial.cost))
-    if plan := trial.details.get('checkpoint_plan'):
+    if plan := trial.checkpoint_plan:
         parts.append(f'checkpointed for {plan["extra_flops"]:.0%} more work')
     return ', '.join(parts) + (f': {cause(trial)}' if trial.error else '')

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from typing import Any
 
-from .arguments import add_directory
+from .arguments import (
+    Subparsers,
+    add_directory,
+    fail,
+)
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('report', help='write a run as one HTML file that opens offline')
     add_directory(parser)
@@ -24,6 +26,5 @@ def _run(args: argparse.Namespace) -> int:
         print(write_report(args.directory, args.output))
     except (OSError, ValueError, ImportError) as error:
         hint = ' Choose another place with --output.' if isinstance(error, OSError) else ''
-        print(f'retiarii: the report cannot be written. {error}.{hint}', file=sys.stderr)
-        return 1
+        return fail(f'the report cannot be written. {error}.{hint}')
     return 0

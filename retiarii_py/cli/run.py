@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .inputs import UsageError, make_inputs, parse_input, parse_size
+from ..store.store import Store
+from .arguments import (
+    OPTIMIZERS,
+    PRECISIONS,
+    Subparsers,
+    UsageError,
+    add_input,
+    make_inputs,
+    parse_size,
+)
+
+if TYPE_CHECKING:
+    from ..profiler import MemoryProfiler
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser(
         'run',
@@ -17,42 +29,45 @@ def register(subparsers: Any) -> None:
         description="Run a script with nni.retiarii resolving to this package. What follows SCRIPT is the script's.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add(
-        '--input',
-        type=parse_input,
-        action='append',
-        metavar='[NAME=]SHAPE[:DTYPE]',
+    add_input(
+        parser,
+        required=False,
         help="predict each candidate's memory for a batch such as 64x3x32x32; repeat it for more arguments of forward",
     )
-    add('--memory-limit', type=parse_size, metavar='SIZE', help='reject the candidates that need more than, say, 8GiB')
-    add('--optimizer', choices=('sgd', 'adam', 'adamw'), help='for the prediction (default: adam)')
-    add('--precision', choices=('fp32', 'fp16', 'bf16'), help='for the prediction (default: fp32)')
-    add('--resume', metavar='DIR', help="continue this run of the script's search")
-    add('script', metavar='SCRIPT')
-    add('arguments', nargs=argparse.REMAINDER, metavar='ARGS')
+    parser.add_argument(
+        '--memory-limit', type=parse_size, metavar='SIZE', help='reject the candidates that need more than, say, 8GiB'
+    )
+    parser.add_argument('--optimizer', choices=OPTIMIZERS, help='for the prediction (default: adam)')
+    parser.add_argument('--precision', choices=PRECISIONS, help='for the prediction (default: fp32)')
+    parser.add_argument('--resume', metavar='DIR', help="continue this run of the script's search")
+    parser.add_argument('script', metavar='SCRIPT')
+    parser.add_argument('arguments', nargs=argparse.REMAINDER, metavar='ARGS')
     parser.set_defaults(run=lambda args: _run(parser, args))
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    from ..compat.launcher import Additions, run_script
-    from ..store.store import Store
+    from ..compat.launcher import ScriptOptions, run_script
 
     if not os.path.isfile(args.script):
         parser.error(f'there is no file {args.script}')
+    resume = None
     if args.resume:
         with Store(args.resume) as store:  # a wrong folder fails now, not after the script has loaded its data
-            args.resume = store.directory
-    return run_script(args.script, args.arguments, Additions(_profiler(parser, args), args.memory_limit, args.resume))
-
-
-def _profiler(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Any:
-    settings = {name: value for name in ('optimizer', 'precision') if (value := getattr(args, name))}
-    if not args.input:
-        return parser.error(f'--{next(iter(settings))} needs --input') if settings else None
-    from ..profiler import MemoryProfiler
-
+            resume = store.directory
     try:
-        return MemoryProfiler(make_inputs(args.input), **settings)
+        profiler = _profiler(args)
     except UsageError as error:
         parser.error(str(error))
+    return run_script(args.script, args.arguments, ScriptOptions(profiler, args.memory_limit, resume))
+
+
+def _profiler(args: argparse.Namespace) -> MemoryProfiler | None:
+    settings = {'optimizer': args.optimizer, 'precision': args.precision}
+    given = {name: value for name, value in settings.items() if value}
+    if args.input:
+        from ..profiler import MemoryProfiler
+
+        return MemoryProfiler(make_inputs(args.input), **given)
+    if given:
+        raise UsageError(f'--{next(iter(given))} needs --input')
+    return None

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import argparse
 import errno
-import sys
 from contextlib import suppress
-from typing import Any
 
 from ..store.store import Store
-from .arguments import add_directory
+from .arguments import (
+    Subparsers,
+    add_directory,
+    fail,
+)
 
 _USUAL_PORT = 8080
+_ANY_FREE_PORT = 0
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser('view', help='serve the report on this machine, and follow a running search')
     add_directory(parser)
@@ -27,7 +30,8 @@ def _run(args: argparse.Namespace) -> int:
 
     with Store(args.directory) as store:
         directory = store.directory
-    for port in (_USUAL_PORT, 0) if args.port is None else (args.port,):
+    ports = [_USUAL_PORT, _ANY_FREE_PORT] if args.port is None else [args.port]
+    for port in ports:
         try:
             server = ReportServer(directory, port)
         except OSError as error:
@@ -38,5 +42,4 @@ def _run(args: argparse.Namespace) -> int:
             print(f'Serving {directory.name} at {server.url} until Ctrl-C.', flush=True)
             server.serve_forever()
         return 0
-    print(f'retiarii: {problem}', file=sys.stderr)
-    return 1
+    return fail(problem)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -15,10 +14,12 @@ from ..space.expressions import ValueChoiceX
 
 
 class _Constant:
-    def __init__(self, value: Any) -> None:
+    """Stands where the `ValueChoice` stood, and gives the chosen value when it is called."""
+
+    def __init__(self, value: object) -> None:
         self.value = value
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         return self.value
 
 
@@ -27,28 +28,35 @@ class CallableValues(WrappedClass):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        self._attributes = {
+        self._called_attributes = {
             (type(module).__qualname__, name)
             for module in model.modules()
             for name, value in vars(module).items()
             if isinstance(value, ValueChoiceX) and _is_called(type(module), name)
         }
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         network = super().build(sample, **overrides)
         for module in network.modules():
-            for owner, name in self._attributes:
+            for owner, name in self._called_attributes:
                 if type(module).__qualname__ == owner and name in vars(module):
                     vars(module)[name] = _Constant(vars(module)[name])
         return network
 
 
 def _is_called(cls: type, name: str) -> bool:
-    """Whether a method of `cls` has `something.name()`: the attribute is loaded, and called with nothing."""
+    """Whether a method of `cls` has `something.name()`."""
     for owner in cls.__mro__:
         for method in filter(inspect.isfunction, vars(owner).values()):
-            steps = (step for step in dis.get_instructions(inspect.unwrap(method)) if step.opname != 'PUSH_NULL')
-            for first, second in itertools.pairwise(steps):
-                if first.argval == name and second.opname in ('PRECALL', 'CALL') and second.arg == 0:
-                    return True
+            if _calls_without_arguments(method, name):
+                return True
     return False
+
+
+def _calls_without_arguments(function: Callable[..., object], name: str) -> bool:
+    """Whether the bytecode loads the attribute, and next calls it with nothing."""
+    instructions = [each for each in dis.get_instructions(inspect.unwrap(function)) if each.opname != 'PUSH_NULL']
+    return any(
+        load.argval == name and call.opname in ('PRECALL', 'CALL') and call.arg == 0
+        for load, call in itertools.pairwise(instructions)
+    )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
 from . import trial_api
 from .names import ALL, GONE_MODULES, GONE_NAMES, MODULES
@@ -32,7 +32,7 @@ def install() -> None:
     except ImportError:
         nni = sys.modules['nni'] = _stand_in()
     trial_api.attach(nni)
-    for name in [name for name in sys.modules if _path(name) is not None]:  # those of an installed NNI 2
+    for name in [name for name in sys.modules if _inner_path(name) is not None]:  # those of an installed NNI 2
         del sys.modules[name]
     sys.meta_path.insert(0, _Finder())
     importlib.import_module(_ROOT)
@@ -40,23 +40,35 @@ def install() -> None:
 
 
 def _stand_in() -> ModuleType:
-    def missing(name: str) -> Any:
+    """A module `nni` for where NNI is not installed."""
+
+    def missing(name: str) -> NoReturn:
         raise AttributeError(f'nni.{name} is not part of Retiarii, and NNI is not installed. {_MIGRATION}')
 
     nni = ModuleType('nni', 'The part of NNI that Retiarii scripts use, provided by retiarii_py.')
     vars(nni).update(__spec__=ModuleSpec('nni', None, is_package=True), __path__=[], __getattr__=missing)
     vars(nni)['__version__'] = '2.10.1'  # the interface that is offered
-    logger = logging.getLogger('nni')  # importing NNI sends this logger to the console, and scripts rely on that
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler := logging.StreamHandler(sys.stdout))
-    handler.setFormatter(logging.Formatter('[%(asctime)s] %(message)s', '%Y-%m-%d %H:%M:%S'))
-    logger.propagate = False
+    _log_to_console()
     return nni
 
 
-def _path(module_name: str) -> str | None:
+def _log_to_console() -> None:
+    """Importing NNI sends its logger to the console, and scripts rely on that."""
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter('[%(asctime)s] %(message)s', '%Y-%m-%d %H:%M:%S'))
+    logger = logging.getLogger('nni')
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+
+
+def _is_within(module_name: str, package: str) -> bool:
+    return module_name == package or module_name.startswith(f'{package}.')
+
+
+def _inner_path(module_name: str) -> str | None:
     """The part of a module's name after `nni.retiarii`, or `None` if it is elsewhere."""
-    return module_name[len(_ROOT) + 1 :] if f'{module_name}.'.startswith(f'{_ROOT}.') else None
+    return module_name[len(_ROOT) + 1 :] if _is_within(module_name, _ROOT) else None
 
 
 def _gone(name: str, advice: str) -> ImportError:
@@ -65,13 +77,19 @@ def _gone(name: str, advice: str) -> ImportError:
 
 
 class _Finder(MetaPathFinder, Loader):
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if (inner := _path(fullname)) is None:
+    """Makes the modules that `names.MODULES` lists, and refuses those of `GONE_MODULES` with advice."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        inner = _inner_path(fullname)
+        if inner is None:
             return None
         if inner in MODULES:
             return ModuleSpec(fullname, self, is_package=True)
-        if owners := [each for each in GONE_MODULES if f'{inner}.'.startswith(f'{each}.')]:
-            raise _gone(fullname, GONE_MODULES[max(owners, key=len)])
+        gone = [package for package in GONE_MODULES if _is_within(inner, package)]
+        if gone:
+            raise _gone(fullname, GONE_MODULES[max(gone, key=len)])  # the nearest package has the best advice
         return None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -83,28 +101,38 @@ class _OldModule:
     """Looks names up on first use, so that importing `nni.retiarii.evaluator` does not import Lightning."""
 
     def __init__(self, module: ModuleType) -> None:
-        self._module, self._name = module, module.__name__
-        self._path = _path(self._name) or ''
+        self._module = module
+        self._name = module.__name__
+        self._path = _inner_path(self._name) or ''
 
     def _homes(self) -> Iterator[tuple[str, list[str]]]:
-        for home, names in MODULES[self._path].items():
-            yield f'retiarii_py.{home}', _public(f'retiarii_py.{home}') if names == ALL else names.split()
+        """Each of our modules that this one takes names from, with those names."""
+        for relative, names in MODULES[self._path].items():
+            home = f'retiarii_py.{relative}'
+            yield home, _public(home) if names == ALL else names.split()
 
     def names(self) -> list[str]:
+        """The module's `__dir__` and `__all__`."""
         return [name for _, names in self._homes() for name in names]
 
-    def find(self, name: str) -> Any:
+    def find(self, name: str) -> object:
+        """The module's `__getattr__`."""
         if name == '__all__':
             return self.names()
-        if not name.startswith('__'):
-            if f'{self._path}.{name}'.lstrip('.') in MODULES:
-                return importlib.import_module(f'{self._name}.{name}')
-            for home, names in self._homes():
-                if name in names:
-                    return vars(self._module).setdefault(name, getattr(importlib.import_module(home), name))
-            if advice := GONE_NAMES.get(name) or GONE_MODULES.get(f'{self._path}.{name}'.lstrip('.')):
-                raise _gone(f'{self._name}.{name}', advice)
-        raise AttributeError(f'module {self._name!r} has no attribute {name!r}. {_MIGRATION}')
+        if name.startswith('__'):  # tools probe for these, which must not import anything
+            raise self._no_attribute(name)
+        submodule = f'{self._path}.{name}' if self._path else name
+        if submodule in MODULES:
+            return importlib.import_module(f'{self._name}.{name}')
+        for home, names in self._homes():
+            if name in names:
+                return vars(self._module).setdefault(name, getattr(importlib.import_module(home), name))
+        if advice := GONE_NAMES.get(name) or GONE_MODULES.get(submodule):
+            raise _gone(f'{self._name}.{name}', advice)
+        raise self._no_attribute(name)
+
+    def _no_attribute(self, name: str) -> AttributeError:
+        return AttributeError(f'module {self._name!r} has no attribute {name!r}. {_MIGRATION}')
 
 
 def _public(home: str) -> list[str]:

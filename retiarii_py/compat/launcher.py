@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..experiment import RetiariiExeConfig, RetiariiExperiment, StoreError
+from ..errors import StoreError
+from ..experiment import RetiariiExeConfig, RetiariiExperiment
 from ..experiment.config import copy_of
 from ..experiment.saved_config import saved_config
 from ..store.store import Store
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Additions:
+class ScriptOptions:
     """What the command line adds to a script. `resume` applies to its first search, and the rest to all."""
 
     profiler: MemoryProfiler | None = None
@@ -40,25 +41,32 @@ class Additions:
         return config
 
 
-def run_script(path: str, arguments: Sequence[str], additions: Additions) -> int:
+def run_script(path: str, arguments: Sequence[str], options: ScriptOptions) -> int:
     """Give this process over to the script, and return its exit code."""
-    plain_run, searches = RetiariiExperiment.run, 0
+    plain_run = RetiariiExperiment.run
+    searches = 0
 
-    def run(self: RetiariiExperiment, config: Any = None, port: int | None = None, debug: bool = False) -> None:
+    def run(
+        self: RetiariiExperiment, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False
+    ) -> None:
         nonlocal searches
         searches += 1
-        if config is None or isinstance(config, RetiariiExeConfig):
-            config = additions.applied_to(config or RetiariiExeConfig())
-            if additions.memory_limit and config.profiler is None and not self.evaluator.knows_its_step:
+        if config is None or isinstance(config, RetiariiExeConfig):  # anything else gets `run`'s own error
+            config = options.applied_to(config or RetiariiExeConfig())
+            if options.memory_limit and config.profiler is None and not self.evaluator.knows_its_step:
                 sys.exit('retiarii: --memory-limit needs the shape of a batch, such as --input 64x3x32x32.')
-        directory, additions.resume = additions.resume, None
-        return self.resume(directory, config, port) if directory else plain_run(self, config, port, debug)
+        directory = options.resume
+        options.resume = None
+        if directory:
+            self.resume(directory, config, port)
+        else:
+            plain_run(self, config, port, debug)
 
-    asked_for = any(vars(additions).values())
+    has_options = any(vars(options).values())
     sys.argv[:] = [path, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     install()
-    RetiariiExperiment.run = run  # type: ignore[method-assign]
+    RetiariiExperiment.run = run  # type: ignore[method-assign]  # for good: threads and exit hooks may search too
     try:
         runpy.run_path(os.path.abspath(path), run_name='__main__')
     except StoreError:
@@ -66,7 +74,7 @@ def run_script(path: str, arguments: Sequence[str], additions: Additions) -> int
     except Exception as error:
         _print_traceback(error, os.path.abspath(path))
         return 1
-    if asked_for and not searches:
+    if has_options and not searches:
         print(f'retiarii: {path} ran no RetiariiExperiment, so the options had no effect.', file=sys.stderr)
     return 0
 

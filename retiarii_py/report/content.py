@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..space.values import from_json
 from ..store.gallery import ATTACHMENT
@@ -16,6 +16,8 @@ from ..store.store import Store
 from ..trial import COST_FIELDS, Trial, best_trials, pareto_front
 from .importance import importances
 from .labels import Labels
+
+_Row: TypeAlias = dict[str, object]
 
 _FACTS = ('name', 'created', 'seed', 'optimize_mode', 'strategy', 'model', 'versions', 'git', 'limits', 'ending')
 
@@ -30,18 +32,31 @@ def content_of(directory: Path) -> str:
     """The run in `directory`, as JSON without a `<`, so that no text in it can end a script element."""
     live = is_live(directory)
     with Store(directory) as store:
-        trials, facts = store.trials(), {name: store.get(name) for name in _FACTS}
+        trials = store.trials()
+        facts = {name: store.get(name) for name in _FACTS}
         labels = Labels(store.get('space', {}))
         budget = store.get('config', {}).get('max_trial_number')
-        drawings, one_shot = store.attachment(ATTACHMENT) or {}, store.attachment('oneshot')
+        drawings = store.attachment(ATTACHMENT) or {}
+        one_shot = store.attachment('oneshot')
         retrained = store.attachments('retrained')
 
     mode = facts['optimize_mode'] or 'maximize'
     ranked = best_trials(trials, mode)
     by_id = {trial.id: trial for trial in trials}
-    rows = {trial.id: _row(trial, by_id, labels, retrained.get(trial.id)) for trial in trials}
-    _add_curves(rows, trials, {trial.id for trial in ranked[:_FULL_CURVES]})
-    samples, metrics = [rows[trial.id]['sample'] for trial in ranked], [trial.metric or 0.0 for trial in ranked]
+    samples: dict[int, list[int]] = {}
+    rows: dict[int, _Row] = {}
+    for trial in trials:
+        samples[trial.id] = labels.encode(trial.sample.items())
+        mutations = labels.encode(_own_mutations(trial, by_id))
+        rows[trial.id] = _row(trial, samples[trial.id], mutations, retrained.get(trial.id))
+    _add_curves(rows, trials, in_full={trial.id for trial in ranked[:_FULL_CURVES]})
+    errors = _share_errors(rows, trials)
+    if one_shot:
+        one_shot = _one_shot(_finite(one_shot), labels)
+    importance = importances(  # last, since the steps above add to the labels
+        [samples[trial.id] for trial in ranked], [trial.metric or 0.0 for trial in ranked], len(labels.table)
+    )
+
     content = {
         **_finite(facts),
         'folder': store.directory.name,
@@ -49,88 +64,98 @@ def content_of(directory: Path) -> str:
         'budget': budget,
         'ranking': [trial.id for trial in ranked],
         'fronts': [[trial.id for trial in pareto_front(trials, mode, cost)] for cost in COST_FIELDS],
-        'errors': _share_errors(rows, trials),
+        'errors': errors,
         'trials': list(rows.values()),
-        'oneShot': one_shot and _one_shot(_finite(one_shot), labels),
+        'oneShot': one_shot,
         'labels': labels.table,
-        'importance': importances(samples, metrics, len(labels.table)),
+        'importance': importance,
         'drawings': {name: drawings.get(name, {}) for name in ('nodes', 'frames', 'trials')},
     }
     return json.dumps(content, separators=(',', ':'), allow_nan=False).replace('<', '\\u003c')
 
 
-def _finite(value: Any) -> Any:
-    """`value` with `None` for NaN and the infinities, which a browser's JSON does not have."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+def _finite(record: Mapping[str, object]) -> dict[str, Any]:
+    """`record` with `None` for NaN and the infinities, which a browser's JSON does not have."""
+    return json.loads(json.dumps(record), parse_constant=lambda _: None)
 
 
-def _row(trial: Trial, trials: Mapping[int, Trial], labels: Labels, retrained: Any) -> dict[str, Any]:
-    pairs = {label: labels.pair(label, value) for label, value in trial.sample.items()}
-    sample = [number for pair in pairs.values() for number in pair]
+def _own_mutations(trial: Trial, trials: Mapping[int, Trial]) -> Iterable[tuple[str, object]]:
+    """The labels that the trial changed in its parent, with their values as its sample spells them."""
     added = trial.history[inherited_mutations(trial, trials) :]
-    own = [number for each in added for number in pairs.get(each.label) or labels.pair(each.label, each.value)]
-    plan = trial.details.get('checkpoint_plan')
-    rare = {
+    return [(mutation.label, trial.sample.get(mutation.label, mutation.value)) for mutation in added]
+
+
+def _row(trial: Trial, sample: list[int], mutations: list[int], retrained: object) -> _Row:
+    """One trial. What it does not have is left out, to keep the page small."""
+    row: _Row = {
+        'id': trial.id,
+        'status': trial.status,
+        'parent': trial.parent_id,
+        'metric': trial.metric if trial.metric is not None and math.isfinite(trial.metric) else None,
+        'cost': trial.cost and [trial.cost[name] for name in COST_FIELDS],
+        'seconds': trial.started and trial.finished and round(trial.finished - trial.started, 3),
+        'sample': sample,
+        'mutations': None if mutations == sample else mutations,
+    }
+    if extras := _extras(trial, retrained):
+        row.update(_finite(extras))
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _extras(trial: Trial, retrained: object) -> _Row:
+    """What only some trials have."""
+    plan = trial.checkpoint_plan
+    extras = {
         'metrics': {name: value for name, value in trial.metrics.items() if name != 'default'},
         'plan': plan and {**plan, 'segments': len(plan.get('segments', ()))},
         'measured': trial.details.get('measured'),
         'notes': trial.details.get('approximations'),
         'retrained': retrained,
     }
-    rare = {name: value for name, value in rare.items() if value}
-    row = {
-        'id': trial.id,
-        'status': trial.status,
-        'parent': trial.parent_id,
-        'metric': trial.metric if trial.metric is not None and math.isfinite(trial.metric) else None,
-        'cost': trial.cost and [getattr(trial.cost, name) for name in COST_FIELDS],
-        'seconds': trial.started and trial.finished and round(trial.finished - trial.started, 3),
-        'sample': sample,
-        'mutations': None if own == sample else own,
-        **(rare and _finite(rare)),
-    }
-    return {name: value for name, value in row.items() if value is not None}
+    return {name: value for name, value in extras.items() if value}
 
 
-def _add_curves(rows: Mapping[int, dict[str, Any]], trials: list[Trial], in_full: set[int]) -> None:
-    """A `curve` is evenly spaced over the trial's `reports`, first and last included."""
+def _add_curves(rows: Mapping[int, _Row], trials: list[Trial], in_full: set[int]) -> None:
+    """Give rows their learning `curve`, and the number of `reports` that it was thinned from."""
     with_curve = [trial for trial in trials if trial.intermediate_metrics]
     least, most = _POINTS_PER_CURVE
     share = min(max(least, _CURVE_POINTS // max(1, len(with_curve))), most)
     for trial in with_curve:
-        curve, points = trial.intermediate_metrics, most if trial.id in in_full else share
-        if len(curve) > points:
-            curve = [curve[int(each * (len(curve) - 1) / (points - 1) + 0.5)] for each in range(points)]
+        curve = _thinned(trial.intermediate_metrics, most if trial.id in in_full else share)
         rows[trial.id]['curve'] = [float(f'{value:.5g}') if math.isfinite(value) else None for value in curve]
         rows[trial.id]['reports'] = len(trial.intermediate_metrics)
 
 
-def _share_errors(rows: Mapping[int, dict[str, Any]], trials: list[Trial]) -> list[str]:
+def _thinned(curve: list[float], points: int) -> list[float]:
+    """At most that many points, evenly spaced, with the first and the last."""
+    if len(curve) <= points:
+        return curve
+    return [curve[int(point * (len(curve) - 1) / (points - 1) + 0.5)] for point in range(points)]
+
+
+def _share_errors(rows: Mapping[int, _Row], trials: list[Trial]) -> list[str]:
     """The distinct errors. A row gets the position of its own."""
-    places: dict[str, int] = {}
+    positions: dict[str, int] = {}
     for trial in trials:
         if trial.error:
-            rows[trial.id]['error'] = places.setdefault(trial.error, len(places))
-    if sum(map(len, places)) <= _ERROR_CHARACTERS:
-        return list(places)
-    half = _ERROR_CHARACTERS // len(places) // 2
+            rows[trial.id]['error'] = positions.setdefault(trial.error, len(positions))
+    if sum(map(len, positions)) <= _ERROR_CHARACTERS:
+        return list(positions)
+    half = _ERROR_CHARACTERS // len(positions) // 2
     gap = "\n... (the rest is in the trial's log) ...\n"
-    return [text if len(text) <= 2 * half else text[:half] + gap + text[-half:] for text in places]
+    return [text if len(text) <= 2 * half else text[:half] + gap + text[-half:] for text in positions]
 
 
 def _one_shot(record: dict[str, Any], labels: Labels) -> dict[str, Any]:
-    epochs = [
-        {
-            'epoch': each['epoch'],
-            'metric': each.get('metric'),
-            'sample': [
-                number for label, value in each['sample'].items() for number in labels.pair(label, from_json(value))
-            ],
-            'probabilities': {
-                labels.number(label): [chance and round(chance, 4) for chance in chances]
-                for label, chances in each['probabilities'].items()
-            },
+    """The record of a one-shot search, with its labels and options as numbers."""
+    epochs = []
+    for epoch in record.get('epochs', ()):
+        sample = labels.encode((label, from_json(value)) for label, value in epoch['sample'].items())
+        probabilities = {
+            labels.number(label): [chance and round(chance, 4) for chance in chances]
+            for label, chances in epoch['probabilities'].items()
         }
-        for each in record.get('epochs', ())
-    ]
+        epochs.append(
+            {'epoch': epoch['epoch'], 'metric': epoch.get('metric'), 'sample': sample, 'probabilities': probabilities}
+        )
     return {**record, 'epochs': epochs}

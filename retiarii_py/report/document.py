@@ -9,9 +9,9 @@ import html
 import importlib.util
 import os
 import re
-import secrets
 from pathlib import Path, PosixPath
 
+from .._util.files import replacing
 from ..store.store import STORE_FILE
 from .content import content_of
 
@@ -25,8 +25,10 @@ _PACK_ABOVE = 4_000_000
 class Report(PosixPath):
     """The `Path` of a written report. As the result of a notebook's cell it shows the page."""
 
+    _is_page = False  # `parent` and the like are of this class too
+
     def _repr_html_(self) -> str | None:
-        if not vars(self).get('_written'):  # `parent` and the like are of this class too
+        if not self._is_page:
             return None
         return (
             '<iframe title="Search report" style="width:100%;height:860px;border:0" allow="clipboard-write" '
@@ -35,7 +37,18 @@ class Report(PosixPath):
 
 
 def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str] | None = None) -> Report:
-    """Write the run in `directory` as one HTML file that needs nothing else: by default `report.html` in the run."""
+    """Write a run as one HTML file that needs nothing else. It runs none of the user's code.
+
+    Args:
+        directory: The run's folder. The search may still be going on.
+        path: The file to write, or a folder for it. By default `report.html` in `directory`.
+
+    Returns:
+        The file's path, which a notebook shows as the page.
+
+    Raises:
+        StoreError: If `directory` holds no run that can be read.
+    """
     directory = Path(directory).expanduser().absolute()
     page = render(content_of(directory))
     target = directory if path is None else Path(path).expanduser().absolute()
@@ -44,15 +57,13 @@ def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str]
     if target.name == STORE_FILE:
         raise ValueError(f"{target} would replace a run's store: give the report a name such as {REPORT_FILE}")
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f'.report-{secrets.token_hex(4)}')
     try:
-        partial.write_bytes(page)
-        partial.replace(target)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
+        with replacing(target) as partial:
+            partial.write_bytes(page)
+    except OSError as error:  # name the user's file, not the partial one
         raise OSError(error.errno, error.strerror, str(target)) from None
     report = Report(target)
-    vars(report)['_written'] = True
+    report._is_page = True
     return report
 
 
@@ -60,7 +71,8 @@ def render(content: str, version: str | None = None) -> bytes:
     """The document for `content`. With a `version`, the page asks its server for newer ones."""
     import jinja2
 
-    if packed := len(content) > _PACK_ABOVE:
+    packed = len(content) > _PACK_ABOVE
+    if packed:
         content = base64.b64encode(gzip.compress(content.encode(), compresslevel=5, mtime=0)).decode()
     template = jinja2.Template((_SOURCE / 'index.html').read_text('utf-8'), autoescape=True)
     return template.render(content=content, packed=packed, version=version, **_assets()).encode()
@@ -88,7 +100,9 @@ def _joined(name: str, done: set[str]) -> str:
 def _library(package: str, file: str) -> str:
     """A script that an installed package ships. The package itself is not imported."""
     spec = importlib.util.find_spec(package)
-    for folder in (spec and spec.submodule_search_locations) or ():
-        if (path := Path(folder, file)).is_file():
+    folders = spec.submodule_search_locations if spec else None
+    for folder in folders or ():
+        path = Path(folder, file)
+        if path.is_file():
             return path.read_text('utf-8').replace('</script', '<\\/script').replace('<!--', '\\x3c!--')
     raise ImportError(f'The report needs {file} from the package {package}: pip install {package}', name=package)

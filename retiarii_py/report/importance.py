@@ -5,11 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 _FEWEST_TRIALS = 4
 _SWEEPS = 30
 _SHRINKAGE = 1.0
 _OUTLIER_PERCENT = 1
+
+
+class _Effect:
+    """What one label adds to the metric of each trial that uses it."""
+
+    def __init__(self, options: NDArray[np.intp]) -> None:
+        """`options` has the label's option in each trial, or -1 where it is not used."""
+        self._trials = np.flatnonzero(options >= 0)
+        self._options = np.unique(options[self._trials], return_inverse=True)[1]
+        self.option_counts = np.bincount(self._options)
+        self.values: NDArray[np.float64] = np.zeros(len(self._trials))
+
+    def refit(self, residual: NDArray[np.float64]) -> None:
+        """One step of backfitting: fit what the other labels leave unexplained, and update `residual`."""
+        unexplained = residual[self._trials] + self.values
+        sums = np.bincount(self._options, unexplained - unexplained.mean())
+        values = (sums / (self.option_counts + _SHRINKAGE))[self._options]
+        self.values = values - values.mean()
+        residual[self._trials] = unexplained - self.values
 
 
 def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labels: int) -> list[float]:
@@ -27,25 +47,20 @@ def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labe
     residual = (np.clip(np.array(metrics, dtype=float), low, high) - low) / (high - low)
     residual = (residual - residual.mean()) / residual.std()
 
-    table = np.full((labels, len(metrics)), -1)
-    for column, sample in enumerate(samples):
-        table[sample[::2], column] = sample[1::2]
-    users = [np.flatnonzero(row >= 0) for row in table]
-    options = [np.unique(row[used], return_inverse=True)[1] for row, used in zip(table, users, strict=True)]
-    counts = [np.bincount(taken) for taken in options]
-    varied = [label for label in range(labels) if len(counts[label]) > 1]
-    effects = {label: np.zeros(len(users[label])) for label in varied}
+    options = np.full((labels, len(metrics)), -1)
+    for trial, sample in enumerate(samples):
+        options[sample[::2], trial] = sample[1::2]
+    effects = [_Effect(row) for row in options]
+    varied = [effect for effect in effects if len(effect.option_counts) > 1]
     for _ in range(_SWEEPS):
-        for label in varied:
-            unexplained = residual[users[label]] + effects[label]
-            sums = np.bincount(options[label], unexplained - unexplained.mean())
-            effect = (sums / (counts[label] + _SHRINKAGE))[options[label]]
-            effects[label] = effect - effect.mean()
-            residual[users[label]] = unexplained - effects[label]
+        for effect in varied:
+            effect.refit(residual)
+    return [_share(effect, residual) for effect in effects]
 
-    shares = [0.0] * labels
-    for label, effect in effects.items():
-        if explained := float(effect @ effect):
-            by_chance = (len(counts[label]) - 1) * float(residual.var())
-            shares[label] = round(explained / len(metrics) * explained / (explained + by_chance), 4)
-    return shares
+
+def _share(effect: _Effect, residual: NDArray[np.float64]) -> float:
+    explained = float(effect.values @ effect.values)
+    if not explained:
+        return 0.0
+    by_chance = (len(effect.option_counts) - 1) * float(residual.var())
+    return round(explained / len(residual) * explained / (explained + by_chance), 4)

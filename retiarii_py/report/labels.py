@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 from ..space.values import from_json, is_stand_in
 
+StoredDecision: TypeAlias = Mapping[str, Any]
+"""One label of the tree of choices, as the store's `space` has it."""
 
-def shown(value: Any) -> str:
+
+def shown(value: object) -> str:
     """A choice as people read it."""
-    return str(value['repr'] if is_stand_in(value) else value)
+    return str(value['repr'] if isinstance(value, dict) and is_stand_in(value) else value)
 
 
-def undecided(described: Mapping[str, Any]) -> Any:
-    """What a label of the stored tree of choices holds until it is decided."""
+def default_value(described: StoredDecision) -> object:
+    """What a label holds until it is decided."""
     if described['kind'] != 'input':
         return from_json(described['candidates'][described.get('default', 0)])
     count = described['n_chosen']
@@ -22,36 +25,55 @@ def undecided(described: Mapping[str, Any]) -> Any:
 
 
 class Labels:
-    """Starts from the stored tree of choices, and grows by the labels and options that only trials reveal."""
+    """Starts from the stored tree of choices, and grows by the labels and options that only trials reveal.
 
-    def __init__(self, space: Mapping[str, Mapping[str, Any]]) -> None:
+    `table` is what the page gets: for each label its `name`, and its `options` as people read them and as Python
+    `literals`. A label of the tree also has its `kind`, `types`, `when`, `places`, `candidates` and `first` option.
+    """
+
+    def __init__(self, space: Mapping[str, StoredDecision]) -> None:
         self.table: list[dict[str, Any]] = []
-        self._numbers: dict[str, int] = {}
-        self._options: list[dict[str, int]] = []
+        self._label_numbers: dict[str, int] = {}
+        self._option_numbers: list[dict[str, int]] = []
         for label, described in space.items():
-            entry = self.table[self.number(label)]
-            candidates = from_json(described['candidates'])
-            for candidate in () if described['kind'] == 'input' else candidates:
-                self.pair(label, candidate)
-            entry.update({name: described.get(name) for name in ('kind', 'types', 'when')})
-            entry['places'] = described.get('places', [])[:1]
-            entry['candidates'] = [shown(candidate) for candidate in candidates]
-            entry['first'] = self.pair(label, undecided(described))[1]
+            self._describe(label, described)
+
+    def _describe(self, label: str, described: StoredDecision) -> None:
+        number = self.number(label)
+        candidates = from_json(described['candidates'])
+        if described['kind'] != 'input':  # its options are sets of its candidates, too many to list
+            for candidate in candidates:
+                self._option_number(number, candidate)
+        self.table[number].update(
+            kind=described['kind'],
+            types=described.get('types'),
+            when=described.get('when'),
+            places=described.get('places', [])[:1],
+            candidates=[shown(candidate) for candidate in candidates],
+            first=self._option_number(number, default_value(described)),
+        )
 
     def number(self, label: str) -> int:
         """The position of `label` in the table."""
-        if label not in self._numbers:
-            self._numbers[label] = len(self.table)
+        if label not in self._label_numbers:
+            self._label_numbers[label] = len(self.table)
             self.table.append({'name': label, 'literal': repr(str(label)), 'options': [], 'literals': []})
-            self._options.append({})
-        return self._numbers[label]
+            self._option_numbers.append({})
+        return self._label_numbers[label]
 
-    def pair(self, label: str, value: Any) -> tuple[int, int]:
-        """The position of `label`, and that of `value` among its options."""
-        number, literal = self.number(label), repr(value)
-        options = self._options[number]
+    def encode(self, choices: Iterable[tuple[str, object]]) -> list[int]:
+        """Labels and their values as `[label, option, label, option, ...]`."""
+        encoded: list[int] = []
+        for label, value in choices:
+            number = self.number(label)
+            encoded += number, self._option_number(number, value)
+        return encoded
+
+    def _option_number(self, label_number: int, value: object) -> int:
+        literal = repr(value)
+        options = self._option_numbers[label_number]
         if literal not in options:
             options[literal] = len(options)
-            self.table[number]['options'].append(shown(value))
-            self.table[number]['literals'].append(literal)
-        return number, options[literal]
+            self.table[label_number]['options'].append(shown(value))
+            self.table[label_number]['literals'].append(literal)
+        return options[literal]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import logging
+import math
 import operator
 import re
+import socket
 import socketserver
 import threading
 import time
@@ -14,7 +17,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from ..errors import StoreError
 from ..store.lock import is_live
@@ -22,9 +25,20 @@ from ..store.store import Store
 from .content import content_of
 from .document import render
 
+_logger = logging.getLogger(__name__)
+
+_Request: TypeAlias = socket.socket | tuple[bytes, socket.socket]
+
 _LOOPBACK_HOST = re.compile(r'(localhost|127\.0\.0\.1|\[::1\])(:\d+)?', re.IGNORECASE)  # any port, for a tunnel
-_REST = 20  # the run is read again only after this many times as long as the last reading took
-_FAREWELL_SECONDS = 2.5  # a little more than a page waits between requests
+_REST_FACTOR = 20  # the run is read again only after this many times as long as the last reading took
+_LAST_FETCH_SECONDS = 2.5  # a little more than a page waits between requests
+
+
+class _Snapshot(NamedTuple):
+    """The run as the page gets it, with a digest by which the page asks for a newer one."""
+
+    content: str
+    version: str
 
 
 class ReportServer(socketserver.ThreadingTCPServer):
@@ -40,38 +54,47 @@ class ReportServer(socketserver.ThreadingTCPServer):
         self.url = f'http://127.0.0.1:{self.server_address[1]}/'
         self._directory = directory
         self._reading = threading.Lock()
-        self._state: object = None
-        self._latest = '', ''
-        self._rests_until = self._asked_at = -float('inf')
-        self._ending = False
-        self._told_the_end = threading.Event()
+        self._snapshot = _Snapshot('', '')
+        self._snapshot_stamp: object = None
+        self._next_reading_at = -math.inf
+        self._last_request_at = -math.inf
+        self._search_ended = False
+        self._final_results_sent = threading.Event()
 
-    def latest(self) -> tuple[str, str]:
-        """The run's content and its version. Reading takes a small share of the time, since a search may need it."""
+    def latest(self) -> _Snapshot:
+        """The run as of lately. While a search is going on, reading it takes only a small share of the time."""
         with self._reading:
-            began = self._asked_at = time.monotonic()
-            state = Store.stamp(self._directory), is_live(self._directory)
-            if state != self._state and (began >= self._rests_until or self._ending or not state[1]):
-                spent, content = time.thread_time(), content_of(self._directory)
-                self._state, self._latest = state, (content, hashlib.sha256(content.encode()).hexdigest()[:16])
-                self._rests_until = began + _REST * (time.thread_time() - spent)
-            return self._latest
+            now = time.monotonic()
+            self._last_request_at = now
+            stamp = Store.stamp(self._directory)
+            live = is_live(self._directory)
+            resting = live and not self._search_ended and now < self._next_reading_at
+            if (stamp, live) == self._snapshot_stamp or resting:
+                return self._snapshot
 
-    def farewell(self) -> None:
-        """Wait a moment for a page that is following to fetch the final results."""
+            cpu_before = time.thread_time()
+            content = content_of(self._directory)
+            self._snapshot = _Snapshot(content, hashlib.sha256(content.encode()).hexdigest()[:16])
+            self._snapshot_stamp = stamp, live
+            self._next_reading_at = now + _REST_FACTOR * (time.thread_time() - cpu_before)
+            return self._snapshot
+
+    def wait_for_last_fetch(self) -> None:
+        """The search has ended: give a page that is following it a moment to fetch the final results."""
         with self._reading:
-            self._ending = True
-        if time.monotonic() - self._asked_at < _FAREWELL_SECONDS:
-            self._told_the_end.wait(_FAREWELL_SECONDS)
+            self._search_ended = True
+        if time.monotonic() - self._last_request_at < _LAST_FETCH_SECONDS:
+            self._final_results_sent.wait(_LAST_FETCH_SECONDS)
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        ending = self._ending
+    def finish_request(self, request: _Request, client_address: object) -> None:
+        began_after_the_end = self._search_ended
         super().finish_request(request, client_address)
-        if ending:
-            self._told_the_end.set()
+        if began_after_the_end:
+            self._final_results_sent.set()
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
+    def handle_error(self, request: _Request, client_address: object) -> None:
         """A browser that hangs up is no news for the search's console."""
+        _logger.debug('A request for the report failed.', exc_info=True)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -105,9 +128,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
         self._send(status, 'text/plain', reason.encode(errors='replace'), None)
 
-    def _send(self, status: HTTPStatus, kind: str, body: bytes, version: str | None) -> None:
+    def _send(self, status: HTTPStatus, content_type: str, body: bytes, version: str | None) -> None:
         self.send_response(status)
-        self.send_header('Content-Type', f'{kind}; charset=utf-8')
+        self.send_header('Content-Type', f'{content_type}; charset=utf-8')
         self.send_header('Content-Length', str(len(body)))
         self.send_header('Cache-Control', 'no-store')
         self.send_header('X-Content-Type-Options', 'nosniff')
@@ -117,8 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != 'HEAD':
             self.wfile.write(body)
 
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    def log_message(self, format: str, *args: object) -> None:
+        """Requests are not printed among the search's progress."""
 
 
 @contextmanager
@@ -127,7 +150,7 @@ def serving(directory: Path, port: int) -> Iterator[str | None]:
     try:
         server = ReportServer(directory, port)
     except (OSError, TypeError) as error:
-        reason = getattr(error, 'strerror', error)
+        reason = error.strerror if isinstance(error, OSError) else error
         advice = f'The search goes on; to follow it, run: retiarii view {directory}'
         warnings.warn(f'The report cannot be served on port {port!r} ({reason}). {advice}', stacklevel=5)
         server = None
@@ -138,6 +161,6 @@ def serving(directory: Path, port: int) -> Iterator[str | None]:
         threading.Thread(target=server.serve_forever, args=(0.1,), name='retiarii report', daemon=True).start()
         try:
             yield server.url
-            server.farewell()
+            server.wait_for_last_fetch()
         finally:
             server.shutdown()

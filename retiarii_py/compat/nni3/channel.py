@@ -9,6 +9,7 @@ from typing import Any
 import nni.trial
 from nni.runtime import trial_command_channel as channels
 
+from ..._util.state import patched
 from ...evaluator import RunningTrial, current_trial, report_final_result, report_intermediate_result
 
 
@@ -21,7 +22,7 @@ class _Channel(channels.TrialCommandChannel):
     def receive_parameter(self) -> Any:
         return self._outer.receive_parameter() if current_trial() is None else nni.trial._params
 
-    def send_metric(self, type: str, parameter_id: Any, trial_job_id: Any, sequence: int, value: Any) -> None:
+    def send_metric(self, type: str, parameter_id: int | None, trial_job_id: str, sequence: int, value: Any) -> None:
         if current_trial() is None:
             self._outer.send_metric(type, parameter_id, trial_job_id, sequence, value)
         elif type == 'FINAL':
@@ -32,7 +33,8 @@ class _Channel(channels.TrialCommandChannel):
 
 def route_reports() -> None:
     """From now on, `nni.report_final_result` and `nni.report_intermediate_result` reach a trial of ours."""
-    if not isinstance(outer := channels.get_default_trial_command_channel(), _Channel):
+    outer = channels.get_default_trial_command_channel()
+    if not isinstance(outer, _Channel):
         channels.set_default_trial_command_channel(_Channel(outer))
 
 
@@ -47,9 +49,5 @@ def as_nni_trial(trial: RunningTrial, parameters: object) -> Iterator[None]:
         '_sequence_id': trial.id - 1,
         '_intermediate_seq': 0,
     }
-    earlier = {name: getattr(nni.trial, name) for name in state}
-    vars(nni.trial).update(state)
-    try:
+    with patched((nni.trial, name, value) for name, value in state.items()):
         yield
-    finally:
-        vars(nni.trial).update(earlier)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from typing import Any
+from typing import Any, TypeGuard
 
 from nni.mutable import Categorical, CategoricalMultiple, LabeledMutable, Numerical
 
@@ -15,7 +15,7 @@ from ...space.values import from_numpy
 _QUANTILES = 101
 
 
-class _Inputs(InputDecision):
+class _InputList(InputDecision):
     """Always a list, also of one input."""
 
     def option(self, index: int) -> list[int]:
@@ -23,7 +23,7 @@ class _Inputs(InputDecision):
 
     stored_option = option
 
-    def stored(self, value: Any) -> list[int]:
+    def stored(self, value: object) -> list[int]:
         return self.inputs(value)
 
 
@@ -34,26 +34,26 @@ class _Range(Decision):
         points = mutable.distribution.ppf([(step + 0.5) / _QUANTILES for step in range(_QUANTILES)])
         self._quantiles = [mutable.qclip(float(point)) for point in points]
         super().__init__(str(mutable.label), 'value', sorted(set(self._quantiles)))
-        self._bounds = mutable.low, mutable.high
+        self._low = mutable.low
+        self._high = mutable.high
         self.default = self.index(mutable.default())
 
     def draw(self, rng: random.Random) -> int:
         return self.index(rng.choice(self._quantiles))
 
-    def index(self, value: Any) -> int:
+    def index(self, value: object) -> int:
         value = self.stored(value)
         return min(range(self.size), key=lambda index: abs(self.candidates[index] - value))
 
     def stored(self, value: Any) -> float:
         value = from_numpy(value)
-        if type(value) not in (int, float) or not (
-            math.isfinite(value) and self._bounds[0] <= value <= self._bounds[1]
-        ):
+        is_number = type(value) in (int, float) and math.isfinite(value)
+        if not is_number or not self._low <= value <= self._high:
             raise SampleError(f'{value!r} is not a candidate of {self.label!r}, which takes {self.allowed()}.')
         return value
 
     def allowed(self) -> str:
-        return f'a number from {self._bounds[0]} to {self._bounds[1]}'
+        return f'a number from {self._low} to {self._high}'
 
 
 def decision_of(mutable: LabeledMutable, inputs: bool = True) -> Decision:
@@ -61,23 +61,29 @@ def decision_of(mutable: LabeledMutable, inputs: bool = True) -> Decision:
     label = str(mutable.label)
     if isinstance(mutable, Numerical):
         return _Range(mutable)
-    if inputs and isinstance(mutable, CategoricalMultiple) and mutable.values == list(range(len(mutable.values))):
-        prior = None if mutable.n_chosen is None else _unless_even(mutable.weights)
-        decision: Decision = _Inputs(label, len(mutable.values), mutable.n_chosen, prior)
+    if inputs and _picks_inputs(mutable):
+        prior = None if mutable.n_chosen is None else _prior(mutable.weights)
+        decision: Decision = _InputList(label, len(mutable.values), mutable.n_chosen, prior)
     elif isinstance(mutable, Categorical):
-        decision = Decision(label, 'value', mutable.values, _unless_even(mutable.weights))
+        decision = Decision(label, 'value', mutable.values, _prior(mutable.weights))
     else:
         decision = Decision(label, 'value', list(mutable.grid()))
     decision.default = decision.index(mutable.default())
     return decision
 
 
-def value_of(decision: Decision, value: Any) -> Any:
+def value_of(decision: Decision, value: object) -> object:
     """What NNI expects for `value`, which is in any spelling that a sample may have."""
-    if isinstance(decision, (_Inputs, _Range)):
+    if isinstance(decision, (_InputList, _Range)):
         return decision.stored(value)
     return decision.candidates[decision.index(value)]
 
 
-def _unless_even(weights: list[float]) -> list[float] | None:
+def _picks_inputs(mutable: LabeledMutable) -> TypeGuard[CategoricalMultiple]:
+    """Whether it picks some of 0 to n - 1, as the mutable of NNI's `InputChoice` does."""
+    return isinstance(mutable, CategoricalMultiple) and mutable.values == list(range(len(mutable.values)))
+
+
+def _prior(weights: list[float]) -> list[float] | None:
+    """NNI gives every choice weights. Even ones are no prior."""
     return weights if len(set(weights)) > 1 else None

@@ -21,18 +21,25 @@ class PeakMemoryProfiler(Profiler):
 
     Args:
         model_space: The space, before a one-shot strategy has turned it into a supernet.
-        inputs: A batch, and with `keywords` the arguments of `MemoryProfiler`.
+        inputs: A batch, as `MemoryProfiler` takes it.
         cost: The figure to give: `'peak_reserved'`, `'peak_allocated'`, `'params'` or `'flops'`.
+        keywords: The other arguments of `MemoryProfiler`, such as `optimizer` and `gpu`.
     """
 
-    def __init__(self, model_space: ModelSpace, inputs: Any, *, cost: str = 'peak_reserved', **keywords: Any) -> None:
+    def __init__(
+        self, model_space: ModelSpace, inputs: object, *, cost: str = 'peak_reserved', **keywords: Any
+    ) -> None:
         super().__init__(model_space)
         self.cost = check_cost_field(cost)
         space = SearchSpace(ModelSpaceSource(model_space))
         self._scorer = Scorer(space, MemoryProfiler(inputs, **keywords), limits={}, needs_cost=True)
 
     def profile(self, sample: Sample) -> float:
-        """The figure for `sample`. Labels that its network does not use, such as an evaluator's, are ignored."""
+        """The figure for one network.
+
+        Args:
+            sample: Its choices. Labels that the network does not use, such as an evaluator's, are ignored.
+        """
         with preserved_random_state():
             _, model, profiler = self._scorer.target(sample)
             return float(getattr(profiler(model), self.cost))

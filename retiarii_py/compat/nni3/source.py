@@ -5,10 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from nni.mutable import Constraint, LabeledMutable, Mutable, SampleValidationError
+from nni.mutable import Constraint, LabeledMutable, Mutable, MutableExpression, SampleValidationError
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableModule, Repeat
 from nni.nas.space import model_context
 
@@ -28,14 +27,15 @@ from .decisions import decision_of, value_of
 class _Deeper:
     """Holds when the depth of a `Repeat` is above `index`."""
 
-    depth: Any
+    depth: MutableExpression
     decisions: list[Decision]
     index: int
 
     def holds(self, choose: Chooser) -> bool:
-        return self.depth.evaluate({each.label: each.candidates[choose(each)] for each in self.decisions}) > self.index
+        values = {decision.label: decision.candidates[choose(decision)] for decision in self.decisions}
+        return self.depth.evaluate(values) > self.index
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         labels = [each.label for each in self.decisions]
         formula = labels[0] if isinstance(self.depth, LabeledMutable) else f'({self.depth!r})'
         return {'labels': labels, 'formula': f'{formula} > {self.index}'}
@@ -47,56 +47,69 @@ class ModelSpaceSource(Source):
     def __init__(self, space: ModelSpace, keep_weights: bool = False) -> None:
         if not isinstance(space, ModelSpace):
             raise SpaceError(f"{type(space).__name__} is no search space: derive it from NNI's ModelSpace.")
-        self.cls, self._args, self.kwargs = type(space), space.trace_args, space.trace_kwargs
+        self.cls = type(space)
+        self._args = space.trace_args
+        self.kwargs = space.trace_kwargs
         self._weighted = space if keep_weights else None
         mutables = space.simplify()
         self._constraints = {label: each for label, each in mutables.items() if isinstance(each, Constraint)}
         decisions = [decision_of(each) for label, each in mutables.items() if label not in self._constraints]
         self.blueprint = Blueprint({decision.label: decision for decision in decisions})
         self._uses: dict[str, list[Condition]] = {}
-        for label, path, condition in self._scan(space, '', ()):
-            self._uses.setdefault(label, []).append(condition)
-            if label in self.blueprint.decisions and path not in self.blueprint.places.setdefault(label, []):
-                self.blueprint.places[label].append(path)
-        self.blueprint.conditions = {
-            label: uses for label, uses in self._uses.items() if () not in uses and label not in self._constraints
-        }
+        self._note_uses(space)
         route_reports()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _note_uses(self, space: ModelSpace) -> None:
+        """Find where each label is used, and under which conditions."""
+        for label, path, condition in self._scan(space, '', ()):
+            self._uses.setdefault(label, []).append(condition)
+            if label not in self.blueprint.decisions:  # a constraint
+                continue
+            places = self.blueprint.places.setdefault(label, [])
+            if path not in places:
+                places.append(path)
+        always: Condition = ()
+        self.blueprint.conditions = {
+            label: uses for label, uses in self._uses.items() if always not in uses and label not in self._constraints
+        }
+
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         route_reports()  # an evaluator of ours may report through `nni` too
 
     def _scan(self, module: torch.nn.Module, path: str, condition: Condition) -> Iterator[tuple[str, str, Condition]]:
         """Each use of a label: in which module, and under which condition."""
-        decisions = self.blueprint.decisions
         if isinstance(module, MutableModule):
-            opaque = type(module).leaf_mutables is not MutableModule.leaf_mutables
-            for mutable in [module] if opaque else module.mutables:
+            lists_its_own = type(module).leaf_mutables is not MutableModule.leaf_mutables
+            for mutable in [module] if lists_its_own else module.mutables:
                 yield from ((str(label), path, condition) for label in mutable.simplify())
-        guarded: list[tuple[str, torch.nn.Module, Condition]]
-        if isinstance(module, LayerChoice):
-            choice = decisions[module.label]
-            choice.kind, choice.types = 'layer', [type(each).__name__ for each in module]
-            guarded = [(str(name), module[name], (Picked(choice, choice.index(name)),)) for name in module.names]
-        elif isinstance(module, Repeat) and isinstance(depth := module.depth_choice, Mutable):
-            inner = [decisions[label] for label in depth.simplify()]
-            guarded = [
-                (f'blocks.{index}', block, (_Deeper(depth, inner, index),) if index >= module.min_depth else ())
-                for index, block in enumerate(module.blocks)
-            ]
-            guarded += [(name, child, ()) for name, child in module.named_children() if name != 'blocks']
-        else:
-            guarded = [(name, child, ()) for name, child in module.named_children()]
-        for name, child, guards in guarded:
+        for name, child, guards in self._children(module):
             yield from self._scan(child, f'{path}.{name}' if path else name, (*condition, *guards))
 
-    def exported(self, sample: Mapping[str, Any]) -> Sample:
+    def _children(self, module: torch.nn.Module) -> list[tuple[str, torch.nn.Module, Condition]]:
+        """Each child with its name, and the condition under which `module` uses it."""
+        decisions = self.blueprint.decisions
+        if isinstance(module, LayerChoice):
+            choice = decisions[module.label]
+            choice.kind = 'layer'  # its mutable alone looked like a choice of values
+            choice.types = [type(candidate).__name__ for candidate in module]
+            return [(str(name), module[name], (Picked(choice, choice.index(name)),)) for name in module.names]
+        children: list[tuple[str, torch.nn.Module, Condition]] = []
+        if isinstance(module, Repeat) and isinstance(module.depth_choice, Mutable):
+            depth = module.depth_choice
+            of_depth = [decisions[label] for label in depth.simplify()]
+            for index, block in enumerate(module.blocks):
+                guards = (_Deeper(depth, of_depth, index),) if index >= module.min_depth else ()
+                children.append((f'blocks.{index}', block, guards))
+            return children + [(name, child, ()) for name, child in module.named_children() if name != 'blocks']
+        return [(name, child, ()) for name, child in module.named_children()]
+
+    def exported(self, sample: Mapping[str, object]) -> Sample:
         """`sample` with defaults for the labels that it does not use, since NNI's constructors ask for them too."""
         defaults = {label: each.option(each.default) for label, each in self.blueprint.decisions.items()}
         return {**defaults, **sample}
 
-    def _complete(self, sample: Mapping[str, Any]) -> Sample:
+    def _complete(self, sample: Mapping[str, object]) -> Sample:
         """The values that NNI needs. Raises `InvalidMutation` if they break a constraint that is in use."""
 
         def choose(decision: Decision) -> int:
@@ -113,7 +126,7 @@ class ModelSpaceSource(Source):
                 raise InvalidMutation(str(violation))
         return values
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         values = self._complete(sample)
         try:
             if self._weighted is not None and not overrides:

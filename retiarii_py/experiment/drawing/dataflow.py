@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from ...profiler.fx import MetaInfoProp, symbolic_trace
 from ...space.decision import Sample
 from ...space.values import stable_repr
 from ...store.gallery import GraphNode, Picture, Timeline
-from ...trial import COST_FIELDS
+from ...trial import COST_FIELDS, PlanJson
 from .drawers import PictureRequest
 
 _TIMELINE_POINTS = 160
@@ -93,7 +93,7 @@ def _profile_and_observe(
     return profile, calls[0] if calls else _ForwardArguments((), {})
 
 
-def _under_plan(scorer: Scorer, sample: Sample, plan: Mapping[str, Any]) -> Profile:
+def _under_plan(scorer: Scorer, sample: Sample, plan: PlanJson) -> Profile:
     from ...checkpoint import Plan, apply_plan
 
     model, _, profiler = scorer.target(sample)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import queue
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ from ...mutators import SearchSpace
 from ...space.decision import Sample
 from ...store.gallery import Picture
 from ...store.store import Store
+from ...trial import PlanJson
 from ..config import RetiariiExeConfig
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class PictureRequest:
     known: Collection[str]
     """The keys of the samples whose graphs are stored already."""
     with_timeline: bool = False
-    plan: Mapping[str, object] | None = None
+    plan: PlanJson | None = None
     """The checkpointing plan, as JSON, that the timeline follows."""
 
 

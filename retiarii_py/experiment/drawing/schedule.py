@@ -165,6 +165,6 @@ def _request(step: _HistoryStep, gallery: Gallery) -> PictureRequest:
     trial = step.trial
     known = set(gallery.frame_of_sample)
     if step.mutations == len(trial.history):
-        return PictureRequest(trial.sample, known, with_timeline=True, plan=trial.details.get('checkpoint_plan'))
+        return PictureRequest(trial.sample, known, with_timeline=True, plan=trial.checkpoint_plan)
     decided = {mutation.label: mutation.value for mutation in trial.history[: step.mutations]}
     return PictureRequest(decided, known)

@@ -14,7 +14,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from retiarii_py.profiler.cuda.allocator import Block, CachingAllocator, Segment
+from retiarii_py.profiler.cuda.allocator import CachingAllocator, MemoryBlock, MemorySegment
 
 DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data' / 'allocator-traces'
 
@@ -34,18 +34,18 @@ class TracedAllocator(CachingAllocator):
             raise Mismatch(f'the model reserved {size} bytes, the GPU {pending[1] if pending else "nothing"}')
         return pending[0]
 
-    def restore(self, segment: dict[str, Any]) -> list[Block]:
+    def restore(self, segment: dict[str, Any]) -> list[MemoryBlock]:
         """Add a segment of a snapshot. Returns its live blocks."""
         small = segment['pool'] == 'small'
         pool = self._pools[segment['stream'], small]
-        blocks = [Block(address, size, pool, requested) for address, size, requested in segment['blocks']]
+        blocks = [MemoryBlock(address, size, pool, requested) for address, size, requested in segment['blocks']]
         for before, after in itertools.pairwise(blocks):
             before.after, after.before = after, before
         pool += [(block.size, block.address, block) for block in blocks if block.requested is None]
         pool.sort()
         live = [block for block in blocks if block.requested is not None]
         self.allocated += sum(block.size for block in live)
-        self._add(Segment(segment['size'], segment['stream'], small, blocks[0]))
+        self._add(MemorySegment(segment['size'], segment['stream'], small, blocks[0]))
         return live
 
     def snapshot(self) -> list[dict[str, Any]]:

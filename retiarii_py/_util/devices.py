@@ -7,36 +7,26 @@ from __future__ import annotations
 
 import math
 import re
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
 
 from ..errors import UnsupportedOperation
-from .frames import is_users, line_of, user_line
-
-Function: TypeAlias = Callable[..., Any]
-Args: TypeAlias = Sequence[Any]
-Kwargs: TypeAlias = dict[str, Any]
+from .calls import Args, Function, Kwargs
+from .frames import user_line
+from .torch_compat import device_constructors, needs_real_device, no_torch_dispatch
 
 CPU = torch.device('cpu')
 META = torch.device('meta')
 
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
-FACTORIES = {*_device_constructors(), torch.normal} - FROM_DATA
+FACTORIES = {*device_constructors(), torch.normal} - FROM_DATA
 MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu}
 
 _SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
-_DEVICE_TROUBLE = (
-    *('meta device', 'meta tensor', 'device meta', "'meta' backend", 'autocastipu'),
-    *('nvidia driver', 'compiled with cuda', 'type torch.cuda.', 'no cuda gpus'),
-)
 
 
 def writes_first_argument(func: Function) -> bool:
@@ -54,7 +44,7 @@ def requested_size(func: Function, args: Args, kwargs: Kwargs) -> tuple[int, tor
     if func in _SIZED and args:
         shape = args[0] if isinstance(args[0], tuple | list) else args
         return math.prod(shape), kwargs.get('dtype')
-    with torch._C._DisableTorchDispatch():
+    with no_torch_dispatch():
         result = func(*args, **{**kwargs, 'device': META})
     return result.numel(), result.dtype
 
@@ -91,8 +81,7 @@ def device_errors_as_unsupported() -> Iterator[None]:
     except UnsupportedOperation:
         raise
     except Exception as error:
-        if not any(words in str(error).lower() for words in _DEVICE_TROUBLE):
+        if not needs_real_device(error):
             raise
-        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(sys._getframe())]
-        where = next((line_of(frame, line) for frame, line in frames if is_users(frame)), 'an unknown line')
+        where = user_line(error)
         raise UnsupportedOperation(f'cannot profile the call at {where} without a real device: {error}') from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import sys
 import traceback
+from collections.abc import Iterable
 from types import FrameType
 
 _LONGEST_ERROR = 20_000
@@ -18,16 +19,17 @@ def is_users(frame: FrameType) -> bool:
 
 def line_of(frame: FrameType, line: int) -> str:
     """`file:line` and its source text."""
-    source = linecache.getline(file := frame.f_code.co_filename, line).strip()
+    file = frame.f_code.co_filename
+    source = linecache.getline(file, line).strip()
     return f'{file}:{line}' + (f' (`{source}`)' if source else '')
 
 
-def user_line() -> str:
-    """The line of the innermost caller that is the user's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame):
-        frame = frame.f_back
-    return line_of(frame, frame.f_lineno) if frame else 'an unknown line'
+def user_line(error: BaseException | None = None) -> str:
+    """The innermost line that is the user's: on the way to where `error` was raised, or else among the callers."""
+    frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe())
+    if error is not None:
+        frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *frames]
+    return next((line_of(frame, line) for frame, line in frames if is_users(frame)), 'an unknown line')
 
 
 def describe_error(error: BaseException) -> str:

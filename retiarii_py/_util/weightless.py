@@ -8,16 +8,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .calls import Args, Function, Kwargs
 from .devices import (
     CPU,
     FROM_DATA,
     META,
     MOVES,
-    Args,
-    Function,
-    Kwargs,
     device_errors_as_unsupported,
     is_factory_call,
     moved,
@@ -25,6 +22,7 @@ from .devices import (
     unsupported,
     writes_first_argument,
 )
+from .torch_compat import is_unimplemented_on_meta, is_view, make_subclass, tree_leaves, tree_map_only
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
@@ -86,7 +84,7 @@ class _ConstructionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         except RuntimeError as error:
             if not _mixes_real_and_meta(args, kwargs):
-                if isinstance(error, NotImplementedError) and 'Meta' in str(error):  # callers may swallow that type
+                if is_unimplemented_on_meta(error):  # callers may swallow a `NotImplementedError`
                     raise unsupported(func.__name__, 'the constructor needs the values of a weight') from error
                 raise
         return self._mixed(func, args, kwargs)
@@ -103,8 +101,8 @@ class _ConstructionMode(TorchFunctionMode):
     def _mixed(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Real and meta tensors met: the result is meta, and so is a real tensor that the call writes to."""
         target = args[0] if writes_first_argument(func) else None
-        if isinstance(target, Tensor) and not target.is_meta and not target._is_view():
-            stand_in = Tensor._make_subclass(type(target), target.detach().to(META), target.requires_grad)
+        if isinstance(target, Tensor) and not target.is_meta and not is_view(target):
+            stand_in = make_subclass(type(target), target.detach().to(META), target.requires_grad)
             torch.utils.swap_tensors(target, stand_in)
         args, kwargs = _all_meta(args, kwargs)
         return func(*args, **kwargs)

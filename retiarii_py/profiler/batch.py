@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._util.tensors import map_tensors, tensors_in
 from ..units import parse_bytes
-from .recording.recorder import map_tensors
-from .settings import check_inputs, tensors_in
+from .settings import check_inputs
 from .step import profile
 
 MAX_BATCH = 1 << 30
 
 
-def with_batch(inputs: Any, batch: int) -> Any:
+def with_batch(inputs: object, batch: int) -> object:
     """`inputs` with `batch` rows in every tensor that has as many rows as the first."""
     rows = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 0)
     if not rows:
@@ -32,19 +32,24 @@ def with_batch(inputs: Any, batch: int) -> Any:
             return tensor[:1].expand(shape)
         return torch.empty_like(tensor.detach().to('meta')[:1].expand(shape)).requires_grad_(tensor.requires_grad)
 
-    return map_tensors(resize, inputs)
+    return map_tensors(resize, inputs, objects='copy_if_needed')
 
 
-def largest_batch(model: nn.Module, inputs: Any, limit: int | float | str, **keywords: Any) -> int:
+def largest_batch(model: nn.Module, inputs: object, limit: int | float | str, **keywords: Any) -> int:
     """The largest batch size at which `profile(model, inputs, **keywords).fits(limit)`; 0 if there is none.
 
-    `inputs` are those of any one batch, whose first dimension is varied, or a function from the batch size to the
-    inputs. The answer fits and the next size does not; fragmentation can let a still larger one fit by luck.
+    The answer fits and the next size does not; fragmentation can let a still larger one fit by luck.
+
+    Args:
+        model: A real or meta module.
+        inputs: Those of any one batch, whose first dimension is varied, or a function from the batch size to inputs.
+        limit: Bytes, or a size such as '8GiB'.
+        **keywords: `loss`, `optimizer`, `precision`, `gpu` and `training`, as for `profile`.
     """
     cap = parse_bytes(limit)
     if not callable(inputs):
         check_inputs(inputs)
-    make: Callable[[int], Any] = inputs if callable(inputs) else functools.partial(with_batch, inputs)
+    make: Callable[[int], object] = inputs if callable(inputs) else functools.partial(with_batch, inputs)
 
     def fits(batch: int) -> bool:
         return profile(model, make(batch), **keywords).fits(cap)
@@ -54,12 +59,17 @@ def largest_batch(model: nn.Module, inputs: Any, limit: int | float | str, **key
             return int(fits(1))
         except ValueError:
             return 0
-    low, high = 2, 8
-    while fits(high):
-        if high >= MAX_BATCH:
+    fitting = 2
+    too_large = 8
+    while fits(too_large):
+        if too_large >= MAX_BATCH:
             raise ValueError('memory does not grow with the batch size: check that the model uses these inputs')
-        low, high = high, high * 4
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+        fitting = too_large
+        too_large *= 4
+    while too_large - fitting > 1:
+        middle = (fitting + too_large) // 2
+        if fits(middle):
+            fitting = middle
+        else:
+            too_large = middle
+    return fitting

@@ -6,18 +6,19 @@ import copy
 import functools
 import gc
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from .._util.calls import Args, Function, Kwargs
+from .._util.tensors import map_tensors
+from .._util.torch_compat import clear_cublas_workspaces, tree_map_only
 from ..units import format_bytes
 from .cuda.gpus import find_gpu
-from .recording.recorder import PRECISIONS, map_tensors
-from .recording.stand_in import lazy_like
+from .recording.recorder import PRECISIONS
+from .recording.weights import lazy_like
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model
 
 _STEPS = 3
@@ -32,7 +33,8 @@ class Measurement:
     gpu: str
 
     def __str__(self) -> str:
-        allocated, reserved = format_bytes(self.peak_allocated), format_bytes(self.peak_reserved)
+        allocated = format_bytes(self.peak_allocated)
+        reserved = format_bytes(self.peak_reserved)
         return f'Measured on {self.gpu}: peak allocated {allocated}, peak reserved {reserved}'
 
 
@@ -49,7 +51,7 @@ def _materialize(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of `model` whose tensors go straight to `device`, ties kept."""
-    copies: dict[int, Any] = {}
+    copies: dict[int, Tensor] = {}
     loose = [value for module in model.modules() for value in vars(module).values() if type(value) is Tensor]
     for tensor in (*model.parameters(), *model.buffers(), *loose):
         if is_lazy(tensor):
@@ -67,7 +69,9 @@ class _TargetsTo(TorchFunctionMode):
         super().__init__()
         self.device = device
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         def bring(tensor: Tensor) -> Tensor:
             stays = tensor.device.type == self.device.type or not (tensor.dim() or tensor.is_meta)
             return tensor if stays else _materialize(tensor, self.device)
@@ -76,16 +80,18 @@ class _TargetsTo(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def run_steps(model: nn.Module, inputs: Any, settings: Settings, device: torch.device, steps: int) -> None:
+def run_steps(model: nn.Module, inputs: object, settings: Settings, device: torch.device, steps: int) -> None:
     """Train a copy of `model` on `device` for a few steps."""
     model = _copy_to(model, device)
     if not (settings.training and model.training):
         model.train(settings.training)
-    dtype, optimizer = PRECISIONS[settings.precision], None
+    dtype = PRECISIONS[settings.precision]
+    optimizer = None  # built after the first backward pass, when lazy layers have their weights
     # A scale of 1 does not overflow, which would skip the update and leave the optimizer without state.
     scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=dtype == torch.float16)
     for _ in range(steps):
-        batch = map_tensors(functools.cache(functools.partial(_materialize, device=device)), inputs)
+        copy_once = functools.cache(functools.partial(_materialize, device=device))
+        batch = map_tensors(copy_once, inputs, objects='copy_if_needed')
         with torch.set_grad_enabled(settings.training), torch.autocast(device.type, dtype, enabled=dtype is not None):
             output = call_model(model, batch)
             with _TargetsTo(device):
@@ -103,7 +109,7 @@ def run_steps(model: nn.Module, inputs: Any, settings: Settings, device: torch.d
 
 def measure(
     model: nn.Module,
-    inputs: Any,
+    inputs: object,
     *,
     loss: Loss | None = None,
     optimizer: Optimizer = 'adam',
@@ -113,7 +119,16 @@ def measure(
 ) -> Measurement:
     """Run a few steps of a copy of `model` on the current CUDA device, and report its peaks.
 
-    The arguments are those of `profile`. This empties the CUDA cache and resets its peak counters.
+    This empties the CUDA cache and resets its peak counters.
+
+    Args:
+        model: A real or meta module. It is left as it was.
+        inputs: As for `profile`. Meta tensors are filled with small random numbers, or ones if they are discrete.
+        loss: As for `profile`.
+        optimizer: As for `profile`.
+        precision: As for `profile`.
+        gpu: If given, it must have the compute capability of the current device.
+        training: False measures a forward pass in eval mode without gradients.
     """
     settings = Settings(loss, optimizer, precision, gpu, training)
     check_model(model)
@@ -125,16 +140,20 @@ def measure(
         raise ValueError(f'cannot measure for gpu={gpu!r}: the CUDA device here is a {local.name}')
     device = torch.device('cuda', torch.cuda.current_device())
     gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()  # the step should pay for its own
+    clear_cublas_workspaces()  # the step should pay for its own
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    allocated_before = torch.cuda.memory_allocated()
+    reserved_before = torch.cuda.memory_reserved()
     try:
         with torch.random.fork_rng([device]):
             run_steps(model, inputs, settings, device, _STEPS)
         torch.cuda.synchronize()
-        peaks = torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+        return Measurement(
+            peak_allocated=torch.cuda.max_memory_allocated() - allocated_before,
+            peak_reserved=torch.cuda.max_memory_reserved() - reserved_before,
+            gpu=local.name,
+        )
     finally:
         gc.collect()
         torch.cuda.empty_cache()
-    return Measurement(*peaks, local.name)

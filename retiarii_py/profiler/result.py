@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,35 @@ from .cuda.replay import Loop
 from .recording.log import MemoryKind, Operator, Phase, Storage
 
 SLACK = 'allocator slack'
-_COLUMNS = ('params', 'flops', 'weights', 'activations', 'at_peak')
+_COLUMNS = {
+    'params': format_count,
+    'flops': format_count,
+    'weights': format_bytes,
+    'activations': format_bytes,
+    'at_peak': format_bytes,
+}
+_DEEPEST_TABLE = 6
+_SCREEN_ROWS = 40
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """`rows` as indented lines, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ['  '.join(['', row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def _bytes_by_kind(storages: Iterable[Storage]) -> dict[str, int]:
+    sizes = dict.fromkeys(map(str, MemoryKind), 0)
+    for storage in storages:
+        sizes[storage.kind] += storage.nbytes
+    return sizes
+
+
+def _highest_of_each_span(levels: list[int], spans: int) -> set[int]:
+    """Cut `levels` into at most `spans` stretches, and give the index of the highest level in each."""
+    stride = max(1, math.ceil(len(levels) / max(1, spans)))
+    indices = range(len(levels))
+    return {max(indices[start : start + stride], key=levels.__getitem__) for start in indices[::stride]}
 
 
 class Profile:
@@ -34,7 +58,9 @@ class Profile:
     """
 
     def __init__(self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str]) -> None:
-        self._loop, self._params, self._title = loop, params, title
+        self._loop = loop
+        self._params = params
+        self._title = title
         self._replay = loop.replay(steps=2)
         self.peak_allocated = max(self._replay.allocated, default=0)
         self.peak_reserved = self._replay.peak_reserved
@@ -49,26 +75,28 @@ class Profile:
         At the cap the allocator releases its cache and cuDNN picks leaner algorithms, so a step can fit below
         `peak_reserved`. The CUDA context, about 0.5 GB, is outside the cap.
         """
-        cap = parse_bytes(limit)  # each release of the cache rearranges the blocks, so this takes a step more
+        cap = parse_bytes(limit)
+        if cap >= self.peak_reserved:
+            return True
         try:
-            return cap >= self.peak_reserved or bool(self._loop.replay(steps=3, cap=cap))
+            self._loop.replay(steps=3, cap=cap)  # each release of the cache rearranges the blocks, so one step more
         except OutOfMemory:
             return False
+        return True
 
     @cached_property
     def _peak(self) -> tuple[Operator, set[Storage]]:
         """The operator at the peak, and what is live there."""
-        levels, live = self._replay.allocated, self._loop.resident()
-        moments = zip(levels, self._loop.walk(live), strict=True)
+        live = self._loop.resident()  # the walk updates it, and stops at the peak
+        moments = zip(self._replay.allocated, self._loop.walk(live), strict=True)
         position = next((position for level, (position, *_) in moments if level == self.peak_allocated), 0)
         return self._loop.log.operator_at(position), live
 
     @property
     def breakdown(self) -> dict[str, int]:
         """Bytes by kind when allocated memory peaks. With the allocator's slack they add up to `peak_reserved`."""
-        sizes = dict.fromkeys(map(str, MemoryKind), 0)
-        for storage in self._peak[1]:
-            sizes[storage.kind] += storage.nbytes
+        _, live = self._peak
+        sizes = _bytes_by_kind(live)
         return {**sizes, SLACK: self.peak_reserved - sum(sizes.values())}
 
     def by_module(self, depth: int | None = None) -> dict[str, dict[str, int]]:
@@ -99,54 +127,66 @@ class Profile:
         Each has `position` (0 to 1), `phase`, `operator`, `module`, the allocator's `allocated` and `reserved`
         bytes, and `kinds`: the bytes of each kind, which fall short of `allocated` by the allocator's rounding.
         """
-        log, levels = self._loop.log, self._replay.allocated
-        stride = max(1, -(-len(levels) // max(1, points)))
-        spans = (range(start, min(start + stride, len(levels))) for start in range(0, len(levels), stride))
-        chosen = {max(span, key=levels.__getitem__) for span in spans}
-        sizes = dict.fromkeys(map(str, MemoryKind), 0)
+        levels = self._replay.allocated
+        chosen = _highest_of_each_span(levels, points)
         live = self._loop.resident()
-        for storage in live:
-            sizes[storage.kind] += storage.nbytes
-        result = []
+        sizes = _bytes_by_kind(live)
+        timeline = []
         for moment, (position, storage, change) in enumerate(self._loop.walk(live)):
             sizes[storage.kind] += change
             if moment in chosen:
-                op = log.operator_at(position)
-                where = {'phase': op.phase.value, 'operator': op.name, 'module': op.module}
-                counters = {'allocated': levels[moment], 'reserved': self._replay.reserved[moment]}
-                result.append({'position': moment / max(1, len(levels) - 1), **where, **counters, 'kinds': dict(sizes)})
-        return result
+                op = self._loop.log.operator_at(position)
+                point = {
+                    'position': moment / max(1, len(levels) - 1),
+                    'phase': op.phase.value,
+                    'operator': op.name,
+                    'module': op.module,
+                    'allocated': levels[moment],
+                    'reserved': self._replay.reserved[moment],
+                    'kinds': dict(sizes),
+                }
+                timeline.append(point)
+        return timeline
 
     def summary(self, depth: int | None = None) -> str:
         """The figures, what is live at the peak, and a table by module: to `depth`, or as deep as fits a screen."""
-        if depth is None:
-            depth = next((deeper for deeper in range(6, 1, -1) if len(self.by_module(deeper)) <= 40), 1)
-        op, total = self._peak[0], max(1, self.peak_reserved)
-        figures = [
+        sections = [self._figures_section(), self._peak_section(), self._modules_section(depth)]
+        if self.notes:
+            sections.append([f'Approximate: {note}.' for note in self.notes])
+        return '\n\n'.join('\n'.join(lines) for lines in sections)
+
+    def _figures_section(self) -> list[str]:
+        rows = [
             ('peak allocated', format_bytes(self.peak_allocated)),
             ('peak reserved', format_bytes(self.peak_reserved)),
             ('parameters', format_count(self.params)),
             ('forward FLOPs', format_count(self.flops)),
             ('step FLOPs', format_count(self.step_flops)),
         ]
-        kinds = [(kind, format_bytes(size), f'{size / total:.0%}') for kind, size in self.breakdown.items()]
-        modules = [('module', 'params', 'FLOPs', 'weights', 'activations', 'at peak')]
-        for module, row in self.by_module(depth).items():
-            cells = [(format_count if i < 2 else format_bytes)(row[name]) for i, name in enumerate(_COLUMNS)]
-            modules.append((module or '(top level)', *cells))  # type: ignore[arg-type]
-        where = f'{op.phase}, {op.name}' + (f' in {op.module}' if op.module else '')
-        lines = [self._title, *_table(figures), '', f'Live at the peak ({where})', *_table(kinds)]
-        lines += ['', 'By module', *_table(modules)]
-        if self.notes:
-            lines += ['', *(f'Approximate: {note}.' for note in self.notes)]
-        return '\n'.join(lines)
+        return [self._title, *table_lines(rows)]
+
+    def _peak_section(self) -> list[str]:
+        op, _ = self._peak
+        where = f'{op.name} in {op.module}' if op.module else op.name
+        total = max(1, self.peak_reserved)
+        rows = [(kind, format_bytes(size), f'{size / total:.0%}') for kind, size in self.breakdown.items()]
+        return [f'Live at the peak ({op.phase}, {where})', *table_lines(rows)]
+
+    def _modules_section(self, depth: int | None) -> list[str]:
+        if depth is None:
+            depths = range(_DEEPEST_TABLE, 1, -1)
+            depth = next((each for each in depths if len(self.by_module(each)) <= _SCREEN_ROWS), 1)
+        rows = [['module', 'params', 'FLOPs', 'weights', 'activations', 'at peak']]
+        for module, figures in self.by_module(depth).items():
+            rows.append([module or '(top level)', *(show(figures[name]) for name, show in _COLUMNS.items())])
+        return ['By module', *table_lines(rows)]
 
     def __str__(self) -> str:
         return self.summary()
 
     def __repr__(self) -> str:
-        figures = ', '.join(f'{n}={getattr(self, n)}' for n in ('peak_allocated', 'peak_reserved', 'params', 'flops'))
-        return f'Profile({figures})'
+        peaks = f'peak_allocated={self.peak_allocated}, peak_reserved={self.peak_reserved}'
+        return f'Profile({peaks}, params={self.params}, flops={self.flops})'
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.summary())

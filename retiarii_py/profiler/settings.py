@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._util.tensors import map_tensors, tensors_in
 from .cuda.gpus import find_gpu
-from .recording.recorder import PRECISIONS, map_tensors
+from .recording.recorder import PRECISIONS
 
 Loss = Callable[[Any], Tensor]
 Optimizer = str | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -35,12 +36,7 @@ class Settings:
     def __post_init__(self) -> None:
         if self.loss is not None and not callable(self.loss):
             raise TypeError(f"loss must be a function from the model's output to a scalar, not {self.loss!r}")
-        if not callable(self.optimizer) and not (isinstance(self.optimizer, str) and self.optimizer in OPTIMIZERS):
-            named = isinstance(self.optimizer, str)
-            raise (ValueError if named else TypeError)(
-                f"optimizer must be 'sgd', 'adam', 'adamw' or a function from parameters to an optimizer, "
-                f'not {repr(self.optimizer) if named else type(self.optimizer).__name__}'
-            )
+        _check_optimizer(self.optimizer)
         if not isinstance(self.precision, str) or self.precision not in PRECISIONS:
             raise ValueError(f"precision must be 'fp32', 'fp16' or 'bf16', not {self.precision!r}")
         if not isinstance(self.training, bool):
@@ -49,14 +45,15 @@ class Settings:
             find_gpu(self.gpu)
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        """The real optimizer."""
-        optimizer = (OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer)(parameters)
+        """The real optimizer of `parameters`."""
+        build = OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
+        optimizer = build(parameters)
         if not hasattr(optimizer, 'step'):
             raise TypeError(f'the optimizer function must return an optimizer, not {type(optimizer).__name__}')
         return optimizer
 
-    def compute_loss(self, output: Any) -> Tensor:
-        """The scalar to differentiate."""
+    def compute_loss(self, output: object) -> Tensor:
+        """The scalar to differentiate, from the model's `output`."""
         loss = (self.loss or _default_loss)(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f'a tensor of shape {tuple(loss.shape)}' if isinstance(loss, Tensor) else type(loss).__name__
@@ -64,21 +61,20 @@ class Settings:
         return loss
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+def _check_optimizer(optimizer: object) -> None:
+    expected = "optimizer must be 'sgd', 'adam', 'adamw' or a function from parameters to an optimizer"
+    if isinstance(optimizer, str):
+        if optimizer not in OPTIMIZERS:
+            raise ValueError(f'{expected}, not {optimizer!r}')
+    elif not callable(optimizer):
+        raise TypeError(f'{expected}, not {type(optimizer).__name__}')
 
 
-def _default_loss(output: Any) -> Tensor:
+def _default_loss(output: object) -> Tensor:
     """The output's own `loss`, or else the sum of the means of its tensors, which gives each a full gradient."""
     own = output.get('loss') if isinstance(output, Mapping) else getattr(output, 'loss', None)
-    tensors = [own] if isinstance(own, Tensor) else tensors_in(output)
+    # An object in the output, such as an attention cache, is not what the model is trained on.
+    tensors = [own] if isinstance(own, Tensor) else tensors_in(output, objects=False)
     if not tensors:
         raise TypeError(f'found no tensor in the output ({type(output).__name__}): pass loss= to say what to train on')
     learning = [tensor for tensor in tensors if tensor.requires_grad]
@@ -105,7 +101,7 @@ def check_inputs(inputs: object) -> None:
         )
 
 
-def without_data(inputs: Any) -> Any:
+def without_data(inputs: object) -> object:
     """`inputs` with floating-point tensors on meta, and the rest cut loose from any larger storage."""
     stripped: dict[int, Tensor] = {}
 
@@ -116,10 +112,10 @@ def without_data(inputs: Any) -> Any:
             light = tensor if tensor.is_meta else tensor.to('cpu', copy=True)
         return stripped.setdefault(id(tensor), light)
 
-    return map_tensors(strip, inputs)
+    return map_tensors(strip, inputs, objects='copy_if_needed')
 
 
-def call_model(model: nn.Module, inputs: Any) -> Any:
+def call_model(model: nn.Module, inputs: object) -> object:
     """Call `model` with a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Mapping):
         return model(**inputs)

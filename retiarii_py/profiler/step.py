@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,21 +11,24 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .._util.checks import nearest_name
 from .._util.devices import device_errors_as_unsupported
+from .._util.state import python_draws
+from .._util.torch_compat import no_torch_function
 from .cuda.replay import Loop
-from .recording.isolation import collector_paused, python_draws
-from .recording.log import MemoryKind, Phase
+from .recording.isolation import collector_paused
+from .recording.log import RANDOM, MemoryKind, Phase
 from .recording.recorder import Recorder
 from .result import Profile
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model, without_data
-from .support import RANDOM, compatibility
+from .support import compatibility
 from .updates import record_update
 
 
 @compatibility(is_backward_compatible=False)
 def profile(
     model: nn.Module,
-    inputs: Any,
+    inputs: object,
     *,
     loss: Loss | None = None,
     optimizer: Optimizer = 'adam',
@@ -49,6 +51,11 @@ def profile(
     Raises:
         UnsupportedOperation: The model reads a value that only real data would give, or uses an operator that has
             no meta kernel. The model's own errors, such as shapes that do not fit, pass through unchanged.
+
+    Example:
+        >>> result = profile(nn.Linear(1000, 1000), torch.empty(32, 1000), gpu='A100')
+        >>> result.params, result.flops, result.fits('1GiB')
+        (1001000, 64000000, True)
     """
     settings = Settings(loss, optimizer, precision, gpu, training)
     check_model(model)
@@ -56,14 +63,20 @@ def profile(
     with collector_paused(), device_errors_as_unsupported():
         with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
             loop, counts = _record(recorder, model, inputs, settings)
-        title = f'{"Training step" if training else "Inference"} of {type(model).__name__}'
-        detail = [optimizer] if training and isinstance(optimizer, str) else []
-        return Profile(loop, counts, f'{title} ({", ".join([recorder.gpu.name, precision, *detail])})', recorder.notes)
+        return Profile(loop, counts, _title(model, settings, recorder.gpu.name), recorder.notes)
 
 
-def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Settings) -> tuple[Loop, dict[str, int]]:
+def _title(model: nn.Module, settings: Settings, gpu: str) -> str:
+    details = [gpu, settings.precision]
+    if settings.training and isinstance(settings.optimizer, str):
+        details.append(settings.optimizer)
+    step = 'Training step' if settings.training else 'Inference'
+    return f'{step} of {type(model).__name__} ({", ".join(details)})'
+
+
+def _record(recorder: Recorder, model: nn.Module, inputs: object, settings: Settings) -> tuple[Loop, dict[str, int]]:
     """Log a step. Returns it with the number of parameters that each module owns."""
-    log, loop = recorder.log, Loop(recorder.log)
+    loop = Loop(recorder.log)
     batch = recorder.adopt(inputs)
     recorder.phase = Phase.FORWARD
     draws = python_draws()
@@ -75,7 +88,7 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
     if python_draws() != draws:
         recorder.note(RANDOM)
     if loss is not None and loss.requires_grad:
-        for storage in log.storages:  # only what backward needs counts as an activation
+        for storage in recorder.log.storages:  # only what backward needs counts as an activation
             if storage.kind is MemoryKind.ACTIVATIONS and not storage.alive:
                 storage.kind = MemoryKind.TEMPORARIES
         recorder.phase = Phase.BACKWARD
@@ -83,48 +96,59 @@ def _record(recorder: Recorder, model: nn.Module, inputs: Any, settings: Setting
     elif settings.training:
         recorder.note('the loss depends on no trainable weight, so the step has no backward pass')
 
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         parameters, counts = _label_parameters(recorder, model)
         learns = any(parameter.grad is not None for parameter in parameters)
     if learns:
         loop.skipped = record_update(recorder, settings, parameters)
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         for parameter in parameters:
             parameter.grad = None
     del loss, batch
-    recorder.ledger.release(MemoryKind.INPUTS)
-    recorder.ledger.close()
+    recorder.tracker.release(MemoryKind.INPUTS)
+    recorder.tracker.close()
     return loop, counts
 
 
 def _label_parameters(recorder: Recorder, model: nn.Module) -> tuple[list[nn.Parameter], dict[str, int]]:
     """Mark the storages of weights and gradients, now that lazy layers have theirs."""
-    parameters, counts = [], Counter[str]()
+    parameters = []
+    counts = Counter[str]()
     for name, parameter in model.named_parameters():
-        if not is_lazy(parameter):
-            module = name.rpartition('.')[0]
-            counts[module] += parameter.numel()
-            parameters.append(parameter)
-            for tensor, kind in ((parameter, MemoryKind.WEIGHTS), (parameter.grad, MemoryKind.GRADIENTS)):
-                if tensor is not None and (storage := recorder.storage(tensor)):
-                    storage.kind, storage.module = kind, module
+        if is_lazy(parameter):  # its layer was never called
+            continue
+        module = name.rpartition('.')[0]
+        counts[module] += parameter.numel()
+        parameters.append(parameter)
+        for tensor, kind in ((parameter, MemoryKind.WEIGHTS), (parameter.grad, MemoryKind.GRADIENTS)):
+            storage = None if tensor is None else recorder.storage(tensor)
+            if storage is not None:
+                storage.kind = kind
+                storage.module = module
     return parameters, counts
 
 
 class MemoryProfiler:
     """The settings of `profile`, to be applied to every candidate of a search: `profiler(model)`.
 
-    `inputs` may also be a function from a sample to inputs, for a space that chooses its batch size or resolution.
-    Floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
+    Args:
+        inputs: As for `profile`, or a function from a sample to inputs, for a space that chooses its batch size or
+            resolution. Floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
+        **keywords: `loss`, `optimizer`, `precision`, `gpu` and `training`, as for `profile`.
+
+    Example:
+        >>> profiler = MemoryProfiler(torch.empty(32, 1000), optimizer='sgd', precision='bf16')
+        >>> profiler(nn.Linear(1000, 10)).params
+        10010
     """
 
     def __init__(self, inputs: Any, **keywords: Any) -> None:
         known = [field.name for field in dataclasses.fields(Settings)]
         for name in keywords.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f'did you mean {close[0]!r}?' if close else f'it takes {", ".join(known)}'
+            nearest = nearest_name(name, known)
+            hint = f'did you mean {nearest!r}?' if nearest else f'it takes {", ".join(known)}'
             raise TypeError(f'MemoryProfiler got an unexpected keyword {name!r}: {hint}')
-        Settings(**keywords)
+        Settings(**keywords)  # checks their values
         if not callable(inputs):
             check_inputs(inputs)
         self.inputs = inputs if callable(inputs) else without_data(inputs)
@@ -136,9 +160,11 @@ class MemoryProfiler:
             raise TypeError('these inputs depend on a sample: call profiler.for_sample(sample)(model)')
         return profile(model, self.inputs, **self.keywords)
 
-    def for_sample(self, sample: Mapping[str, Any]) -> MemoryProfiler:
-        """The profiler with the inputs of this sample; itself if they do not depend on one."""
-        return type(self)(self.inputs(dict(sample)), **self.keywords) if callable(self.inputs) else self
+    def for_sample(self, sample: Mapping[str, object]) -> MemoryProfiler:
+        """The profiler with the inputs of `sample`, a choice for each label; itself if they do not depend on one."""
+        if not callable(self.inputs):
+            return self
+        return type(self)(self.inputs(dict(sample)), **self.keywords)
 
     def __repr__(self) -> str:
         keywords = ''.join(f', {name}={value!r}' for name, value in self.keywords.items())

@@ -1,57 +1,63 @@
-"""What the profiler can follow: the probe of the installed torch, and the error for the rest."""
+"""Whether the installed torch can do what the profiler needs."""
 
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
-F = TypeVar('F', bound=Callable[..., Any])
+from .._util.calls import Args, Function, Kwargs
+from .._util.torch_compat import MISSING, EagerDispatchMode, no_torch_function, without_dispatch_modes
 
-OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
-RANDOM = 'the model reads a random number, so the figures hold for one draw'
+F = TypeVar('F', bound=Function)
+
+# Of the names that a torch may lack, those without which no model can be profiled.
+_NEEDED = ('flash_attention', 'efficient_attention', 'current_autograd_node', 'SetExcludeDispatchKeyGuard')
+
+_logger = logging.getLogger(__name__)
+
+
+class _OperatorList(EagerDispatchMode):
+    """Lists the operators that run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Function] = []
+
+    def __torch_dispatch__(self, op: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        self.seen.append(op)
+        return op(*args, **(kwargs or {}))
+
+
+def _trains_on_meta() -> bool:
+    with without_dispatch_modes(), no_torch_function(), torch.inference_mode(False):
+        weight = torch.empty(2, 2, device='meta', requires_grad=True)
+        with torch.enable_grad(), _OperatorList() as operators:
+            (weight @ weight).backward(weight.detach())
+    return weight.grad is not None and operators.seen.count(torch.ops.aten.mm.default) == 3
 
 
 @functools.cache
 def is_compatible_with_meta() -> bool:
     """Whether this torch can take a module through a training step on the meta device, under a dispatch mode."""
+    if any(name.endswith(_NEEDED) for name in MISSING) or not hasattr(torch.library.Library, 'fallback'):
+        return False
     try:
-        from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
-        seen = []
-
-        class Probe(TorchDispatchMode):
-            @classmethod
-            def _should_skip_dynamo(cls) -> bool:
-                return False
-
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                seen.append(func)
-                return func(*args, **(kwargs or {}))
-
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            weight = torch.empty(2, 2, device='meta', requires_grad=True)
-            with torch.enable_grad(), Probe():
-                (weight @ weight).backward(weight.detach())
-        needed = (
-            torch.ops.aten._scaled_dot_product_flash_attention,
-            torch.ops.aten._scaled_dot_product_efficient_attention,
-            torch.library.Library.fallback,
-            torch._C._current_autograd_node,
-            torch._C._SetExcludeDispatchKeyGuard,
-        )
-        return all(needed) and weight.grad is not None and seen.count(torch.ops.aten.mm.default) == 3
-    except Exception:
+        return _trains_on_meta()
+    except Exception:  # a torch that we have not seen may fail in any way
+        _logger.warning('torch %s cannot train on meta tensors', torch.__version__, exc_info=True)
         return False
 
 
 def compatibility(is_backward_compatible: bool = False) -> Callable[[F], F]:
     """Mark a function that needs meta tensors.
 
-    Unless it `is_backward_compatible`, calling it on a torch that fails `is_compatible_with_meta()` raises
-    `RuntimeError`. Nothing is probed until then.
+    Args:
+        is_backward_compatible: Whether it works on any torch. If not, calling it on a torch that fails
+            `is_compatible_with_meta()` raises `RuntimeError`. Nothing is probed until then.
     """
 
     def decorate(function: F) -> F:
@@ -59,7 +65,7 @@ def compatibility(is_backward_compatible: bool = False) -> Callable[[F], F]:
             return function
 
         @functools.wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: object, **kwargs: object) -> object:
             if not is_compatible_with_meta():
                 raise RuntimeError(
                     f'{function.__qualname__} needs training on meta tensors, which torch {torch.__version__} cannot do'

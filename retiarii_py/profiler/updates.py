@@ -5,51 +5,64 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from .._util.devices import unsupported
-from .cuda.routing import patched
+from .._util.state import Patch, patched
+from .._util.tensors import tensors_in
+from .._util.torch_compat import OPTIMIZER_DEVICE_LISTS, no_torch_function
 from .cuda.scratch import nbytes
 from .recording.log import MemoryKind, Phase
 from .recording.recorder import Recorder
-from .settings import Settings, tensors_in
+from .settings import Settings
 
 
 def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Parameter]) -> range:
     """Log the optimizer's state and one update. Returns the positions of the events that only create the state."""
     recorder.phase = Phase.OPTIMIZER
     if isinstance(settings.optimizer, str):
-        return _named(recorder, settings.optimizer, parameters)
-    log, start = recorder.log, len(recorder.log.events)
+        return _record_builtin(recorder, settings.optimizer, parameters)
+    log = recorder.log
+    start = len(log.events)
     with patched(_meta_as_cuda()):
         optimizer = settings.build_optimizer(parameters)
         if recorder.has_sparse_gradients and isinstance(optimizer, torch.optim.SparseAdam):
-            return _named(recorder, 'adam', parameters)
+            return _record_builtin(recorder, 'adam', parameters)
         closure = inspect.signature(optimizer.step).parameters.get('closure')
         if closure is not None and closure.default is closure.empty:
             raise unsupported(type(optimizer).__name__, 'how often it reruns the model depends on the data')
         recorder.keep(optimizer)
-        optimizer.step()
+        optimizer.step()  # the first update creates the state, and the second is like all later ones
         creation = range(start, len(log.events))
         for storage in log.created(start):
             if storage.alive:
                 storage.kind = MemoryKind.STATE
         optimizer.step()
-    for parameter, state in getattr(optimizer, 'state', {}).items():
-        if isinstance(parameter, nn.Parameter) and (owner := recorder.storage(parameter)):
-            for storage in filter(None, map(recorder.storage, tensors_in(state))):
-                storage.module = owner.module
+    _assign_state_to_modules(recorder, optimizer)
     return creation
 
 
-def _named(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> range:
+def _assign_state_to_modules(recorder: Recorder, optimizer: torch.optim.Optimizer) -> None:
+    states = getattr(optimizer, 'state', {})  # a wrapper of optimizers need only have `step`
+    for parameter, state in states.items():
+        weight = recorder.storage(parameter) if isinstance(parameter, nn.Parameter) else None
+        if weight is None:
+            continue
+        for storage in map(recorder.storage, tensors_in(state)):
+            if storage is not None:
+                storage.module = weight.module
+
+
+def _record_builtin(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> range:
     """What the default foreach implementations allocate, written down directly because running them is slow."""
     log = recorder.log
-    with torch._C.DisableTorchFunction():
-        learning = [(nbytes(p), own.module) for p in parameters if p.grad is not None and (own := recorder.storage(p))]
+    learning = []  # the bytes and the module of each parameter that has a gradient
+    with no_torch_function():
+        for parameter in parameters:
+            if parameter.grad is not None and (storage := recorder.storage(parameter)):
+                learning.append((nbytes(parameter), storage.module))
     start = len(log.events)
     for size, module in learning:
         for _ in range(1 if name == 'sgd' else 2):  # a momentum, or two moments
@@ -57,19 +70,22 @@ def _named(recorder: Recorder, name: str, parameters: list[nn.Parameter]) -> ran
     creation = range(start, len(log.events))
     recorder.note_kernel(f'{name} update', 0)
     if name != 'sgd':  # the square roots of all second moments exist at once
-        for root in reversed([log.allocate(size, MemoryKind.TEMPORARIES, module) for size, module in learning]):
+        roots = [log.allocate(size, MemoryKind.TEMPORARIES, module) for size, module in learning]
+        for root in reversed(roots):
             log.free(root)
     return creation
 
 
-def _meta_as_cuda() -> list[tuple[Any, str, Any]]:
+def _meta_as_cuda() -> list[Patch]:
     """Add 'meta' to the devices for which torch's optimizers have foreach, fused and capturable kernels."""
 
     def with_meta(devices: Callable[..., list[str]]) -> Callable[..., list[str]]:
         return lambda *args, **kwargs: [*devices(*args, **kwargs), 'meta']
 
-    names = [f'_get_{kind}_supported_devices' for kind in ('foreach_kernels', 'fused_kernels', 'capturable')]
     modules = [module for path, module in list(sys.modules.items()) if path.startswith('torch.optim.')]
     return [
-        (module, name, with_meta(vars(module)[name])) for module in modules for name in names if name in vars(module)
+        (module, name, with_meta(vars(module)[name]))
+        for module in modules
+        for name in OPTIMIZER_DEVICE_LISTS
+        if name in vars(module)
     ]

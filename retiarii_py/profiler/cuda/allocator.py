@@ -6,6 +6,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 MiB = 1 << 20
 GRAIN = 512  # every block is a multiple of this
@@ -15,10 +16,19 @@ SHARED_REQUEST = 10 * MiB  # large requests below this share a segment
 SHARED_SEGMENT = 20 * MiB
 PAGE = 2 * MiB  # other segments are a multiple of this
 
+# Free blocks as `(size, address, block)`, sorted, so that the first which is large enough is the best fit.
+_Pool: TypeAlias = list[tuple[int, int, 'MemoryBlock']]
+
 
 def round_up(amount: int, multiple: int) -> int:
     """The first multiple of `multiple` that holds `amount`."""
     return -(-amount // multiple) * multiple
+
+
+def _segment_size(request: int) -> int:
+    if request <= SMALL_REQUEST:
+        return SMALL_SEGMENT
+    return SHARED_SEGMENT if request < SHARED_REQUEST else round_up(request, PAGE)
 
 
 class OutOfMemory(Exception):
@@ -26,29 +36,29 @@ class OutOfMemory(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class MemoryBlock:
     """A stretch of a segment, linked to its neighbours. `requested` is `None` while it is free."""
 
     address: int
     size: int
-    pool: list[tuple[int, int, Block]]
+    pool: _Pool
     requested: int | None = None
-    before: Block | None = None
-    after: Block | None = None
+    before: MemoryBlock | None = None
+    after: MemoryBlock | None = None
 
 
 @dataclass(slots=True)
-class Segment:
+class MemorySegment:
     """One `cudaMalloc`. Its first block stays the same object through every split and merge."""
 
     size: int
     stream: int
     small: bool
-    first: Block
+    first: MemoryBlock
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[MemoryBlock]:
         """Its blocks in address order."""
-        block: Block | None = self.first
+        block: MemoryBlock | None = self.first
         while block is not None:
             yield block
             block = block.after
@@ -59,34 +69,39 @@ class CachingAllocator:
 
     def __init__(self, cap: int | None = None) -> None:
         self.cap = cap
-        self.allocated = self.reserved = self.peak_reserved = 0
-        self.segments: list[Segment] = []
-        self._pools: dict[tuple[int, bool], list[tuple[int, int, Block]]] = defaultdict(list)
+        self.allocated = 0
+        self.reserved = 0
+        self.peak_reserved = 0
+        self.segments: list[MemorySegment] = []
+        self._pools: dict[tuple[int, bool], _Pool] = defaultdict(list)
         self._next_address = 0
 
-    def malloc(self, nbytes: int, stream: int = 0) -> Block:
+    def malloc(self, nbytes: int, stream: int = 0) -> MemoryBlock:
         """Hand out a block for a request of at least one byte."""
-        size = (nbytes + GRAIN - 1) & -GRAIN
+        size = (nbytes + GRAIN - 1) & -GRAIN  # `round_up`, without the cost of a call
         small = size <= SMALL_REQUEST
         pool = self._pools[stream, small]
         position = bisect_left(pool, (size,))
         block = pool.pop(position)[2] if position < len(pool) else self._grow(size, stream, small)
         rest = block.size - size
         if rest > (0 if small else SMALL_REQUEST):
-            tail = Block(block.address + size, rest, pool, None, block, block.after)
+            tail = MemoryBlock(block.address + size, rest, pool, None, block, block.after)
             if block.after is not None:
                 block.after.before = tail
-            block.after, block.size = tail, size
+            block.after = tail
+            block.size = size
             insort(pool, (rest, tail.address, tail))
         block.requested = nbytes
         self.allocated += block.size
         return block
 
-    def free(self, block: Block) -> None:
+    def free(self, block: MemoryBlock) -> None:
         """Return a block to the cache, merged with its free neighbours."""
         self.allocated -= block.size
         block.requested = None
-        pool, before, after = block.pool, block.before, block.after
+        pool = block.pool
+        before = block.before
+        after = block.after
         if after is not None and after.requested is None:
             del pool[bisect_left(pool, (after.size, after.address))]
             block.size += after.size
@@ -117,16 +132,16 @@ class CachingAllocator:
         self._next_address += size
         return self._next_address - size
 
-    def _grow(self, request: int, stream: int, small: bool) -> Block:
-        size = SMALL_SEGMENT if small else SHARED_SEGMENT if request < SHARED_REQUEST else round_up(request, PAGE)
+    def _grow(self, request: int, stream: int, small: bool) -> MemoryBlock:
+        size = _segment_size(request)
         if self.cap is not None and self.reserved + size > self.cap:
             self.empty_cache()
             if self.reserved + size > self.cap:
                 raise OutOfMemory(f'{size} more bytes on top of {self.reserved} pass the cap of {self.cap}')
-        block = Block(self.segment_address(size, stream), size, self._pools[stream, small])
-        return self._add(Segment(size, stream, small, block)).first
+        block = MemoryBlock(self.segment_address(size, stream), size, self._pools[stream, small])
+        return self._add(MemorySegment(size, stream, small, block)).first
 
-    def _add(self, segment: Segment) -> Segment:
+    def _add(self, segment: MemorySegment) -> MemorySegment:
         self.segments.append(segment)
         self.reserved += segment.size
         self.peak_reserved = max(self.peak_reserved, self.reserved)

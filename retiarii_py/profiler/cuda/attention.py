@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._util.state import Patch
+from ..._util.torch_compat import CAUSAL_MASK_DETECTOR, PrivateOps
 from ...errors import UnsupportedOperation
 from .gpus import Gpu
 from .layers import dropout
@@ -21,46 +23,72 @@ aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def choose(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, grouped: bool
-) -> str:
-    """'cudnn', 'flash', 'efficient' or 'math', honouring `torch.nn.attention.sdpa_kernel`."""
-    backends, capability = torch.backends.cuda, gpu.capability
-    fusable = (
-        q.dim() == k.dim() == v.dim() == 4
-        and q.shape[0] == k.shape[0] == v.shape[0]
-        and k.shape[1] == v.shape[1]
-        and all(t.stride(-1) == 1 and t.numel() for t in (q, k, v))
-    )
-    if fusable:
-        width, value_width = q.shape[-1], v.shape[-1]
-        same_heads = q.shape[1] == k.shape[1]
-        tensor_cores = capability >= (8, 0) and q.dtype in _HALF and (same_heads or grouped)
-        cudnn = (
-            tensor_cores
-            and backends.cudnn_sdp_enabled()
-            and all(size % 8 == 0 and size <= 128 for size in (width, value_width))
-            and k.shape[2] > 1
-            and (mask is None or not mask.requires_grad)
+class _Attention(NamedTuple):
+    """What the choice of a kernel depends on. Fused kernels take `(batch, heads, length, width)` tensors."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    dropout: float
+    causal: bool
+    grouped: bool
+
+    def is_fusable(self) -> bool:
+        q, k, v = self.q, self.k, self.v
+        return (
+            q.dim() == k.dim() == v.dim() == 4
+            and q.shape[0] == k.shape[0] == v.shape[0]
+            and k.shape[1] == v.shape[1]
+            and all(tensor.stride(-1) == 1 and tensor.numel() for tensor in (q, k, v))
         )
-        if cudnn and capability[0] in (9, 10):
+
+    def suits_cudnn(self, gpu: Gpu) -> bool:
+        return (
+            self._suits_tensor_cores(gpu)
+            and all(tensor.shape[-1] % 8 == 0 and tensor.shape[-1] <= 128 for tensor in (self.q, self.v))
+            and self.k.shape[2] > 1
+            and (self.mask is None or not self.mask.requires_grad)
+        )
+
+    def suits_flash(self, gpu: Gpu) -> bool:
+        width = self.q.shape[-1]
+        if not self._suits_tensor_cores(gpu) or self.mask is not None or width != self.v.shape[-1] or width > 256:
+            return False
+        # These cards have too little shared memory for the backward pass of the widest heads.
+        cramped = (8, 6) <= gpu.capability <= (8, 9) or gpu.capability[0] == 12
+        if cramped and self.q.requires_grad and width > 192 and (width <= 224 or self.dropout > 0):
+            return False
+        return not self.causal or self.q.shape[2] == self.k.shape[2]
+
+    def suits_efficient(self, gpu: Gpu) -> bool:
+        since_ampere = gpu.capability >= (8, 0)
+        dtypes = (torch.float32, *_HALF) if since_ampere else (torch.float32, torch.float16)
+        alignment = 4 if since_ampere else 1
+        if self.q.dtype in _HALF and gpu.capability >= (7, 0):
+            alignment = 8
+        return (
+            self.q.dtype in dtypes
+            and self.q.shape[1] == self.k.shape[1]
+            and self.q.shape[-1] % alignment == self.v.shape[-1] % alignment == 0
+            and (self.mask is None or self.mask.stride(-1) == 1)
+        )
+
+    def _suits_tensor_cores(self, gpu: Gpu) -> bool:
+        heads_match = self.grouped or self.q.shape[1] == self.k.shape[1]
+        return gpu.capability >= (8, 0) and self.q.dtype in _HALF and heads_match
+
+
+def _choose_kernel(call: _Attention, gpu: Gpu) -> Literal['cudnn', 'flash', 'efficient', 'math']:
+    """The first kernel in torch's order that suits the call and that `torch.nn.attention.sdpa_kernel` allows."""
+    backends = torch.backends.cuda
+    if call.is_fusable():
+        cudnn = backends.cudnn_sdp_enabled() and call.suits_cudnn(gpu)
+        if cudnn and gpu.capability[0] in (9, 10):
             return 'cudnn'
-        if tensor_cores and backends.flash_sdp_enabled() and mask is None and width == value_width <= 256:
-            # These cards have too little shared memory for the backward pass of the widest heads.
-            cramped = ((8, 6) <= capability <= (8, 9) or capability[0] == 12) and q.requires_grad
-            too_wide = cramped and width > 192 and (width <= 224 or p > 0)
-            if not too_wide and (not causal or q.shape[2] == k.shape[2]):
-                return 'flash'
-        dtypes = (torch.float32, *_HALF) if capability >= (8, 0) else (torch.float32, torch.float16)
-        half_cores = q.dtype in _HALF and capability >= (7, 0)
-        alignment = 8 if half_cores else 4 if capability >= (8, 0) else 1
-        if (
-            backends.mem_efficient_sdp_enabled()
-            and q.dtype in dtypes
-            and same_heads
-            and width % alignment == value_width % alignment == 0
-            and (mask is None or mask.stride(-1) == 1)
-        ):
+        if backends.flash_sdp_enabled() and call.suits_flash(gpu):
+            return 'flash'
+        if backends.mem_efficient_sdp_enabled() and call.suits_efficient(gpu):
             return 'efficient'
         if cudnn and not backends.math_sdp_enabled():
             return 'cudnn'
@@ -86,6 +114,7 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, grouped: bool) -> Tensor:
+    """The unfused kernel, step by step. Only its memory matters, so 1.0 stands for the scale."""
     dtype = q.dtype
     if dtype in _HALF and not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed():
         q, k, v = q.float(), k.float(), v.float()
@@ -97,10 +126,10 @@ def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal
     weights = scaled @ (k.transpose(-2, -1) * 1.0)
     if mask is not None:
         weights.add_(mask)
-    weights = aten._safe_softmax(weights, -1)
+    weights = PrivateOps.safe_softmax(weights, -1)
     weights = dropout(weights, p, True)
-    returned = weights.to(dtype)  # the kernel also returns its weights, which the caller drops
-    return ((weights @ v).to(dtype), returned)[0]
+    returned = weights.to(dtype)  # noqa: F841 - the kernel also returns its weights, which the caller drops
+    return (weights @ v).to(dtype)
 
 
 def attention(
@@ -116,9 +145,10 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Stands in for `aten.scaled_dot_product_attention`."""
-    mask, p = attn_mask, dropout_p
+    mask = attn_mask
+    p = dropout_p
     _check(q, k, v, mask, enable_gqa)
-    kernel = choose(gpu, q, k, v, mask, p, is_causal, enable_gqa)
+    kernel = _choose_kernel(_Attention(q, k, v, mask, p, is_causal, enable_gqa), gpu)
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, q.dtype)
     if kernel == 'math':
@@ -127,7 +157,7 @@ def attention(
         width = q.shape[-1]
         if width % 8:
             q, k, v = (F.pad(t, (0, -width % 8)) for t in (q, k, v))
-        output = aten._scaled_dot_product_flash_attention(q, k, v, p, is_causal)[0]
+        output = PrivateOps.flash_attention(q, k, v, p, is_causal)[0]
         return output[..., :width] if width % 8 else output
     if mask is not None:
         length = mask.shape[-1]
@@ -135,18 +165,17 @@ def attention(
             mask = F.pad(mask, (0, 8 - length % 8))[..., :length]
         mask = mask.expand(*q.shape[:3], k.shape[2])
     training = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
-    fused = (
-        aten._scaled_dot_product_cudnn_attention if kernel == 'cudnn' else aten._scaled_dot_product_efficient_attention
-    )
+    fused = PrivateOps.cudnn_attention if kernel == 'cudnn' else PrivateOps.efficient_attention
     return fused(q, k, v, mask, training, p, is_causal)[0]
 
 
-def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]]:
+def patches(current: Callable[[], Recorder | None]) -> list[Patch]:
     """Replacements for the places where torch's transformer layers read a mask, in a thread that is recording."""
-    transformer, switches = torch.nn.modules.transformer, torch.backends.mha
-    detect, fast_path = transformer._detect_is_causal_mask, switches.get_fastpath_enabled
+    transformer = torch.nn.modules.transformer
+    detect = getattr(transformer, CAUSAL_MASK_DETECTOR)
+    fast_path = torch.backends.mha.get_fastpath_enabled
 
-    def is_causal(*args: Any, **kwargs: Any) -> bool:
+    def is_causal(*args: object, **kwargs: object) -> bool:
         if (recorder := current()) is None:
             return detect(*args, **kwargs)
         try:
@@ -156,6 +185,6 @@ def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]
             return False
 
     return [
-        (transformer, '_detect_is_causal_mask', is_causal),
-        (switches, 'get_fastpath_enabled', lambda: current() is None and fast_path()),
+        (transformer, CAUSAL_MASK_DETECTOR, is_causal),
+        (torch.backends.mha, 'get_fastpath_enabled', lambda: current() is None and fast_path()),
     ]

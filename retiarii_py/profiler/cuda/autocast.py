@@ -7,14 +7,19 @@ Whether it is on, and to which dtype, is torch's own thread-local state for 'cud
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
 
+from ..._util.calls import Function, Kwargs
+from ..._util.state import Patch
+from ..._util.torch_compat import is_view
+
 if TYPE_CHECKING:
     from ..recording.recorder import Recorder
 
+# The operators that autocast runs in half precision, in fp32, with an fp32 result, or in their widest argument's type.
 _LISTS = {
     'half': """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
         conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm
@@ -37,7 +42,7 @@ _LISTS = {
 POLICIES = {name: policy for policy, names in _LISTS.items() for name in names.split()}
 
 
-def _eligible(value: object) -> bool:
+def _eligible(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_meta and value.is_floating_point() and value.dtype != torch.float64
 
 
@@ -47,25 +52,29 @@ class Autocast:
     def __init__(self) -> None:
         self.cache: dict[Tensor, Tensor] = {}
 
-    def arguments(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def arguments(self, name: str, args: tuple[object, ...], kwargs: Kwargs) -> tuple[tuple[object, ...], Kwargs]:
         """The arguments that the operator `name` gets under autocast."""
-        policy, half = POLICIES[name], torch.get_autocast_dtype('cuda')
+        policy = POLICIES[name]
+        half = torch.get_autocast_dtype('cuda')
         if policy == 'refused':
             raise RuntimeError(f'{name} is unsafe to autocast: use {name}_with_logits')
         if policy == 'float result':
             given = kwargs.get('dtype') or any(isinstance(arg, torch.dtype) for arg in args)
-            return args, kwargs if given or not _eligible(args[0]) else {**kwargs, 'dtype': torch.float32}
+            if not given and _eligible(args[0]):
+                kwargs = {**kwargs, 'dtype': torch.float32}
+            return args, kwargs
         full = policy == 'float' or (policy == 'widest' and any(_eligible(a) and a.dtype != half for a in args))
         dtype = torch.float32 if full else half
         # Last argument first, as the compiled wrappers do. The order decides when backward frees each copy.
-        return [self._cast(arg, dtype) for arg in reversed(args)][::-1], kwargs
+        cast = [self._cast(arg, dtype) for arg in reversed(args)]
+        return tuple(reversed(cast)), kwargs
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+    def _cast(self, value: object, dtype: torch.dtype) -> object:
         if isinstance(value, list | tuple):
             return [self._cast(item, dtype) for item in value]
         if not _eligible(value) or value.dtype == dtype:
             return value
-        is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not value._is_view()
+        is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not is_view(value)
         if not (is_weight and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
             return value.to(dtype)
         if value not in self.cache:
@@ -74,14 +83,21 @@ class Autocast:
         return self.cache[value]
 
 
-def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]]:
+def patches(current: Callable[[], Recorder | None]) -> list[Patch]:
     """Replacements that let `torch.autocast` take 'meta' for 'cuda', GPU or not, in a thread that is recording."""
-    construct, clear = torch.autocast.__init__, torch.clear_autocast_cache
+    construct = torch.autocast.__init__
+    clear = torch.clear_autocast_cache
 
-    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+    def init(
+        self: torch.autocast,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
         if current() is None or device_type not in ('meta', 'cuda'):
             return construct(self, device_type, dtype, enabled, cache_enabled)
-        construct(self, 'cuda', dtype, False, cache_enabled)
+        construct(self, 'cuda', dtype, False, cache_enabled)  # if enabled, it would warn that there is no GPU
         self._enabled = enabled
 
     def clear_cache() -> None:
@@ -89,8 +105,8 @@ def patches(current: Callable[[], Recorder | None]) -> list[tuple[Any, str, Any]
         if (recorder := current()) is not None:
             recorder.casts.cache.clear()
 
-    def as_cuda(query: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(*args: Any, **kwargs: Any) -> Any:
+    def as_cuda(query: Function) -> Function:
+        def ask(*args: object, **kwargs: object) -> object:
             if current() is not None and 'meta' in (*args, *kwargs.values()):
                 return query('cuda')
             return query(*args, **kwargs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._util.calls import Args
 from .allocator import round_up
 from .gpus import Gpu
 from .reduction import staging_bytes
@@ -17,7 +19,7 @@ _IMAGE_CHANNELS = 4
 _FLOPS_PER_BYTE = 212  # TF32 arithmetic in the time of one byte of memory traffic: an L40S's 183 TFLOP/s over 864 GB/s
 
 
-def _empty(shape: Any, like: Tensor, form: torch.memory_format) -> Tensor:
+def _empty(shape: Sequence[int], like: Tensor, form: torch.memory_format) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device='meta', memory_format=form)
 
 
@@ -37,12 +39,36 @@ def forward(
     groups: int,
 ) -> Tensor:
     """The result of `aten.convolution`, refusing what the real kernel refuses."""
+    channels = _output_channels(x, weight, bias, transposed, groups)
+    settings = [_each(values, x.dim() - 2) for values in (stride, padding, dilation, output_padding)]
+    sides = []
+    for side, kernel, step, pad, gap, extra in zip(x.shape[2:], weight.shape[2:], *settings, strict=True):
+        if step < 1 or gap < 1 or pad < 0 or (transposed and extra >= max(step, gap)):
+            raise RuntimeError(
+                f'Invalid stride {stride}, padding {padding}, dilation {dilation} or output padding {output_padding}'
+            )
+        reach = gap * (kernel - 1) + 1
+        if transposed:
+            sides.append((side - 1) * step - 2 * pad + reach + extra)
+        else:
+            sides.append((side + 2 * pad - reach) // step + 1)
+    if min(sides) < 1:
+        raise RuntimeError(
+            f"Kernel size can't be greater than actual input size: input {list(x.shape)} with padding {padding} "
+            f'and kernel {list(weight.shape[2:])} gives an output of size {sides}'
+        )
+    return _empty((x.shape[0], channels, *sides), x, memory_format(x, weight))
+
+
+def _output_channels(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, groups: int) -> int:
+    """The number of output channels, if the operands fit together."""
     if x.dim() != weight.dim():
         raise RuntimeError(
             f'Expected {weight.dim()}-dimensional input for weight of size {list(weight.shape)}, '
             f'but got input of size {list(x.shape)}'
         )
-    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+    inputs = weight.shape[1] * groups
+    outputs = weight.shape[0]
     if transposed:
         inputs, outputs = outputs, inputs
     if x.shape[1] != inputs:
@@ -57,32 +83,17 @@ def forward(
     for name, other in (('weight', weight), ('bias', bias)):
         if other is not None and other.dtype != x.dtype:
             raise RuntimeError(f'Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same')
-    settings = [_each(values, x.dim() - 2) for values in (stride, padding, dilation, output_padding)]
-    sides = []
-    for side, kernel, step, pad, gap, extra in zip(x.shape[2:], weight.shape[2:], *settings, strict=True):
-        if step < 1 or gap < 1 or pad < 0 or (transposed and extra >= max(step, gap)):
-            raise RuntimeError(
-                f'Invalid stride {stride}, padding {padding}, dilation {dilation} or output padding {output_padding}'
-            )
-        reach = gap * (kernel - 1) + 1
-        sides.append(
-            (side - 1) * step - 2 * pad + reach + extra if transposed else (side + 2 * pad - reach) // step + 1
-        )
-    if min(sides) < 1:
-        raise RuntimeError(
-            f"Kernel size can't be greater than actual input size: input {list(x.shape)} with padding {padding} "
-            f'and kernel {list(weight.shape[2:])} gives an output of size {sides}'
-        )
-    return _empty((x.shape[0], outputs, *sides), x, memory_format(x, weight))
+    return outputs
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> tuple[Tensor | None, ...]:
+def backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: object, *rest: Any) -> tuple[Tensor | None, ...]:
     """The results of `aten.convolution_backward`."""
-    form, wanted = memory_format(x, weight), rest[-1]
+    form = memory_format(x, weight)
+    wants_input, wants_weight, wants_bias = rest[-1]
     return (
-        _empty(x.shape, x, form) if wanted[0] else None,
-        _empty(weight.shape, weight, form) if wanted[1] else None,
-        grad.new_empty(grad.shape[1]) if wanted[2] else None,
+        _empty(x.shape, x, form) if wants_input else None,
+        _empty(weight.shape, weight, form) if wants_weight else None,
+        grad.new_empty(grad.shape[1]) if wants_bias else None,
     )
 
 
@@ -102,7 +113,7 @@ def _winograd(x: Tensor, weight: Tensor, y: Tensor) -> int:
     return transformed if 0.75 * flops(x, weight, y, False) > moved * _FLOPS_PER_BYTE else 0
 
 
-def _workspaces(x: Tensor, weight: Tensor, y: Tensor, settings: Any, gpu: Gpu) -> tuple[int, int]:
+def _workspaces(x: Tensor, weight: Tensor, y: Tensor, settings: Args, gpu: Gpu) -> tuple[int, int]:
     """The workspace of the forward pass or the input's gradient, and that of the weight's gradient.
 
     Tensor cores read channels-last data, so cuDNN transposes all three operands of an NCHW convolution. It pads
@@ -126,7 +137,7 @@ def _workspaces(x: Tensor, weight: Tensor, y: Tensor, settings: Any, gpu: Gpu) -
     return transposed(16), transposed(32)
 
 
-def forward_scratch(args: Any, y: Tensor, gpu: Gpu) -> Scratch:
+def forward_scratch(args: Args, y: Tensor, gpu: Gpu) -> Scratch:
     """What `aten.convolution` borrows."""
     x, weight = args[:2]
     copies = dense_copies(x, weight, form=memory_format(x, weight))
@@ -135,9 +146,10 @@ def forward_scratch(args: Any, y: Tensor, gpu: Gpu) -> Scratch:
     return Scratch(copies, workspaces={0: _workspaces(x, weight, y, args[3:9], gpu)[0]})
 
 
-def backward_scratch(args: Any, gpu: Gpu) -> Scratch:
+def backward_scratch(args: Args, gpu: Gpu) -> Scratch:
     """What `aten.convolution_backward` borrows: a workspace for each of the two gradients, and the bias's sum."""
     grad, x, weight = args[:3]
     copies = dense_copies(x, weight, grad, form=memory_format(x, weight))
-    bias = (staging_bytes(grad, [0, *range(2, grad.dim())], gpu),) if args[10][2] else ()
+    _, _, wants_bias = args[10]
+    bias = (staging_bytes(grad, [0, *range(2, grad.dim())], gpu),) if wants_bias else ()
     return Scratch(copies, bias, dict(enumerate(_workspaces(x, weight, grad, args[4:10], gpu))))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from dataclasses import dataclass
 
 import torch
+
+from ..._util.checks import nearest_name
 
 DEFAULT = 'L40S'
 
@@ -56,8 +57,13 @@ class Gpu:
         return (4096 * 8 if self.capability >= (9, 0) else 4096 * 2 + 16 * 8) * 1024
 
 
+def _name_pattern(name: str) -> str:
+    """Matches a model's name as a whole word, however it is spaced, with or without 'RTX' before and 'Ti' after."""
+    return r'(?<![a-z0-9])(?:rtx)?' + name.replace(' ', r'[\s_-]*') + r'(?:ti)?(?![a-z0-9])'
+
+
 _GPUS = {
-    r'(?<![a-z0-9])(?:rtx)?' + name.replace(' ', r'[\s_-]*') + r'(?:ti)?(?![a-z0-9])': Gpu(name, capability, count)
+    _name_pattern(name): Gpu(name, capability, count)
     for capability, models in _MODELS.items()
     for name, count in models.items()
 }
@@ -80,8 +86,8 @@ def find_gpu(name: str | None) -> Gpu:
         if re.search(pattern, name, re.IGNORECASE):
             return gpu
     names = [gpu.name for gpu in _GPUS.values()]
-    close = difflib.get_close_matches(name.upper(), names, n=1)
+    meant = nearest_name(name, names)
+    hint = f' (did you mean {meant!r}?)' if meant else ''
     raise ValueError(
-        f'unknown gpu {name!r}{f" (did you mean {close[0]!r}?)" if close else ""}. '
-        f"Give a compute capability such as 'sm_89', or one of: {', '.join(names)}"
+        f"unknown gpu {name!r}{hint}. Give a compute capability such as 'sm_89', or one of: {', '.join(names)}"
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._util.torch_compat import PrivateOps
 from .scratch import memory_format
 
 aten = torch.ops.aten
@@ -75,12 +76,12 @@ def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
 def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """CUDA reads fp16 and writes fp32 without a copy between."""
     if x.dtype == torch.float16 and dtype == torch.float32:
-        return aten._softmax(x, dim, True)
+        return PrivateOps.softmax(x, dim, True)
     return aten.softmax.int(x, dim, dtype)
 
 
 def log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """As `softmax`."""
     if x.dtype == torch.float16 and dtype == torch.float32:
-        return aten._log_softmax(x, dim, True)
+        return PrivateOps.log_softmax(x, dim, True)
     return aten.log_softmax.int(x, dim, dtype)

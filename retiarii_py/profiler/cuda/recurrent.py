@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._util.torch_compat import CUDNN_RNN_BACKWARD_NAME, CUDNN_RNN_NAME
+
 if TYPE_CHECKING:
     from ..recording.recorder import Recorder
 
@@ -22,7 +24,17 @@ MODES = tuple(_GATES)
 
 
 @dataclass
-class _Call:
+class _RecurrentCall:
+    """One call's sizes, in elements.
+
+    Attributes:
+        states: How many of the tensors after the input are initial states. The rest are weights.
+        width: Of the output, in both directions.
+        reserve: What forward keeps for backward.
+        workspace: What each pass borrows.
+        copies_weights: Whether autocast makes cuDNN gather the weights into a new buffer.
+    """
+
     recorder: Recorder
     states: int
     width: int
@@ -33,27 +45,33 @@ class _Call:
 
 
 class _CudnnRnn(torch.autograd.Function):
+    """Allocates what cuDNN does, in its order. A tensor that is only made and deleted is there for the log."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.shapes = call, [tensor.shape for tensor in rest]
+    def forward(ctx: Any, call: _RecurrentCall, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.shapes = [tensor.shape for tensor in rest]
         ctx.set_materialize_grads(False)
-        states, weights = rest[: call.states], rest[call.states :]
+        states = rest[: call.states]
+        weights = rest[call.states :]
         flat = x.new_empty(sum(weight.numel() for weight in weights) if call.copies_weights else 0)
         dense = x.contiguous()
         outputs = (x.new_empty(*x.shape[:-1], call.width), *(x.new_empty(state.shape) for state in states))
         workspace = x.new_empty(call.workspace)
         ctx.save_for_backward(x, outputs[0], x.new_empty(call.reserve), flat, *states)
-        call.recorder.note_kernel('aten._cudnn_rnn', call.flops)
+        call.recorder.note_kernel(CUDNN_RNN_NAME, call.flops)
         del dense, workspace
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, (x, output, *_) = ctx.call, ctx.saved_tensors
+        call: _RecurrentCall = ctx.call
+        x, output = ctx.saved_tensors[:2]
         held = (x.contiguous(), output.new_empty(output.shape) if grad is None else grad.contiguous())
         grads: list[Tensor | None] = [x.new_empty(shape) for shape in (x.shape, *ctx.shapes[: call.states])]
         workspace = x.new_empty(call.workspace)
-        shapes, learns = ctx.shapes[call.states :], any(ctx.needs_input_grad[2 + call.states :])
+        shapes = ctx.shapes[call.states :]
+        learns = any(ctx.needs_input_grad[2 + call.states :])
         if learns:
             sizes = [shape.numel() for shape in shapes]
             grads += [
@@ -61,7 +79,7 @@ class _CudnnRnn(torch.autograd.Function):
             ]
         else:
             grads += [None] * len(shapes)
-        call.recorder.note_kernel('aten._cudnn_rnn_backward', call.flops * (1 + learns))
+        call.recorder.note_kernel(CUDNN_RNN_BACKWARD_NAME, call.flops * (1 + learns))
         del held, workspace
         return None, *grads
 
@@ -77,10 +95,12 @@ def recurrent(recorder: Recorder, mode: str, packed: bool, x: Tensor, *args: Any
         x, *states = (tensor.to(torch.get_autocast_dtype('cuda')) for tensor in (x, *states))
     elif x.dtype != weights[0].dtype:
         raise RuntimeError(f'Input type ({x.dtype}) and weight type ({weights[0].dtype}) should be the same')
-    steps, directions = x.numel() // x.shape[-1], 1 + bidirectional
-    size, width = states[-1].shape[-1], states[0].shape[-1] * directions
+    steps = x.numel() // x.shape[-1]
+    directions = 2 if bidirectional else 1
+    size = states[-1].shape[-1]
+    width = states[0].shape[-1] * directions
     between_layers = (layers - 1) * width * (2 if dropout else 1)
-    call = _Call(
+    call = _RecurrentCall(
         recorder,
         states=len(states),
         width=width,

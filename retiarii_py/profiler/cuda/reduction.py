@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +15,15 @@ from .gpus import Gpu
 
 _BLOCK_THREADS = 512
 _WARP = 32
-_FEWEST_PER_THREAD, _MOST_PER_THREAD = 16, 256  # the launcher aims for this many values a thread
+# The launcher aims to give each thread a number of values between these.
+_FEWEST_PER_THREAD = 16
+_MOST_PER_THREAD = 256
+
+
+class _Axis(NamedTuple):
+    stride: int
+    is_reduced: bool
+    size: int
 
 
 def _power_of_two_below(value: int) -> int:
@@ -24,15 +33,20 @@ def _power_of_two_below(value: int) -> int:
 def staging_bytes(x: Tensor, dims: Sequence[int] | None, gpu: Gpu) -> int:
     """Bytes borrowed to reduce `x` over `dims`. Only a reduction across rows takes more than a few kilobytes."""
     reduced = {dim % x.dim() for dim in dims or () if x.dim()}
-    axes = sorted((x.stride(dim), dim in reduced, x.shape[dim]) for dim in range(x.dim()) if x.shape[dim] > 1)
-    if not reduced or not axes or axes[0][1] or not x.numel():
+    axes = sorted(_Axis(x.stride(dim), dim in reduced, x.shape[dim]) for dim in range(x.dim()) if x.shape[dim] > 1)
+    if not reduced or not axes or axes[0].is_reduced or not x.numel():
         return 0
-    outputs = math.prod(size for _, is_reduced, size in axes if not is_reduced)
-    vector = math.gcd(4, axes[0][2], *(stride for stride, *_ in axes[1:])) if axes[0][0] == 1 else 1
-    columns, rows, threads = outputs // vector, x.numel() // outputs, _BLOCK_THREADS // vector
+    innermost, *outer = axes
+    outputs = math.prod(axis.size for axis in axes if not axis.is_reduced)
+    # A thread computes up to four neighbouring outputs at once, if every row is aligned for that.
+    vector = math.gcd(4, innermost.size, *(axis.stride for axis in outer)) if innermost.stride == 1 else 1
+    columns = outputs // vector
+    rows = x.numel() // outputs
+    threads = _BLOCK_THREADS // vector
     height = min(_power_of_two_below(rows), threads // min(_power_of_two_below(columns), _WARP))
     width = min(_power_of_two_below(columns), threads // height)
-    per_thread, blocks = math.ceil(rows / height), math.ceil(columns / width)
+    per_thread = math.ceil(rows / height)
+    blocks = math.ceil(columns / width)
     blocks_to_fill = gpu.multiprocessors * (gpu.threads_per_multiprocessor // (width * height))
     if per_thread < _MOST_PER_THREAD or blocks > blocks_to_fill:
         return 0

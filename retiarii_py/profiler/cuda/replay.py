@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..recording.log import Log, MemoryKind, Storage
-from .allocator import Block, CachingAllocator, OutOfMemory
+from .allocator import CachingAllocator, MemoryBlock, OutOfMemory
 
 _LASTING = (MemoryKind.WEIGHTS, MemoryKind.STATE, MemoryKind.WORKSPACES)
 
@@ -40,30 +40,32 @@ class Loop:
 
     def replay(self, steps: int, cap: int | None = None) -> AllocatorTrace:
         """Run `steps` steps on a fresh allocator. Raises `OutOfMemory` if they do not fit under `cap`."""
-        storages, events = self.log.storages, [self.log.events[position] for position in self.positions()]
+        storages = self.log.storages
+        events = [self.log.events[position] for position in self.positions()]
         allocator = CachingAllocator(cap)
-        malloc, free = allocator.malloc, allocator.free
-        blocks: list[Block | None] = [None] * len(storages)
+        blocks: list[MemoryBlock | None] = [None] * len(storages)
         sizes = [storage.nbytes for storage in storages]
         for storage in self._lasting():
             if storage.nbytes:
-                blocks[storage.index], sizes[storage.index] = malloc(storage.nbytes), 0
+                blocks[storage.index] = allocator.malloc(storage.nbytes)
+                sizes[storage.index] = 0  # so that the steps do not allocate it again
         for _ in range(steps):
-            allocated, reserved = [], []
+            allocated = []
+            reserved = []
             for event in events:
                 if event < 0:
                     if (block := blocks[~event]) is not None:
-                        free(block)
+                        allocator.free(block)
                         blocks[~event] = None
                 elif size := sizes[event]:
                     previous = blocks[event]
                     try:
-                        blocks[event] = malloc(size)
+                        blocks[event] = allocator.malloc(size)
                     except OutOfMemory:
                         if not storages[event].optional:
                             raise
                     if previous is not None:  # the module kept it from the last step, and now replaces it
-                        free(previous)
+                        allocator.free(previous)
                 allocated.append(allocator.allocated)
                 reserved.append(allocator.reserved)
         return AllocatorTrace(allocated, reserved, allocator.peak_reserved)
@@ -79,7 +81,12 @@ class Loop:
         """Apply a step to `live`, yielding each event's position, its storage and the change in bytes."""
         for position in self.positions():
             event = self.log.events[position]
-            storage = self.log.storages[max(event, ~event)]
-            change = (event >= 0) - (storage in live)
-            (live.add if event >= 0 else live.discard)(storage)
-            yield position, storage, change * storage.nbytes
+            storage = self.log.storages[event if event >= 0 else ~event]
+            change = 0
+            if event >= 0 and storage not in live:
+                live.add(storage)
+                change = storage.nbytes
+            elif event < 0 and storage in live:
+                live.remove(storage)
+                change = -storage.nbytes
+            yield position, storage, change

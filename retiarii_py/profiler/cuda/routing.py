@@ -10,39 +10,58 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
+from ..._util.calls import Function
+from ..._util.state import patched
+from ..._util.torch_compat import include_dispatch_key, no_torch_function, parse_dispatch_key, set_dispatch_key_excluded
 from . import attention, autocast, layers, recurrent
 
 if TYPE_CHECKING:
     from ..recording.recorder import Recorder
 
 _KEY_NAME = 'AutocastIPU'
-_thread = threading.local()
 
 
-def _recorder() -> Recorder:
+class _ThreadState(threading.local):
+    recorder: Recorder | None = None
+
+
+_thread = _ThreadState()
+
+
+def _current() -> Recorder | None:
+    """This thread's recorder, if it is recording."""
     return _thread.recorder
 
 
-def _recurrent(mode: str, packed: bool) -> Callable[..., Any]:
+def _recorder() -> Recorder:
+    """The same for a kernel, which runs only while there is one."""
+    assert _thread.recorder is not None
+    return _thread.recorder
+
+
+def _recurrent(mode: str, packed: bool) -> Function:
     return lambda *args: recurrent.recurrent(_recorder(), mode, packed, *args)
 
 
-def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any) -> Any:
+def _ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, *rest: object
+) -> Tensor:
     """CUDA reads the lengths, which size the loss's tables."""
-    read = _recorder().ledger.read
+    read = _recorder().tracker.read
     lengths = [read(tensor, 'ctc_loss').flatten().tolist() for tensor in (input_lengths, target_lengths)]
     return torch.ops.aten.ctc_loss.IntList(log_probs, targets, *lengths, *rest)
 
 
-def _dense_gradient(op: Any, position: int) -> Callable[..., Any]:
+def _dense_gradient(op: Function, position: int) -> Function:
     """The lookup `op` with its `sparse` flag off. How many rows a sparse gradient has depends on the data."""
 
-    def lookup(*args: Any) -> Any:
+    def lookup(*args: Any) -> object:
         if len(args) > position and args[position] and args[0].requires_grad and torch.is_grad_enabled():
             _recorder().has_sparse_gradients = True
             _recorder().note('sparse gradients are counted as dense ones')
@@ -52,7 +71,7 @@ def _dense_gradient(op: Any, position: int) -> Callable[..., Any]:
     return lookup
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_STAND_INS: dict[str, Function] = {
     'dropout': layers.dropout,
     'batch_norm': layers.batch_norm,
     'mish_backward': layers.mish_backward,
@@ -68,13 +87,14 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _kernel(name: str, key: Any) -> Callable[..., Any]:
+def _kernel(name: str, key: torch.DispatchKey) -> Function:
     packet, _, overload = name.partition('.')
     run = _STAND_INS.get(name) or getattr(getattr(torch.ops.aten, packet), overload or 'default')
-    casts, is_enabled = name in autocast.POLICIES, torch.is_autocast_enabled
+    casts = name in autocast.POLICIES
+    is_enabled = torch.is_autocast_enabled  # torch's own, before `as_on_cuda` wraps it
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._SetExcludeDispatchKeyGuard(key, True), torch._C.DisableTorchFunction():
+    def kernel(*args: Any, **kwargs: Any) -> object:
+        with set_dispatch_key_excluded(key, True), no_torch_function():
             if casts and is_enabled('cuda'):
                 args, kwargs = _recorder().casts.arguments(name, args, kwargs)
             return run(*args, **kwargs)
@@ -83,40 +103,28 @@ def _kernel(name: str, key: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def _register() -> tuple[Any, ...]:
-    """The dispatch key, followed by the libraries that keep its kernels registered."""
-    key = torch._C._parse_dispatch_key(_KEY_NAME)
-    others, aten = torch.library.Library('_', 'IMPL'), torch.library.Library('aten', 'IMPL')
+def _register() -> tuple[torch.DispatchKey, list[torch.library.Library]]:
+    """The dispatch key, and the libraries that keep its kernels registered."""
+    key = parse_dispatch_key(_KEY_NAME)
+    others = torch.library.Library('_', 'IMPL')
+    aten = torch.library.Library('aten', 'IMPL')
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for name in {*_STAND_INS, *autocast.POLICIES}:
         aten.impl(name, _kernel(name, key), _KEY_NAME)
-    return key, others, aten
-
-
-@contextlib.contextmanager
-def patched(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Set each `(owner, attribute, value)` for the length of the block."""
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in replacements:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
-
-
-def _current() -> Recorder | None:
-    return getattr(_thread, 'recorder', None)
+    return key, [others, aten]
 
 
 @contextlib.contextmanager
 def as_on_cuda(recorder: Recorder) -> Iterator[None]:
     """Make this thread's operators choose kernels and cast as they would on the recorder's GPU."""
-    key, outer = _register()[0], _current()
+    key, _ = _register()
+    outer = _thread.recorder
     _thread.recorder = recorder
     try:
         with (
             patched([*autocast.patches(_current), *attention.patches(_current)]),
-            torch._C._IncludeDispatchKeyGuard(key),
-            torch._C._SetExcludeDispatchKeyGuard(key, False),
+            include_dispatch_key(key),
+            set_dispatch_key_excluded(key, False),
         ):
             yield
     finally:

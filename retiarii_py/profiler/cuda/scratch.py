@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from ..._util.calls import Args
+from ..._util.torch_compat import PrivateOps, suggest_memory_format
 from .allocator import round_up
 
 aten = torch.ops.aten
@@ -27,6 +29,9 @@ class Scratch:
     workspaces: dict[int, int] = field(default_factory=dict)
 
 
+_Rule: TypeAlias = Callable[[Args], Scratch]  # from an operator's arguments
+
+
 def nbytes(tensor: Tensor) -> int:
     """The size of a dense copy."""
     return tensor.numel() * tensor.element_size()
@@ -34,7 +39,6 @@ def nbytes(tensor: Tensor) -> int:
 
 def memory_format(*tensors: Tensor) -> torch.memory_format:
     """Channels-last if the strides of any of `tensors` suggest it."""
-    from torch._prims_common import suggest_memory_format
 
     formats = [suggest_memory_format(tensor) for tensor in tensors]
     return next((form for form in formats if form != torch.contiguous_format), torch.contiguous_format)
@@ -45,26 +49,28 @@ def dense_copies(*tensors: Tensor, form: torch.memory_format = torch.contiguous_
     return tuple(nbytes(tensor) for tensor in tensors if not tensor.is_contiguous(memory_format=form))
 
 
-def _needs_contiguous(*positions: int) -> Callable[..., Scratch]:
+def _needs_contiguous(*positions: int) -> _Rule:
     return lambda args: Scratch(dense_copies(*(args[position] for position in positions)))
 
 
-def _needs_format_of(leader: int, *others: int) -> Callable[..., Scratch]:
+def _needs_format_of(leader: int, *others: int) -> _Rule:
     return lambda args: Scratch(dense_copies(*(args[i] for i in (leader, *others)), form=memory_format(args[leader])))
 
 
 def _blas_reads(matrix: Tensor) -> bool:
     """Whether the last two dimensions are row- or column-major with some leading dimension."""
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+    rows, columns = matrix.shape[-2:]
+    down, across = matrix.stride()[-2:]
     by_row = (across == 1 or columns == 1) and (down >= columns or rows == 1)
-    return by_row or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
+    by_column = (down == 1 or rows == 1) and (across >= rows or columns == 1)
+    return by_row or by_column
 
 
-def _matmul(*positions: int) -> Callable[..., Scratch]:
+def _matmul(*positions: int) -> _Rule:
     return lambda args: Scratch(buffers=tuple(nbytes(args[i]) for i in positions if not _blas_reads(args[i])))
 
 
-def _embedding_backward(args: Any) -> Scratch:
+def _embedding_backward(args: Args) -> Scratch:
     """Past 3,072 indices the kernel sorts them, then sums runs of up to ten equal ones into fp32 rows."""
     grad, indices, rows = args[:3]
     count = indices.numel()
@@ -74,7 +80,7 @@ def _embedding_backward(args: Any) -> Scratch:
     return Scratch((*dense_copies(grad), count * 8, count * 8), (partial_sums * grad.shape[-1] * 4,))
 
 
-def _flash_backward(args: Any) -> Scratch:
+def _flash_backward(args: Args) -> Scratch:
     """An fp32 accumulator for the query's gradient, a sum per row, and per-head gradients of grouped keys."""
     grad, query, key = args[:3]
     batch, heads, length, width = query.shape
@@ -83,7 +89,7 @@ def _flash_backward(args: Any) -> Scratch:
     return Scratch(dense_copies(grad.transpose(1, 2)), (rows * 4, rows * round_up(width, 32) * 4, *grouped))
 
 
-def _efficient_backward(args: Any) -> Scratch:
+def _efficient_backward(args: Args) -> Scratch:
     """An fp32 accumulator for the query's gradient in 64 by 64 tiles, and a sum per row."""
     grad, query = args[:2]
     batch, heads, length, width = query.shape
@@ -93,31 +99,31 @@ def _efficient_backward(args: Any) -> Scratch:
     return Scratch(dense_copies(grad.transpose(1, 2)), (batch * heads * length * 4, max(accumulator, product)))
 
 
-def _softmax_backward(args: Any) -> Scratch:
+def _softmax_backward(args: Args) -> Scratch:
     """The kernel starts from the product of the output and its gradient."""
     return Scratch((nbytes(args[0]),))
 
 
-RULES: dict[Any, Callable[..., Scratch]] = {
+RULES: dict[object, _Rule] = {
     aten.mm: _matmul(0, 1),
     aten.bmm: _matmul(0, 1),
     aten.addmm: _matmul(1, 2),
     aten.baddbmm: _matmul(1, 2),
     aten.native_layer_norm: _needs_contiguous(0),
     aten.native_layer_norm_backward: _needs_contiguous(0, 1),
-    aten._softmax: _needs_contiguous(0),
-    aten._log_softmax: _needs_contiguous(0),
-    aten._safe_softmax: lambda args: Scratch((nbytes(args[0]), args[0].numel())),  # the plain softmax, and a mask
-    aten._softmax_backward_data: _softmax_backward,
-    aten._log_softmax_backward_data: _needs_contiguous(0, 1),
+    PrivateOps.softmax: _needs_contiguous(0),
+    PrivateOps.log_softmax: _needs_contiguous(0),
+    PrivateOps.safe_softmax: lambda args: Scratch((nbytes(args[0]), args[0].numel())),  # the plain softmax, and a mask
+    PrivateOps.softmax_backward: _softmax_backward,
+    PrivateOps.log_softmax_backward: _needs_contiguous(0, 1),
     aten.max_pool2d_with_indices: _needs_format_of(0),
     aten.max_pool2d_with_indices_backward: _needs_format_of(1, 0),
     aten.avg_pool2d: _needs_format_of(0),
     aten.avg_pool2d_backward: _needs_format_of(1, 0),
     aten.embedding_dense_backward: _embedding_backward,
-    aten._scaled_dot_product_flash_attention_backward: _flash_backward,
-    aten._scaled_dot_product_cudnn_attention_backward: _flash_backward,
-    aten._scaled_dot_product_efficient_attention_backward: _efficient_backward,
+    PrivateOps.flash_attention_backward: _flash_backward,
+    PrivateOps.cudnn_attention_backward: _flash_backward,
+    PrivateOps.efficient_attention_backward: _efficient_backward,
 }
 
-CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot, aten._trilinear}
+CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot, PrivateOps.trilinear}

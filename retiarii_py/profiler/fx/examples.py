@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from ..._util.calls import Args, Function, Kwargs
+from ..._util.devices import META
+from ..._util.torch_compat import TorchDispatchMode, device_constructors, no_torch_function, tree_map_only
 from ..cuda.gpus import find_gpu
 from ..recording import memo
-from ..recording.memo import META
+from ..recording.traits import Overload, traits_of
 
 
 class OnTwins(TorchFunctionMode):
@@ -25,13 +23,15 @@ class OnTwins(TorchFunctionMode):
     def twin(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same meta tensor each time for one `tensor`."""
         if id(tensor) not in self._twins:
-            with torch._C.DisableTorchFunction(), torch.enable_grad():
+            with no_torch_function(), torch.enable_grad():
                 twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
                 twin.requires_grad_(tensor.requires_grad)
                 self._twins[id(tensor)] = (tensor, twin if tensor.is_leaf else twin.clone())
         return self._twins[id(tensor)][1]
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name = getattr(func, '__name__', '')
         if name == '__float__' and args[0].dtype == torch.int64:
             return 1.0  # batch norm's count of batches, which sets a momentum and no shape
@@ -40,7 +40,7 @@ class OnTwins(TorchFunctionMode):
             return args[0]
         if name == 'to':
             args = tuple(META if isinstance(arg, (str, torch.device)) else arg for arg in args)
-        if kwargs.get('device') is not None or getattr(func, '__wrapped__', func) in _device_constructors():
+        if kwargs.get('device') is not None or getattr(func, '__wrapped__', func) in device_constructors():
             kwargs['device'] = META
         return func(*args, **kwargs)
 
@@ -55,18 +55,13 @@ class Memoized(TorchDispatchMode):
         super().__init__()
         self._gpu = find_gpu('L40S')  # any will do: only the shapes of results are read
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, traits = kwargs or {}, memo.traits(op)
-        with torch._C.DisableTorchFunction():
-            key: list[Any] = [Memoized, op, torch.get_default_dtype(), *kwargs]
+    def __torch_dispatch__(self, op: Overload, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        kwargs = kwargs or {}
+        traits = traits_of(op)
+        with no_torch_function():
+            key: list[object] = [Memoized, op, torch.get_default_dtype(), *kwargs]
             tensors: list[torch.Tensor] = []
             memo.describe((*args, *kwargs.values()), key, tensors)
             if traits.is_view or traits.reads_values or not tensors or not all(tensor.is_meta for tensor in tensors):
                 return op(*args, **kwargs)
             return memo.call(op, args, kwargs, key, tensors, self._gpu)[0]
-
-
-def needs_values(error: Exception) -> bool:
-    """Whether `error` says that a call cannot run without data, as opposed to being wrong."""
-    message = str(error).lower()
-    return isinstance(error, NotImplementedError) or any(word in message for word in ('meta', 'data-dependent'))

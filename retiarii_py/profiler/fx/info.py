@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import astuple, dataclass, fields
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from ..._util.tensors import tensors_in
+from ..._util.torch_compat import no_torch_function
 from ...units import format_bytes, format_count
 from ..recording.log import Phase, Storage
 from ..recording.recorder import Recorder
-from ..result import _table
-from ..settings import Settings, tensors_in
+from ..result import table_lines
+from ..settings import Settings
 from ..support import compatibility
 from .meter import CallMemory, Meter, size
 from .tracer import thaw
@@ -44,7 +45,7 @@ class GraphInfo:
 
 def is_phase(node: Node, phase: Phase) -> bool:
     """Whether `node.meta['phase']` is `phase`. Where it is not set, inputs are placeholders and the rest forward."""
-    return node.meta.get('phase', Phase.PLACEHOLDER if node.op == 'placeholder' else Phase.FORWARD) == Phase(phase)
+    return node.meta.get('phase', _default_phase(node)) == Phase(phase)
 
 
 class MetaInfoProp(Interpreter):
@@ -52,7 +53,12 @@ class MetaInfoProp(Interpreter):
 
     `run(*inputs)` sets these keys of `node.meta`: `info`, a `GraphInfo`; `shapes`, those of the tensors that the node
     gives; `module`, the path of the module that it belongs to; and `phase`. The graph's weights and the inputs may be
-    real or on `meta`, and are left as they were. `precision` and `gpu` are those of `profile`.
+    real or on `meta`, and are left as they were.
+
+    Args:
+        graph_module: What `symbolic_trace` returns, or any other `GraphModule`.
+        precision: As for `profile`.
+        gpu: As for `profile`.
     """
 
     def __init__(self, graph_module: GraphModule, *, precision: str = 'fp32', gpu: str | None = None) -> None:
@@ -62,13 +68,9 @@ class MetaInfoProp(Interpreter):
         self._settings = Settings(precision=precision, gpu=gpu)
 
     @compatibility(is_backward_compatible=False)
-    def run(self, *inputs: Any) -> Any:  # type: ignore[override]
+    def run(self, *inputs: object) -> Any:  # type: ignore[override]
         """Annotates the nodes, and returns the graph's output as meta tensors."""
-        placeholders = self.graph.find_nodes(op='placeholder')
-        variadic = any(node.target.startswith('*') for node in placeholders)
-        if not variadic and not sum(not node.args for node in placeholders) <= len(inputs) <= len(placeholders):
-            names = ', '.join(node.target for node in placeholders)
-            raise TypeError(f'The graph takes the inputs ({names}), but run() got {len(inputs)}')
+        self._check_count(len(inputs))
         with Recorder(self._settings.gpu, self._settings.precision) as recorder, recorder.borrow(self.module):
             meter = Meter(recorder)
             adopted = recorder.adopt(inputs)
@@ -77,6 +79,15 @@ class MetaInfoProp(Interpreter):
             meter.backward(meter.storages(output))
         self._annotate(usages)
         return output
+
+    def _check_count(self, given: int) -> None:
+        placeholders = self.graph.find_nodes(op='placeholder')
+        if any(node.target.startswith('*') for node in placeholders):
+            return
+        required = sum(not node.args for node in placeholders)  # a placeholder's argument is its default
+        if not required <= given <= len(placeholders):
+            names = ', '.join(node.target for node in placeholders)
+            raise TypeError(f'The graph takes the inputs ({names}), but run() got {given}')
 
     def forward_pass(self, meter: Meter, inputs: tuple) -> tuple[Any, dict[Node, CallMemory]]:
         """The first half of `run`, for a caller that has a recorder open and goes on to a loss of its own."""
@@ -97,8 +108,8 @@ class MetaInfoProp(Interpreter):
         else:
             result = super().run_node(n)
             self._usages[n] = CallMemory(outputs=self._meter.storages(result))
-        with torch._C.DisableTorchFunction():
-            n.meta['shapes'] = [tuple(tensor.shape) for tensor in tensors_in(result)]
+        with no_torch_function():
+            n.meta['shapes'] = [tuple(tensor.shape) for tensor in tensors_in(result, objects=False)]
         return result
 
     def _annotate(self, usages: dict[Node, CallMemory]) -> None:
@@ -112,13 +123,14 @@ class MetaInfoProp(Interpreter):
                 bwd_mem_tmp=usage.backward_scratch,
                 bwd_mem_out=usage.handed_on,
             )
-            node.meta.setdefault('phase', Phase.PLACEHOLDER if node.op == 'placeholder' else Phase.FORWARD)
+            node.meta.setdefault('phase', _default_phase(node))
             node.meta.setdefault('module', _owner(node))
-            for source in (node, *node.all_input_nodes):
-                if source is not node or not (usage.reads - usage.writes) & usage.outputs:
-                    kept = (usage.keeps & (usages[source].outputs | usages[source].writes)) - counted
-                    source.meta['info'].fwd_mem_out += size(kept)
-                    counted |= kept
+            # What a node keeps counts for the node that made it, and a view did not make its output.
+            only_views = bool((usage.reads - usage.writes) & usage.outputs)
+            for source in node.all_input_nodes if only_views else (node, *node.all_input_nodes):
+                kept = (usage.keeps & (usages[source].outputs | usages[source].writes)) - counted
+                source.meta['info'].fwd_mem_out += size(kept)
+                counted |= kept
 
     def summary(self) -> str:
         """A table of the nodes and their figures, which is also what printing this object shows."""
@@ -135,10 +147,14 @@ class MetaInfoProp(Interpreter):
             rows.append([node.name, shapes, *cells(astuple(node.meta['info']))])
         totals = cells(tuple(map(sum, zip(*(astuple(node.meta['info']) for node in nodes), strict=True))))
         rows.append(['total', '', *totals[:2], '', *totals[3:5], '', ''])
-        return '\n'.join(line[2:].rstrip() for line in _table(rows))
+        return '\n'.join(line[2:].rstrip() for line in table_lines(rows))
 
     def __str__(self) -> str:
         return self.summary() if all('info' in node.meta for node in self.graph.nodes) else repr(self)
+
+
+def _default_phase(node: Node) -> Phase:
+    return Phase.PLACEHOLDER if node.op == 'placeholder' else Phase.FORWARD
 
 
 def _owner(node: Node) -> str:

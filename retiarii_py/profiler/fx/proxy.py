@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Node, Proxy
 
+from ..._util.calls import Args, Function, Kwargs
+
 if TYPE_CHECKING:
     from .tracer import MetaTracer
 
@@ -30,6 +32,11 @@ class MetaProxy(Proxy):
 
     Sizes stay symbolic, so a traced module takes other batch sizes. Where Python needs a definite answer (`if`,
     `range`, iteration) it gets the example's, and the graph gets a check that the answer still holds.
+
+    Args:
+        node: The node that it stands for.
+        tracer: The tracer that records what is done with it.
+        meta: The example.
     """
 
     tracer: MetaTracer
@@ -57,17 +64,19 @@ class MetaProxy(Proxy):
         result = self.tracer.record('call_function', getattr, (self, name), {})
         return result.concrete() if isinstance(attribute, str) else result
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ('node', 'tracer', 'meta'):
             super().__setattr__(name, value)
         else:
             self.tracer.record('call_function', setattr, (self, name, value), {})
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: object, args: Args | None = None, kwargs: Kwargs | None = None
+    ) -> object:
         proxies: list[MetaProxy] = []
         torch.fx.node.map_aggregate((args, kwargs), lambda a: proxies.append(a) if isinstance(a, cls) else None)
-        return proxies[0].tracer.record_call(func, args or (), kwargs or {})
+        return proxies[0].tracer.record_call(func, tuple(args or ()), kwargs or {})
 
     def concrete(self, convert: Callable[[Any], Any] | None = None) -> Any:
         """The example, or `convert` of it, for Python code that needs a definite value."""
@@ -89,12 +98,10 @@ class MetaProxy(Proxy):
         return len(self.meta) if isinstance(self.meta, torch.Size) else self.concrete(len)
 
     def __hash__(self) -> int:
-        return id(self) if isinstance(self.meta, torch.Tensor) or self.meta is Unknown else hash(self.concrete())
+        return id(self) if _lacks_value(self.meta) else hash(self.concrete())
 
     def __format__(self, spec: str) -> str:
-        return (
-            repr(self) if isinstance(self.meta, torch.Tensor) or self.meta is Unknown else format(self.concrete(), spec)
-        )
+        return repr(self) if _lacks_value(self.meta) else format(self.concrete(), spec)
 
     def __str__(self) -> str:
         return format(self)
@@ -105,20 +112,25 @@ class MetaProxy(Proxy):
         return iter([self[index] for index in range(len(self))])  # type: ignore[index]
 
     def keys(self) -> Any:
+        """Those of the example, so that `**proxy` works."""
         return self.meta.keys()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self.tracer.record('call_function', operator.setitem, (self, index, value), {})
 
     def __round__(self, digits: int | None = None) -> Any:
         return self.tracer.record('call_function', round, (self, digits), {})
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[object, object]:
         return self // other, self % other  # type: ignore[operator]
 
 
-def _in_place(name: str) -> Callable[[MetaProxy, Any], Any]:
-    def method(self: MetaProxy, other: Any) -> Any:
+def _lacks_value(example: object) -> bool:
+    return isinstance(example, torch.Tensor) or example is Unknown
+
+
+def _in_place(name: str) -> Callable[[MetaProxy, object], object]:
+    def method(self: MetaProxy, other: object) -> object:
         if not isinstance(self.meta, torch.Tensor):
             return NotImplemented  # Python then uses the plain operator, as it does for numbers
         return self.tracer.record('call_function', getattr(operator, name), (self, other), {})

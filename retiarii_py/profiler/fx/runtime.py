@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sized
 
 import torch
 from torch.fx.node import has_side_effect
 
 
 @has_side_effect
-def expect(value: Any, expected: Any, where: str) -> None:
+def expect(value: object, expected: object, where: str) -> None:
     """Refuses inputs for which the model's Python code would have taken another path than the traced one."""
     if (bool(value) if isinstance(expected, bool) else value) != expected:
         raise RuntimeError(
@@ -32,6 +32,6 @@ def resume_grad(previous: bool) -> None:
     torch.set_grad_enabled(previous)
 
 
-def length(value: Any) -> int:
+def length(value: Sized) -> int:
     """`len`, under a name that torch.fx can trace again when it unpickles a graph."""
     return len(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -11,22 +12,28 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from ..._util.torch_compat import assign_attribute, tree_leaves, without_dispatch_modes, without_function_modes
 from ..support import compatibility
 from .examples import Memoized
 from .proxy import MetaProxy
 from .tracer import MetaTracer, Opaque
 
+_logger = logging.getLogger(__name__)
+
 
 @compatibility(is_backward_compatible=False)
-def symbolic_trace(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> GraphModule:
+def symbolic_trace(model: nn.Module, /, *inputs: object, **keyword_inputs: object) -> GraphModule:
     """Traces `model(*inputs)` into a `torch.fx.GraphModule` that shares the model's layers and parameters.
 
     The model and the inputs may be real or on `meta`; no value is read. Code that needs shapes, ranks or types
     traces, and a branch on a tensor's value raises `torch.fx.proxy.TraceError`, naming the line. Each node has the
     path of the module that it belongs to in `node.meta['module']`.
+
+    Args:
+        model: The module to trace. It is left as it was.
+        *inputs: Examples of its positional arguments.
+        **keyword_inputs: Examples of its keyword arguments.
 
     >>> class Pool(nn.Module):
     ...     def forward(self, x):
@@ -48,7 +55,7 @@ def symbolic_trace(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> 
     return traced
 
 
-def trace_with(run: Callable[[MetaTracer], None], model: nn.Module, inputs: Any, strict: bool) -> MetaTracer:
+def trace_with(run: Callable[[MetaTracer], None], model: nn.Module, inputs: object, strict: bool) -> MetaTracer:
     """Calls `run` with fresh tracers, each treating one more class as a whole, until one succeeds or the root fails."""
     tensors = chain(model.parameters(), (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)))
     device = next((tensor.device for tensor in tensors), torch.device('cpu'))
@@ -59,8 +66,10 @@ def trace_with(run: Callable[[MetaTracer], None], model: nn.Module, inputs: Any,
             with _unwatched(), Memoized():
                 run(tracer)
         except Exception as error:
-            if tracer.culprit is model or type(tracer.culprit) in opaque or not (strict or isinstance(error, Opaque)):
+            curable = strict or isinstance(error, Opaque)
+            if not curable or tracer.culprit is model or type(tracer.culprit) in opaque:
                 raise
+            _logger.debug('%s is called as a whole', type(tracer.culprit).__name__, exc_info=True)
             opaque.add(type(tracer.culprit))
         else:
             return tracer
@@ -72,7 +81,7 @@ def graph_module(tracer: MetaTracer) -> GraphModule:
     targets = {path: target for path, target in tracer.targets.items() if not path.startswith(leaves)}
     traced = GraphModule(nn.Module(), torch.fx.Graph(), type(tracer.root).__name__)
     for path, target in targets.items():
-        torch.fx.graph_module._assign_attr(target, traced, path)
+        assign_attribute(target, traced, path)
     traced.graph = tracer.graph
     return traced
 
@@ -80,17 +89,13 @@ def graph_module(tracer: MetaTracer) -> GraphModule:
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """Hides a trace from whatever watches the caller: FLOP counters, the profiler, an enclosing checkpoint."""
-    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    try:
-        with (
-            _disable_current_modes(),
-            torch.inference_mode(False),
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed),
-        ):
-            yield
-    finally:
-        for mode in reversed(modes):
-            torch.overrides._push_mode(mode)
+    with (
+        without_function_modes(),
+        without_dispatch_modes(),
+        torch.inference_mode(False),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed),
+    ):
+        yield
 
 
 def _argument_names(model: nn.Module, inputs: tuple, keyword_inputs: dict) -> list[str]:

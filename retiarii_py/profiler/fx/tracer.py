@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 import gc
 import operator
-import random
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +18,34 @@ from torch import nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.fx.proxy import Scope, TraceError, TracerBase
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..._util.calls import Function
 from ..._util.frames import user_line
+from ..._util.state import ModuleState, preserved_random_state, python_draws
+from ..._util.torch_compat import (
+    HOOK_TABLES,
+    SET_GRAD_ENABLED,
+    buffers_of,
+    current_saved_tensors_hooks,
+    needs_values,
+    no_torch_function,
+    parameters_of,
+    set_forward_grad_enabled,
+    tree_leaves,
+    tree_map,
+    version_of,
+)
 from . import runtime
-from .examples import OnTwins, needs_values
-from .patches import ModuleState, Patches
+from .examples import OnTwins
+from .patches import Patches
 from .proxy import MetaProxy, Unknown
 
 _STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
-_HOOKS = ('_forward_pre_hooks', '_forward_hooks', '_backward_pre_hooks', '_backward_hooks')
 # Autocast and real kernels can answer these differently than a meta tensor does.
 _UNRELIABLE = {'dtype', 'stride', 'is_contiguous', 'element_size', 'type', 'requires_grad'}
+_TRACED_PROPERTIES = {'device', 'data', 'T', 'mT', 'H', 'mH', 'real', 'imag'}
+_READS_VALUES = {'__bool__', '__int__', '__float__', '__index__', 'tolist', 'numpy', '__array__'}
+_READS_SHAPE = {'size', 'dim', 'numel', 'is_floating_point', '__len__', '__hash__'}
 
 
 class Opaque(TraceError):
@@ -39,17 +54,27 @@ class Opaque(TraceError):
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
-    return 'forward' in vars(module) or any(vars(module)[name] for name in _HOOKS)
+    return 'forward' in vars(module) or any(vars(module)[name] for name in HOOK_TABLES)
 
 
-def _random_state() -> tuple:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), keys.tobytes(), position  # type: ignore[attr-defined]
+class _Contexts(NamedTuple):
+    """The blocks that code can open and that a graph cannot hold."""
+
+    autocast_depth: int
+    saved_tensors_hooks: object
+
+    @classmethod
+    def now(cls) -> _Contexts:
+        torch.autocast_increment_nesting()  # the depth can only be read by changing it
+        return cls(torch.autocast_decrement_nesting(), current_saved_tensors_hooks())
 
 
-def _contexts() -> tuple:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+class _IndexProbe(NamedTuple):
+    """A call of `__index__` on a proxy: where it came from, and the check that it added to the graph."""
+
+    frame: int
+    instruction: int
+    check: Node
 
 
 class MetaTracer(TracerBase):
@@ -61,9 +86,13 @@ class MetaTracer(TracerBase):
     """
 
     def __init__(self, root: nn.Module, device: torch.device, opaque: set[type], strict: bool) -> None:
-        self.root, self.graph, self.scope = root, Graph(), Scope('', None)
-        self.module_stack, self.node_name_to_scope = OrderedDict(), {}
+        self.root = root
+        self.graph = Graph()
+        self.scope = Scope('', None)
+        self.module_stack = OrderedDict()
+        self.node_name_to_scope = {}
         self.examples: dict[Node, Any] = {}
+        """What each node gives for the example inputs, with meta tensors for tensors."""
         self.writes: dict[Node, list[torch.Tensor]] = {}
         """The examples that each node changes in place."""
         self.targets: dict[str, Any] = {}
@@ -71,34 +100,32 @@ class MetaTracer(TracerBase):
         self.proxies: list[weakref.ref[MetaProxy]] = []
         self.culprit = root
         self.recording = False
-        self._device, self._opaque, self._strict = device, opaque, strict
-        self._paths: dict[int, str] = {}
-        for path, module in root.named_modules():
-            self._paths.setdefault(id(module), path)
-            for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
-                if isinstance(value, torch.Tensor):
-                    self._paths.setdefault(id(value), f'{path}.{name}' if path else name)
+        self._device = device
+        self._opaque = opaque
+        self._strict = strict
+        self._paths = _paths_by_id(root)
         self._attributes: dict[int, Node] = {}
         self._constants: set[Node] = set()
         self._unreliable: set[Node] = set()
-        self._probes: list[tuple[int, int, Node]] = []
+        self._probes: list[_IndexProbe] = []
         self._grad_enabled = True
         self._suspended: Node | None = None
-        self._twins, self._patches = OnTwins(), Patches(self)
+        self._twins = OnTwins()
+        self._patches = Patches(self)
 
-    def placeholder(self, name: str, value: Any) -> MetaProxy:
+    def placeholder(self, name: str, value: object) -> MetaProxy:
         """Adds an input that is like `value`."""
         node = self.create_node('placeholder', name, (), {})
         self.examples[node] = tree_map(lambda v: self._twins.twin(v) if isinstance(v, torch.Tensor) else v, value)
         return MetaProxy(node, self, self.examples[node])
 
-    def trace(self, call: Callable[[], Any]) -> None:
+    def trace(self, call: Callable[[], object]) -> None:
         """Records what `call` does with the placeholders, and leaves the model as it was."""
-        state = ModuleState(list(self.root.modules()))
-        python_random, numpy_random = random.getstate(), np.random.get_state()
+        state = ModuleState(self.root.modules())
         try:
-            with torch.enable_grad(), self._patches:
-                self._start, self.recording = _contexts(), True
+            with preserved_random_state(), torch.enable_grad(), self._patches:
+                self._outer_contexts = _Contexts.now()
+                self.recording = True
                 self._patches.shadow_builtins(self.root)
                 result = self._through(self.root, call)
                 self._follow_grad_mode()
@@ -106,8 +133,6 @@ class MetaTracer(TracerBase):
         finally:
             self.recording = False
             state.restore()
-            random.setstate(python_random)
-            np.random.set_state(numpy_random)
 
     def leaked(self) -> bool:
         """Whether the traced code stored a proxy somewhere that outlives the trace."""
@@ -115,7 +140,7 @@ class MetaTracer(TracerBase):
             gc.collect()
         return any(proxy() is not None for proxy in self.proxies)
 
-    def module_called(self, module: nn.Module, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def module_called(self, module: nn.Module, call: Function, args: tuple, kwargs: dict) -> object:
         """Stands in for `module(*args, **kwargs)`, where `call` is the real `Module.__call__`."""
         if not self.recording:
             return self._unobserved(module, args, kwargs)
@@ -128,7 +153,8 @@ class MetaTracer(TracerBase):
         run = partial(call, module) if has_hooks(module) else module.forward
         if not path:
             return run(*args, **kwargs)
-        outer, self.scope = self.scope, Scope(path, type(module))
+        outer = self.scope
+        self.scope = Scope(path, type(module))
         self.module_stack[path] = (path, type(module))
         result = self._through(module, lambda: run(*args, **kwargs))
         self.module_stack.pop(path, None)
@@ -147,55 +173,58 @@ class MetaTracer(TracerBase):
         builtin = type(module).__module__.startswith(('torch.nn', 'torch.ao.nn'))
         return builtin and not isinstance(module, _STACKS if self._strict else nn.Sequential)
 
-    def _through(self, module: nn.Module, call: Callable[[], Any]) -> Any:
-        outer, self.culprit = self.culprit, module
+    def _through(self, module: nn.Module, call: Callable[[], object]) -> Any:
+        """Traces `call`, which runs `module`. If it raises, `module` stays the culprit."""
+        outer = self.culprit
+        self.culprit = module
         if not self._strict or isinstance(module, nn.Sequential):
             result = call()
         else:
-            state, randomness = ModuleState([module]), _random_state()
+            state = ModuleState([module])
+            draws = python_draws()
             result = call()
-            if any(True for _ in state.changed()) or _random_state() != randomness:
+            if any(True for _ in state.changed()) or python_draws() != draws:
                 raise Opaque(f"{type(module).__name__}.forward sets attributes or draws Python's random numbers")
         self.culprit = outer
         return result
 
-    def assigning(self, module: nn.Module, name: str, value: Any) -> None:
+    def assigning(self, module: nn.Module, name: str, value: object) -> None:
         """The traced code is about to set an attribute of a module."""
         if self._strict and id(module) in self._paths and getattr(module, name, Unknown) is not value:
             raise Opaque(f'A graph cannot set the attribute {name!r} of a module: {user_line()}')
 
-    def function_applied(self, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def function_applied(self, apply: Function, args: tuple, kwargs: dict) -> object:
         """Stands in for the `forward` of an autograd function, inside which torch has turned gradients off."""
         torch.set_grad_enabled(self._grad_enabled)  # `apply` puts it back
-        with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        with set_forward_grad_enabled(True):
             return self.record('call_function', apply, args, kwargs)
 
-    def record_call(self, func: Any, args: tuple, kwargs: dict) -> Any:
+    def record_call(self, func: Function, args: tuple, kwargs: dict) -> object:
         """Stands in for a torch function."""
         name = getattr(func, '__name__', '')
-        if name == '_set_grad_enabled':
+        if name == SET_GRAD_ENABLED:
             self._grad_enabled = args[0]
             return func(*args, **kwargs)
         if name == '__set__':
-            raise Opaque(f"Setting a tensor's `{func.__self__.__name__}` cannot be traced: {user_line()}")
+            raise Opaque(f"Setting a tensor's `{_property_name(func)}` cannot be traced: {user_line()}")
         symbolic = any(type(leaf) is MetaProxy for leaf in tree_leaves((args, kwargs)))
         if name == '__get__':
-            attribute = func.__self__.__name__
-            if attribute in ('device', 'data', 'T', 'mT', 'H', 'mH', 'real', 'imag'):
+            attribute = _property_name(func)
+            if attribute in _TRACED_PROPERTIES:
                 return self.record('call_function', getattr, (args[0], attribute), {})
             return func(*args)
-        if name in ('__bool__', '__int__', '__float__', '__index__', 'tolist', 'numpy', '__array__') and not symbolic:
+        if name in _READS_VALUES and not symbolic:
             raise self._value_error()
         func = self._patches.original(func)
         if torch.overrides.is_tensor_method_or_property(func):
-            if name in ('size', 'dim', 'numel', 'is_floating_point', '__len__', '__hash__') and not symbolic:
+            if name in _READS_SHAPE and not symbolic:
                 return func(*args, **kwargs)
             return self.record('call_method', name, args, kwargs)
         if func is torch.device and not symbolic:
             return func(*args, **kwargs)
         return self.record('call_function', func, args, kwargs)
 
-    def create_proxy(self, kind: str, target: Any, args: tuple, kwargs: dict, *_: Any, **__: Any) -> Any:
+    def create_proxy(self, kind: str, target: Any, args: tuple, kwargs: dict, *_: object, **__: object) -> Any:
         """How `torch.fx.Proxy`'s operators reach the tracer."""
         return self.record(kind, target, args, kwargs)
 
@@ -204,8 +233,7 @@ class MetaTracer(TracerBase):
         if not self.recording:  # a proxy that outlived its trace
             args, kwargs = tree_map(lambda v: v.meta if type(v) is MetaProxy else v, (args, kwargs))
             return self._function(kind, target)(*args, **kwargs)
-        autocast, saving = (now != then for now, then in zip(_contexts(), self._start, strict=True))
-        if autocast or (saving and self._strict):
+        if self._in_untraceable_block():
             raise Opaque(f'A graph cannot hold an autocast or checkpoint block: {user_line()}')
         self.recording = False
         try:
@@ -219,6 +247,12 @@ class MetaTracer(TracerBase):
         if node in self.writes and args and isinstance(args[0], torch.Tensor) and example is self._twins.twin(args[0]):
             return args[0]  # so that `self.steps += 1` stores the buffer, not a proxy
         return MetaProxy(node, self, example)
+
+    def _in_untraceable_block(self) -> bool:
+        now = _Contexts.now()
+        if now.autocast_depth != self._outer_contexts.autocast_depth:
+            return True
+        return self._strict and now.saved_tensors_hooks != self._outer_contexts.saved_tensors_hooks
 
     def create_node(self, kind: str, target: Any, args: tuple, kwargs: dict, *rest: Any, **options: Any) -> Node:
         """Also notes which module the node belongs to."""
@@ -238,17 +272,17 @@ class MetaTracer(TracerBase):
             return a.item()
         if dataclasses.is_dataclass(a) and not isinstance(a, type):
             fields = {field.name: getattr(a, field.name) for field in dataclasses.fields(a) if field.init}
-            return self._built(type(a), (), fields, a)
+            return self._built(type(a), (), fields)
         if isinstance(a, tuple) and hasattr(a, '_fields'):
-            return self._built(type(a), tuple(a), {}, a)
+            return self._built(type(a), tuple(a), {})
         if isinstance(a, dict) and type(a) is not dict:
-            return self._built(type(a), (dict(a),), {}, a)
+            return self._built(type(a), (dict(a),), {})
         try:
             return super().create_arg(a)
         except NotImplementedError:
             raise Opaque(f'A graph cannot hold a {type(a).__name__}: {user_line()}') from None
 
-    def _built(self, cls: type, args: tuple, kwargs: dict, value: Any) -> Node:
+    def _built(self, cls: type, args: tuple, kwargs: dict) -> Node:
         node = self.create_node('call_function', cls, self.create_arg(args), self.create_arg(kwargs))
         self.examples[node] = self._evaluate(node)
         return node
@@ -260,16 +294,18 @@ class MetaTracer(TracerBase):
         node = self.create_node('get_attr', path or f'_constant{len(self._constants)}', (), {})
         if path is None:
             self._constants.add(node)
-        self._attributes[id(tensor)], self.targets[str(node.target)] = node, tensor
+        self._attributes[id(tensor)] = node
+        self.targets[str(node.target)] = tensor
         self.examples[node] = self._twins.twin(tensor)
         return node
 
-    def _function(self, kind: str, target: Any) -> Callable[..., Any]:
+    def _function(self, kind: str, target: Any) -> Function:
         if kind == 'call_method':
             return lambda owner, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
         return self.targets[target] if kind == 'call_module' else target
 
     def _evaluate(self, node: Node) -> Any:
+        """The example of `node`, from those of its inputs."""
         inputs = node.all_input_nodes
         if any(self.examples[source] is Unknown for source in inputs):
             return Unknown
@@ -281,8 +317,8 @@ class MetaTracer(TracerBase):
             if asked in ('is_cuda', 'is_cpu', 'is_meta'):
                 return asked == f'is_{self._device.type}'
         leaves = tree_leaves((args, kwargs))
-        with torch._C.DisableTorchFunction():
-            tensors = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        with no_torch_function():
+            versions = [(leaf, version_of(leaf)) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         try:
             with self._twins:
                 example = self._function(node.op, node.target)(*args, **kwargs)
@@ -292,16 +328,23 @@ class MetaTracer(TracerBase):
             return Unknown
         if node.op == 'call_module' and list(map(id, tree_leaves((args, kwargs)))) != list(map(id, leaves)):
             raise Opaque(f'{node.target} changes a list or dict that it is given: {user_line()}')
-        with torch._C.DisableTorchFunction():
-            if written := [tensor for tensor, version in tensors if tensor._version != version]:
-                self.writes[node] = written
-        if any(self.examples[constant] is tensor for tensor in written for constant in self._constants):
-            raise Opaque(f'This writes to a tensor that the model neither holds nor makes with torch: {user_line()}')
+        self._note_writes(node, versions)
         if not isinstance(example, torch.Tensor) and (asked in _UNRELIABLE or self._unreliable.intersection(inputs)):
             self._unreliable.add(node)
         return example
 
+    def _note_writes(self, node: Node, versions: list[tuple[torch.Tensor, int]]) -> None:
+        """Notes which of its arguments `node` changed, given their versions before it ran."""
+        with no_torch_function():
+            written = [tensor for tensor, version in versions if version_of(tensor) != version]
+        if not written:
+            return
+        self.writes[node] = written
+        if any(self.examples[constant] is tensor for tensor in written for constant in self._constants):
+            raise Opaque(f'This writes to a tensor that the model neither holds nor makes with torch: {user_line()}')
+
     def _follow_grad_mode(self) -> None:
+        """Adds a node where the traced code has entered or left a `no_grad` block since the last one."""
         if torch.is_grad_enabled() and self._suspended is not None:
             self.examples[self.create_node('call_function', runtime.resume_grad, (self._suspended,), {})] = None
             self._suspended = None
@@ -318,7 +361,7 @@ class MetaTracer(TracerBase):
         """The definite value of `proxy`, or its `bool` or `len`. The graph will check that it is the same again."""
         if proxy.meta is Unknown or (isinstance(proxy.meta, torch.Tensor) and convert is not len):
             raise self._value_error()
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             value = convert(proxy.meta) if convert else proxy.meta
         if not self.recording or (convert is len and _has_fixed_length(proxy.node, proxy.meta)):
             return value
@@ -332,15 +375,18 @@ class MetaTracer(TracerBase):
         """`specialize` for `__index__`, which torch also calls just to see whether an argument is an integer."""
         value = self.specialize(proxy, None)
         if self.recording:
-            self._probes.append((id(caller), caller.f_lasti, next(reversed(self.graph.nodes))))
+            self._probes.append(self._probe_at(caller))
         return value
 
     def drop_probes(self, caller: FrameType) -> None:
         """Torch is passing on the call that `caller` made with its proxies intact, so it did not use their values."""
         while self._probes:
-            frame, instruction, check = self._probes.pop()
-            if (frame, instruction) == (id(caller), caller.f_lasti) and check is next(reversed(self.graph.nodes)):
-                self.graph.erase_node(check)
+            probe = self._probes.pop()
+            if probe == self._probe_at(caller):
+                self.graph.erase_node(probe.check)
+
+    def _probe_at(self, caller: FrameType) -> _IndexProbe:
+        return _IndexProbe(id(caller), caller.f_lasti, next(reversed(self.graph.nodes)))
 
     def _value_error(self) -> TraceError:
         return TraceError(
@@ -349,7 +395,23 @@ class MetaTracer(TracerBase):
         )
 
 
-def _has_fixed_length(node: Node, example: Any) -> bool:
+def _property_name(accessor: Any) -> str:
+    """The name of the tensor property whose `__get__` or `__set__` a function mode was shown."""
+    return accessor.__self__.__name__
+
+
+def _paths_by_id(root: nn.Module) -> dict[int, str]:
+    """The first dotted path of each module and tensor in `root`."""
+    paths: dict[int, str] = {}
+    for path, module in root.named_modules():
+        paths.setdefault(id(module), path)
+        for name, value in (*parameters_of(module).items(), *buffers_of(module).items(), *vars(module).items()):
+            if isinstance(value, torch.Tensor):
+                paths.setdefault(id(value), f'{path}.{name}' if path else name)
+    return paths
+
+
+def _has_fixed_length(node: Node, example: object) -> bool:
     if isinstance(example, torch.Tensor):
         return False
     return node.op == 'call_module' or node.target is operator.getitem or type(example) not in (tuple, list)

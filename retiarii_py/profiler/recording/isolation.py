@@ -6,34 +6,27 @@ import contextlib
 import gc
 import random
 import sys
+import threading
 from collections.abc import Iterator
 
 import torch
+
+from ..._util.state import preserved_random_state
+from ..._util.torch_compat import is_compiler_imported
+
+# A recording or a trace borrows the model's attributes and the global random state, so threads take turns.
+BORROWING_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
 def own_randomness() -> Iterator[None]:
     """Draw from fixed seeds, so that figures repeat, and leave the caller's generators where they were."""
-    numpy = sys.modules.get('numpy.random')
-    states = torch.get_rng_state(), random.getstate(), numpy and numpy.get_state()
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    if numpy:
-        numpy.seed(0)
-    try:
+    with preserved_random_state():
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        if numpy_random := sys.modules.get('numpy.random'):
+            numpy_random.seed(0)
         yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        if numpy:
-            numpy.set_state(states[2])
-
-
-def python_draws() -> tuple[object, ...]:
-    """Something that changes whenever Python's or NumPy's global generator is drawn from."""
-    numpy = sys.modules.get('numpy.random')
-    state = numpy.get_state(legacy=False)['state'] if numpy else {}
-    return random.getstate(), state.get('pos'), str(state.get('state'))
 
 
 @contextlib.contextmanager
@@ -51,9 +44,8 @@ def collector_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
     """Run scripted and compiled code operator by operator, so that no compiler specializes it for meta tensors."""
-    compiles = 'torch._dynamo' in sys.modules
     with (
         torch.jit.optimized_execution(False),
-        torch.compiler.set_stance('force_eager') if compiles else contextlib.nullcontext(),
+        torch.compiler.set_stance('force_eager') if is_compiler_imported() else contextlib.nullcontext(),
     ):
         yield

@@ -6,6 +6,10 @@ import enum
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
+# The notes that more than one part of the recorder makes.
+OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
+RANDOM = 'the model reads a random number, so the figures hold for one draw'
+
 
 class Phase(enum.StrEnum):
     """The part of a training step that an operator or an fx node belongs to."""
@@ -82,4 +86,5 @@ class Log:
 
     def operator_at(self, position: int) -> Operator:
         """The operator during or after which `events[position]` happened."""
-        return self.operators[max(0, bisect_right(self.operators, position, key=lambda op: op.start) - 1)]
+        started = bisect_right(self.operators, position, key=lambda op: op.start)
+        return self.operators[max(0, started - 1)]

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from ..._util.calls import Args, Function, Kwargs
 from ..._util.devices import (
     FACTORIES,
     FROM_DATA,
     META,
+    MOVES,
     is_device,
     is_factory_call,
     moved,
     requested_size,
     writes_first_argument,
 )
-from ..support import OFFLOADED
-from .log import MemoryKind
+from ..._util.torch_compat import is_all_true, tree_map_only
+from .log import OFFLOADED, MemoryKind
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -31,12 +32,23 @@ _TRANSFERS = {Tensor.to, Tensor.type_as}
 
 HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
 
-# What a call's arguments hold, as bits.
-_DEVICE, _HOST, _FOREIGN = 1, 2, 4
+# What a call's arguments hold, as bits. They are plain integers because every call is scanned.
+_DEVICE = 1  # a meta tensor of the step
+_HOST = 2  # a real CPU tensor
+_FOREIGN = 4  # a tensor that the step must not touch: it has a meta twin, or it is real and learns
 
 
-def _on_host(kwargs: dict[str, Any]) -> bool:
+def _on_host(kwargs: Kwargs) -> bool:
     return str(kwargs.get('device')) in ('None', 'cpu')
+
+
+def _moves_to_cpu(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    if func is not Tensor.to:
+        return func is Tensor.cpu
+    target = args[1] if len(args) > 1 else kwargs.get('device')
+    if isinstance(target, Tensor):
+        target = target.device
+    return is_device(target) and str(target) == 'cpu'
 
 
 class PlacementMode(TorchFunctionMode):
@@ -44,20 +56,23 @@ class PlacementMode(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, self.ledger = recorder, recorder.ledger
-        self.handlers: dict[Any, Callable[..., Any]] = {
+        self.recorder = recorder
+        self.tracker = recorder.tracker
+        self.handlers: dict[Function, Callable[[Function, Args, Kwargs], object]] = {
             **dict.fromkeys(FACTORIES, self._create),
             **dict.fromkeys((*FROM_DATA, Tensor.new_tensor), self._from_data),
-            **dict.fromkeys((Tensor.to, Tensor.cuda, Tensor.cpu), self._move),
+            **dict.fromkeys(MOVES, self._move),
             **dict.fromkeys(_EXPORTS, self._export),
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             Tensor.type: self._retype,
             Tensor.pin_memory: lambda func, args, kwargs: args[0],
             Tensor.__format__: self._format,
-            torch._is_all_true: self._assume,
+            is_all_true: self._assume,
         }
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         found = self._scan(args) | (self._scan(kwargs.values()) if kwargs else 0)
         if found & _FOREIGN:
@@ -72,33 +87,36 @@ class PlacementMode(TorchFunctionMode):
             kwargs = {**kwargs, 'device': META}
         return func(*args, **kwargs)
 
-    def _scan(self, values: Any) -> int:
-        """A foreign tensor is one that the step must not touch: it has a stand-in, or it is real and learns."""
-        found, twins = 0, self.ledger.twins
+    def _scan(self, values: Iterable[object]) -> int:
+        """The bits of the tensors in `values`."""
+        found = 0
+        twins = self.tracker.twins
         for value in values:
             if isinstance(value, Tensor):
                 if id(value) in twins:
                     found |= _FOREIGN
+                elif value.is_meta:
+                    found |= _DEVICE
                 else:
-                    found |= _DEVICE if value.is_meta else _FOREIGN if value.requires_grad else _HOST
-            elif type(value) in (list, tuple):
+                    found |= _FOREIGN if value.requires_grad else _HOST
+            elif type(value) is list or type(value) is tuple:
                 found |= self._scan(value)
         return found
 
     def _replace(self, tensor: Tensor) -> Tensor:
-        return self.ledger.twin(tensor, MemoryKind.WEIGHTS) if self._scan((tensor,)) == _FOREIGN else tensor
+        return self.tracker.twin(tensor, MemoryKind.WEIGHTS) if self._scan((tensor,)) == _FOREIGN else tensor
 
-    def _bring_over(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _bring_over(self, func: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """A CPU tensor that meets device tensors would be on the device too. Scalars and lengths may stay."""
         target = args[0] if args and writes_first_argument(func) else None
 
         def bring(tensor: Tensor) -> Tensor:
             needed = not tensor.is_meta and (tensor is target or (tensor.dim() and tensor.is_floating_point()))
-            return self.ledger.twin(tensor, MemoryKind.INPUTS, known=True) if needed else tensor
+            return self.tracker.twin(tensor, MemoryKind.INPUTS, known=True) if needed else tensor
 
         return tree_map_only(Tensor, bring, (args, kwargs))
 
-    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _create(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         if not is_factory_call(func, args):
             return func(*args, **kwargs)
         kwargs = {name: value for name, value in kwargs.items() if name != 'pin_memory'}
@@ -106,52 +124,53 @@ class PlacementMode(TorchFunctionMode):
             return func(*args, **kwargs)
         return func(*args, **{**kwargs, 'device': META})
 
-    def _from_data(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _from_data(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Build the tensor on the CPU and move it, which keeps its values."""
         if func is Tensor.new_tensor:
-            func, args, kwargs = torch.tensor, args[1:], {'dtype': args[0].dtype, 'device': args[0].device, **kwargs}
+            like = args[0]
+            return self._from_data(torch.tensor, args[1:], {'dtype': like.dtype, 'device': like.device, **kwargs})
         if args and isinstance(args[0], Tensor):
-            stays = _on_host(kwargs) and not args[0].is_meta
-            return func(*args, **kwargs if stays else {**kwargs, 'device': META})
-        args = tree_map_only(Tensor, lambda tensor: self.ledger.read(tensor, 'torch.tensor'), args)
+            if args[0].is_meta or not _on_host(kwargs):
+                kwargs = {**kwargs, 'device': META}
+            return func(*args, **kwargs)
+        args = tree_map_only(Tensor, lambda tensor: self.tracker.read(tensor, 'torch.tensor'), args)
         options = {name: value for name, value in kwargs.items() if name not in ('requires_grad', 'pin_memory')}
         real = func(*args, **{**options, 'device': 'cpu'})
         return (real if _on_host(kwargs) else real.to(META)).requires_grad_(kwargs.get('requires_grad', False))
 
-    def _move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        target = 'cpu' if func is Tensor.cpu else args[1] if len(args) > 1 else kwargs.get('device')
-        target = target.device if isinstance(target, Tensor) else target
-        if func is not Tensor.cuda and is_device(target) and str(target) == 'cpu':
+    def _move(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        if _moves_to_cpu(func, args, kwargs):
             if not args[0].is_meta:
                 return func(*args, **kwargs)
             if args[0].is_floating_point():
                 self.recorder.note(OFFLOADED)
         return moved(func, args, kwargs, META)
 
-    def _retype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _retype(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """`x.type(torch.cuda.FloatTensor)` names a device as well as a dtype."""
         if len(args) < 2 or not hasattr(args[1], 'is_cuda') or not (args[1].is_cuda or args[0].is_meta):
             return func(*args, **kwargs)
         return args[0].to(META, args[1].dtype)
 
-    def _format(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str:
+    def _format(self, func: Function, args: Args, kwargs: Kwargs) -> str:
         """A number that is only printed need not be known."""
         return '?' if args[0].is_meta and not args[0].dim() else func(*args, **kwargs)
 
-    def _assume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _assume(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Torch's checks of values, such as those of a distribution's arguments, pass on good data."""
         return torch.tensor(True, device='cpu') if args[0].is_meta else func(*args, **kwargs)
 
-    def _export(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(self.ledger.read(args[0], f'Tensor.{func.__name__}'), *args[1:], **kwargs)
+    def _export(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        return func(self.tracker.read(args[0], f'Tensor.{func.__name__}'), *args[1:], **kwargs)
 
-    def _index(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _index(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Torch would turn a list of indices into a meta tensor and lose them."""
 
-        def keep(index: Any) -> Any:
+        def keep(index: object) -> object:
             plain = type(index) is list and index and all(isinstance(item, int) for item in index)
             return torch.tensor(index, device='cpu').to(META) if plain else index
 
         if args[0].is_meta:
-            args = (args[0], tuple(map(keep, args[1])) if type(args[1]) is tuple else keep(args[1]), *args[2:])
+            index = tuple(map(keep, args[1])) if type(args[1]) is tuple else keep(args[1])
+            args = (args[0], index, *args[2:])
         return func(*args, **kwargs)

@@ -14,59 +14,53 @@ Both `profile` and the fx view drive it::
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
-import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._util.calls import Function
+from ..._util.tensors import map_tensors
+from ..._util.torch_compat import (
+    CALL_OVERRIDE,
+    COMPILED_CHILD,
+    children_of,
+    current_autograd_node,
+    next_sequence_number,
+    no_torch_function,
+    plain_call_of,
+    run_backward,
+    sequence_number_of,
+)
 from ..cuda.autocast import Autocast
 from ..cuda.gpus import Gpu, find_gpu
 from ..cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
-from .isolation import collector_paused, eager, own_randomness
+from .isolation import BORROWING_LOCK, collector_paused, eager, own_randomness
 from .log import Log, MemoryKind, Operator, Phase, Storage
 from .placement import PlacementMode
-from .stand_in import meta_weights
 from .storages import StorageTracker
 from .values import Value
+from .weights import meta_weights
 
 PRECISIONS = {'fp32': None, 'fp16': torch.float16, 'bf16': torch.bfloat16}
-
-# A recording borrows the model's attributes and the global random state, so they take turns.
-_turn = threading.RLock()
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor in its tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, nn.utils.rnn.PackedSequence):  # its batch sizes stay on the CPU
-        data, _, order, inverse = value
-        return type(value)(function(data), value.batch_sizes, *map_tensors(function, (order, inverse)))
-    if isinstance(value, tuple | list):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, '_fields') else type(value)(items)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for name, item in value.items():
-            mapped[name] = map_tensors(function, item)
-        return mapped
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, map_tensors(function, getattr(value, field.name)))
-    return value
 
 
 class Recorder:
     """While entered, every operator in this thread runs on meta tensors and is appended to `log`.
 
-    The caller sets `phase` as it goes. `notes` collects the assumptions that the figures rest on.
+    Args:
+        gpu: As for `profile`.
+        precision: As for `profile`. It applies inside `autocast()`.
+
+    Attributes:
+        phase: The part of the step that is running. The caller sets it as it goes.
+        module: The path of the module whose `forward` is running, if any.
+        notes: The assumptions that the figures rest on.
+        drew_on_host: Whether a random CPU tensor has been made, so that a number read later may be random.
+        has_sparse_gradients: Whether a layer asked for a sparse gradient, and was given a dense one.
     """
 
     def __init__(self, gpu: str | None = None, precision: str = 'fp32') -> None:
@@ -76,19 +70,22 @@ class Recorder:
         self.module: str | None = None
         self.log = Log([Operator('load', self.phase, '', 0, 0)])
         self.notes: list[str] = []
-        self.ledger = StorageTracker(self.log, self.note)
+        self.tracker = StorageTracker(self.log, self.note)
         self.casts = Autocast()
-        self.drew_on_host = self.has_sparse_gradients = False
+        self.drew_on_host = False
+        self.has_sparse_gradients = False
         self._kept: list[object] = []
-        self._cublas_threads: set[bool] = set()
+        self._cublas_threads: set[str] = set()
+        # Autograd numbers its nodes. Those from `_sequence_numbers[i]` on were made by `_sequence_modules[i]`.
         self._sequence_numbers: list[int] = [-1]
         self._sequence_modules: list[str] = ['']
 
     def __enter__(self) -> Recorder:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_turn)
-            for isolate in (own_randomness, collector_paused, eager):
-                stack.enter_context(isolate())
+            stack.enter_context(BORROWING_LOCK)
+            stack.enter_context(own_randomness())
+            stack.enter_context(collector_paused())
+            stack.enter_context(eager())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(as_on_cuda(self))
@@ -98,11 +95,11 @@ class Recorder:
             stack.enter_context(OperatorMode(self))
             stack.callback(self.casts.cache.clear)
             stack.callback(self._kept.clear)
-            stack.callback(self.ledger.close)
+            stack.callback(self.tracker.close)
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._stack.close()
 
     @contextlib.contextmanager
@@ -110,33 +107,33 @@ class Recorder:
         """Give `model` meta weights and label its operators by module. Afterwards it is as it was."""
         modules = list(model.named_modules())
         with contextlib.ExitStack() as stack:
-            with torch._C.DisableTorchFunction():
-                stack.enter_context(meta_weights(modules, self.ledger))
+            with no_torch_function():
+                stack.enter_context(meta_weights(modules, self.tracker))
             for path, module in modules:
-                if vars(module).get('_compiled_call_impl') or '_orig_mod' in module._modules:
+                if vars(module).get(CALL_OVERRIDE) or COMPILED_CHILD in children_of(module):
                     self.note('torch.compile is not modelled, so the figures are those of the uncompiled model')
-                module.__dict__['_compiled_call_impl'] = self._labelled(path, module._call_impl)
+                vars(module)[CALL_OVERRIDE] = self._labelled(path, plain_call_of(module))
                 if isinstance(module, torch.jit.ScriptModule):
                     stack.callback(setattr, module, 'training', module.training)
             if training is not None and not (training and model.training):  # keep layers frozen in eval mode
                 model.train(training)
             yield model
 
-    def adopt(self, inputs: Any) -> Any:
+    def adopt(self, inputs: object) -> Any:
         """`inputs` with every tensor copied to the device. Integers and booleans keep their values."""
 
         def adopt_one(tensor: Tensor) -> Tensor:
             discrete = not (tensor.is_floating_point() or tensor.is_complex())
-            twin = self.ledger.twin(tensor, MemoryKind.INPUTS, known=discrete)
+            twin = self.tracker.twin(tensor, MemoryKind.INPUTS, known=discrete)
             if discrete and tensor.is_meta and tensor.dim() > 1:
                 caveat = 'the model reads a mask or token ids given as a meta tensor, which was taken to be all ones'
-                self.ledger.track(twin, MemoryKind.INPUTS, '').value = Value(twin, torch.tensor, ((1,), {}), 0, caveat)
+                self.tracker.track(twin, MemoryKind.INPUTS, '').value = Value.constant(twin, 1, caveat)
             return twin
 
-        with torch._C.DisableTorchFunction():
-            return map_tensors(adopt_one, inputs)
+        with no_torch_function():
+            return map_tensors(adopt_one, inputs, objects='copy_if_needed')
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         """The autocast region for this recorder's precision. Leaving it frees the cached half weights."""
         dtype = PRECISIONS[self.precision]
         return torch.autocast('cuda', dtype) if dtype else contextlib.nullcontext()
@@ -144,14 +141,14 @@ class Recorder:
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool = False) -> None:
         """Run backward. Unlike `Tensor.backward`, this keeps checkpointed code on the meta device as it reruns."""
         self.phase = Phase.BACKWARD
-        torch.autograd.graph._engine_run_backward(
+        run_backward(
             tuple(outputs), tuple(gradients), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
         )
 
     def storage(self, tensor: Tensor) -> Storage | None:
         """The log's record of the memory behind a tensor; `None` for one that is not on the device."""
-        with torch._C.DisableTorchFunction():
-            entry = self.ledger.entry(tensor)
+        with no_torch_function():
+            entry = self.tracker.entry(tensor)
         return None if entry is None else entry.storage
 
     def keep(self, value: object) -> None:
@@ -169,7 +166,7 @@ class Recorder:
 
     def use_cublas(self) -> None:
         """A thread's first matrix product takes a workspace for good, and backward has a thread of its own."""
-        thread = self.phase is Phase.BACKWARD
+        thread = 'autograd' if self.phase is Phase.BACKWARD else 'main'
         if thread not in self._cublas_threads:
             self._cublas_threads.add(thread)
             self.log.allocate(self.gpu.cublas_workspace, MemoryKind.WORKSPACES, '')
@@ -184,22 +181,22 @@ class Recorder:
         """The path of the running module or, in backward, of the one that made the running autograd node."""
         if self.module is not None:
             return self.module
-        if self.phase is Phase.BACKWARD and (node := torch._C._current_autograd_node()) is not None:
-            return self._sequence_modules[bisect_right(self._sequence_numbers, node._sequence_nr()) - 1]
+        if self.phase is Phase.BACKWARD and (node := current_autograd_node()) is not None:
+            return self._sequence_modules[bisect_right(self._sequence_numbers, sequence_number_of(node)) - 1]
         return ''
 
-    def _labelled(self, path: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def labelled(*args: Any, **kwargs: Any) -> Any:
+    def _labelled(self, path: str, call: Function) -> Function:
+        def labelled(*args: object, **kwargs: object) -> object:
             outer = self.module
-            self._switch(path)
+            self._enter_module(path)
             try:
                 return call(*args, **kwargs)
             finally:
-                self._switch(outer)
+                self._enter_module(outer)
 
         return labelled
 
-    def _switch(self, module: str | None) -> None:
+    def _enter_module(self, module: str | None) -> None:
         self.module = module
-        self._sequence_numbers.append(torch.autograd._get_sequence_nr())
+        self._sequence_numbers.append(next_sequence_number())
         self._sequence_modules.append(module or '')

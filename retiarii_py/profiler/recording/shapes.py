@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._util.calls import Function
+from ..._util.torch_compat import PrivateOps
 from ..cuda import convolution
 from ..cuda.scratch import memory_format
 
@@ -22,19 +24,21 @@ def _statistics(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _batch_norm(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     return torch.empty_like(x), _statistics(x), _statistics(x)
 
 
-def _cudnn_batch_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _cudnn_batch_norm(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     return _dense_like(x), _statistics(x), _statistics(x), x.new_empty(0, dtype=torch.uint8)
 
 
-def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, ...]:
     return _dense_like(x), weight.new_empty(weight.shape), weight.new_empty(weight.shape)
 
 
-def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+def _layer_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
     _, mean, _ = aten.native_layer_norm.default(x, shape, weight, bias, eps)
     statistic = torch.promote_types(x.dtype, torch.float32)
     return x.new_empty(x.shape), x.new_empty(mean.shape, dtype=statistic), x.new_empty(mean.shape, dtype=statistic)
@@ -45,12 +49,16 @@ def _layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | 
     return tuple(t.new_empty(t.shape) if needed else None for t, needed in zip((x, weight, bias), wanted, strict=True))
 
 
-def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: list[int], lengths: list[int], *_: Any) -> Any:
+def _ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: list[int], lengths: list[int], *_: object
+) -> tuple[Tensor, ...]:
     steps, batch = log_probs.shape[:2]
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * max(lengths) + 1)
 
 
-def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
     """Mixtures of experts use it in any precision, while its meta kernel takes only half."""
     if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
         raise RuntimeError(f'groups of {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)} cannot be multiplied')
@@ -62,12 +70,12 @@ def _like(position: int) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: torch.empty_like(args[position])
 
 
-def _fake_quantize(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-def _same_dtype(op: Any) -> Callable[..., Any]:
-    def checked(*args: Any, **kwargs: Any) -> Any:
+def _same_dtype(op: Function) -> Function:
+    def checked(*args: object, **kwargs: object) -> object:
         dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)]
         if len(set(dtypes)) > 1:
             raise RuntimeError(f'{op} expected operands of the same dtype, but got {", ".join(map(str, dtypes))}')
@@ -78,7 +86,7 @@ def _same_dtype(op: Any) -> Callable[..., Any]:
 
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv)
 
-KERNELS: dict[Any, Callable[..., Any]] = {
+KERNELS: dict[object, Function] = {
     aten.convolution.default: convolution.forward,
     aten.convolution_backward.default: convolution.backward,
     aten.native_batch_norm.default: _batch_norm,
@@ -86,16 +94,16 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
-    aten._grouped_mm.default: _grouped_mm,
+    PrivateOps.grouped_mm.default: _grouped_mm,
     # These have no meta kernel.
-    aten._ctc_loss.default: _ctc_loss,
-    aten._ctc_loss_backward.default: _like(1),
+    PrivateOps.ctc_loss.default: _ctc_loss,
+    PrivateOps.ctc_loss_backward.default: _like(1),
     aten.multi_margin_loss_backward.default: _like(1),
     aten.multilabel_margin_loss_backward.default: _like(1),
-    aten._standard_gamma_grad.default: _like(0),
-    aten._dirichlet_grad.default: _like(0),
+    PrivateOps.standard_gamma_grad.default: _like(0),
+    PrivateOps.dirichlet_grad.default: _like(0),
     aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
     aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize,
-    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _fake_quantize,
+    PrivateOps.fake_quantize.default: _fake_quantize,
     **{op.default: _same_dtype(op.default) for op in _PRODUCTS},
 }

@@ -1,22 +1,22 @@
-"""Which meta storages are alive, what is known of their contents, and the stand-ins of real tensors."""
+"""Which meta storages are alive, what is known of their contents, and the meta twins of real tensors."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._util.devices import unsupported
+from ..._util.torch_compat import base_of, make_subclass, no_torch_dispatch, no_torch_function, without_dispatch_modes
 from . import values
 from .log import Log, MemoryKind, Storage
 from .values import Value, View
 
 
-class Entry(weakref.ref):  # type: ignore[type-arg]
+class LiveStorage(weakref.ref):  # type: ignore[type-arg]
     """A live meta storage: its record in the log, and its contents if they are known."""
 
     __slots__ = ('key', 'storage', 'value')
@@ -25,14 +25,29 @@ class Entry(weakref.ref):  # type: ignore[type-arg]
     value: Value | None
 
 
+class GradientSum(NamedTuple):
+    """A sum of two gradients that CUDA does in place, if nothing else holds the first."""
+
+    first: LiveStorage
+    total: LiveStorage
+    operators: int  # the length of the log just after the sum
+
+
 class StorageTracker:
-    """Writes the birth and death of every meta storage to a log."""
+    """Writes the birth and death of every meta storage to `log`, and passes assumptions to `report`.
+
+    Attributes:
+        entries: The live storages, by the id of torch's own storage object.
+        twins: By the id of a tensor from outside the step, a weak reference to it and the meta tensor in its place.
+        pending_sum: The latest sum of gradients, until its first operand dies.
+    """
 
     def __init__(self, log: Log, report: Callable[[str], None]) -> None:
-        self.log, self._report = log, report
-        self.entries: dict[int, Entry] = {}
+        self.log = log
+        self._report = report
+        self.entries: dict[int, LiveStorage] = {}
         self.twins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
-        self.pending_sum: tuple[Entry, Entry, int] | None = None
+        self.pending_sum: GradientSum | None = None
         self._outside_weights: list[Tensor] = []
 
     def close(self) -> None:
@@ -40,7 +55,7 @@ class StorageTracker:
         self.entries.clear()
         self.twins.clear()
         while self._outside_weights:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 self._outside_weights.pop().grad = None
         self.pending_sum = None
 
@@ -50,17 +65,18 @@ class StorageTracker:
             if entry.storage.kind is kind:
                 self.log.free(self.entries.pop(key).storage)
 
-    def entry(self, tensor: Tensor) -> Entry | None:
+    def entry(self, tensor: Tensor) -> LiveStorage | None:
         """The entry of a tensor's storage."""
         return self.entries.get(id(tensor.untyped_storage()))
 
-    def track(self, tensor: Tensor, kind: MemoryKind, module: str) -> Entry:
+    def track(self, tensor: Tensor, kind: MemoryKind, module: str) -> LiveStorage:
         """The entry of a tensor's storage, logged as allocated now if it is new."""
         data = tensor.untyped_storage()
         entry = self.entries.get(id(data))
         if entry is None:
-            entry = self.entries[id(data)] = Entry(data, self._died)
-            entry.key, entry.value = id(data), None
+            entry = self.entries[id(data)] = LiveStorage(data, self._died)
+            entry.key = id(data)
+            entry.value = None
             entry.storage = self.log.allocate(data.nbytes(), kind, module)
         return entry
 
@@ -69,14 +85,15 @@ class StorageTracker:
         for tensor in tensors:
             if tensor.is_meta and id(tensor.untyped_storage()) not in self.entries:
                 self.track(tensor, MemoryKind.INPUTS, '')
-                owner = tensor._base if tensor._base is not None else tensor
+                base = base_of(tensor)
+                owner = tensor if base is None else base
                 if owner.requires_grad and owner.is_leaf and owner.grad is None:
                     self._outside_weights.append(owner)
 
-    def _died(self, entry: Entry) -> None:
+    def _died(self, entry: LiveStorage) -> None:
         if self.entries.pop(entry.key, None) is None:
             return
-        if self.pending_sum is not None and self.pending_sum[0] is entry:
+        if self.pending_sum is not None and self.pending_sum.first is entry:
             # Autograd adds a gradient into one that nothing else holds, except under a dispatch mode such as ours.
             # This one died with the sum, so on CUDA the sum would have taken its place.
             _, total, operators = self.pending_sum
@@ -89,14 +106,27 @@ class StorageTracker:
         self.log.free(entry.storage)
 
     def twin(
-        self, tensor: Tensor, kind: MemoryKind, module: str = '', known: bool = False, within: Any = None
+        self,
+        tensor: Tensor,
+        kind: MemoryKind,
+        module: str = '',
+        known: bool = False,
+        within: torch.UntypedStorage | None = None,
     ) -> Tensor:
-        """The meta stand-in of an outside tensor, as `.cuda()` would copy it, or at its place `within` a storage."""
+        """The meta tensor that stands for an outside `tensor`, laid out as `.cuda()` would copy it.
+
+        Args:
+            tensor: A real or meta tensor. It gets the same twin each time.
+            kind: What its memory is for.
+            module: The path of the module that holds it.
+            known: Whether the model may read its values.
+            within: A meta storage in which it takes the place that it has in its own, for tensors that share one.
+        """
         if id(tensor) in self.twins:
             return self.twins[id(tensor)][1]
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise unsupported('a sparse, nested or quantized tensor', 'only dense tensors are modelled')
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with no_torch_dispatch(), no_torch_function():
             if within is not None:
                 twin = torch.empty(0, dtype=tensor.dtype, device='meta')
                 twin.set_(within, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -106,9 +136,9 @@ class StorageTracker:
                 twin = torch.empty_like(tensor, device='meta')
             entry = self.track(twin, kind, module)
             if known and within is None and not tensor.is_meta:
-                entry.value = Value(twin, Tensor.cpu, ((tensor.detach(),), {}))
+                entry.value = Value.copy_of(twin, tensor.detach())
             if isinstance(tensor, torch.nn.Parameter):
-                twin = Tensor._make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
+                twin = make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
                 twin.__dict__.update(tensor.__dict__)
             elif tensor.requires_grad:
                 twin.requires_grad_()
@@ -133,7 +163,7 @@ class StorageTracker:
                 'inputs are not known. Keep the computation in tensors (torch.where, masked_fill), or use measure()',
             )
         try:
-            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            with without_dispatch_modes(), no_torch_function(), torch.no_grad():
                 return values.read(view, self._report)
         except values.TooLarge:
             raise unsupported(operator, 'it reads values that come from a tensor too large to compute') from None

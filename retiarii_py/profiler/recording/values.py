@@ -7,13 +7,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..._util.calls import Args, Function, Kwargs
+from ..._util.torch_compat import tree_leaves, tree_map_only
 
 MAX_BYTES = 1 << 28  # no recipe is worked out through a tensor larger than this
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its storage: the last arguments of `Tensor.set_`."""
+
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        """That of `tensor` now."""
+        return cls(int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 class TooLarge(Exception):
@@ -26,12 +41,12 @@ class View:
 
     value: Value
     dtype: torch.dtype
-    geometry: tuple[Any, Any, Any]
+    geometry: Geometry
 
     @classmethod
     def of(cls, tensor: Tensor, value: Value) -> View:
         """The place of `tensor` now."""
-        return cls(value, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        return cls(value, tensor.dtype, Geometry.of(tensor))
 
     def over(self, data: torch.UntypedStorage | None) -> Tensor:
         """The real tensor at this place in `data`."""
@@ -45,15 +60,33 @@ class Value:
     A `caveat` is reported if the value is ever read.
     """
 
-    __slots__ = ('arguments', 'caveat', 'data', 'function', 'nbytes', 'output', 'place')
+    __slots__ = ('arguments', 'caveat', 'data', 'dtype', 'function', 'geometry', 'nbytes', 'output')
 
     def __init__(
-        self, like: Tensor, function: Callable[..., Any], arguments: Any, output: int | None = 0, caveat: str = ''
+        self, like: Tensor, function: Function, arguments: tuple[Args, Kwargs], output: int | None = 0, caveat: str = ''
     ) -> None:
-        self.function, self.arguments, self.output, self.caveat = function, arguments, output, caveat
-        self.place = (like.dtype, (like.storage_offset(), like.shape, like.stride()))
+        self.function = function
+        self.arguments = arguments
+        self.output = output
+        self.caveat = caveat
+        self.dtype = like.dtype
+        self.geometry = Geometry.of(like)
         self.nbytes = like.untyped_storage().nbytes()
-        self.data: torch.UntypedStorage | None = None
+        self.data: torch.UntypedStorage | None = None  # once it has been worked out
+
+    @classmethod
+    def constant(cls, like: Tensor, number: int, caveat: str = '') -> Value:
+        """`number` in every element."""
+        return cls(like, torch.tensor, ((number,), {}), caveat=caveat)
+
+    @classmethod
+    def copy_of(cls, like: Tensor, real: Tensor) -> Value:
+        """The elements of `real`."""
+        return cls(like, Tensor.cpu, ((real,), {}))
+
+    def _unknown_sources(self) -> list[Value]:
+        views = (leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, View))
+        return [view.value for view in views if view.value.data is None]
 
     def _compute(self) -> None:
         if self.nbytes > MAX_BYTES:
@@ -67,18 +100,18 @@ class Value:
             self.function(target.over(data), *args[1:], **kwargs)
         else:
             data = torch.zeros(self.nbytes, dtype=torch.uint8, device='cpu').untyped_storage()
-            place = View(self, *self.place).over(data)
+            place = View(self, self.dtype, self.geometry).over(data)
             place.copy_(tree_leaves(self.function(*args, **kwargs))[self.output].detach())
         self.data = data
 
 
 def read(view: View, report: Callable[[str], None]) -> Tensor:
     """Work out a real tensor, passing each caveat on the way to `report`."""
-    pending = [view.value]
+    pending = [view.value]  # a stack, since recipes can nest deeper than Python's calls may
     while pending:
         value = pending[-1]
         if value.data is None:
-            needed = [v.value for v in tree_leaves(value.arguments) if isinstance(v, View) and v.value.data is None]
+            needed = value._unknown_sources()
             if needed:
                 pending += needed
                 continue

@@ -6,7 +6,7 @@ import operator
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -20,6 +20,8 @@ Patch: TypeAlias = tuple[object, str, object]
 _Container: TypeAlias = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 _CONTAINER_TYPES = (dict, list, set, deque)
+_COMMON_CONTAINERS = {dict, OrderedDict, list, set}
+_COMMON_VALUES = {type(None), bool, int, float, str, tuple}
 _CONTAINER_DEPTH = 3
 _ABSENT = object()
 
@@ -95,7 +97,8 @@ class ModuleState:
     def _note(self, module: nn.Module, container: _Container, depth: int) -> None:
         self._filled.append((module, container, _copy(container)))
         for item in _items(container):
-            if not isinstance(item, _CONTAINER_TYPES):
+            cls = type(item)  # every attribute of every module comes by here, and `isinstance` is slow to say no
+            if cls not in _COMMON_CONTAINERS and (cls in _COMMON_VALUES or not issubclass(cls, _CONTAINER_TYPES)):
                 continue
             if not item:
                 self._empty.append((module, item))

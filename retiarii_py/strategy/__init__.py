@@ -1,25 +1,30 @@
 """What to try next, and when to give up on a trial."""
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .base import Proposal, Strategy
-from .bruteforce import GridSearch, Random
+from .grid_search import GridSearch
+from .random_search import Random
 from .stopping import MedianStop, StoppingRule, SuccessiveHalving
 
 if TYPE_CHECKING:
     from ..oneshot import DARTS, ENAS, GumbelDARTS, Proxyless, RandomOneShot
     from .bayesian import Bayesian
     from .evolution import RegularizedEvolution
+    from .nsga2 import NSGA2
     from .reinforcement import PolicyBasedRL
-    from .samplers import NSGA2, TPE, TPEStrategy
+    from .tpe import TPE, TPEStrategy
 
 # These need NumPy or torch, and are imported on first use.
 _MODULES = {
     'Bayesian': '.bayesian',
-    'RegularizedEvolution': '.evolution',
+    'NSGA2': '.nsga2',
     'PolicyBasedRL': '.reinforcement',
-    **dict.fromkeys(('NSGA2', 'TPE', 'TPEStrategy'), '.samplers'),
+    'RegularizedEvolution': '.evolution',
+    'TPE': '.tpe',
+    'TPEStrategy': '.tpe',
+    # The exception to "imports point down": `oneshot` builds on this package, but users look for every strategy here.
     **dict.fromkeys(('DARTS', 'ENAS', 'GumbelDARTS', 'Proxyless', 'RandomOneShot'), '..oneshot'),
 }
 
@@ -45,7 +50,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type[Strategy]:
     if name not in _MODULES:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     return getattr(_import_module(_MODULES[name], __name__), name)

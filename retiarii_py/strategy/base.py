@@ -6,19 +6,27 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from ..errors import SampleError
 from ..mutators import Model, SearchSpace
 from ..space.decision import Decision, Sample
 from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
 
+ModelFilter: TypeAlias = Callable[[Model], bool]
+"""Says whether a proposed candidate may be trained."""
+
 _RANDOM_TRIES = 100
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A sample that was derived from an earlier trial. Its history continues that trial's."""
+    """A sample that was derived from an earlier trial. Its history continues that trial's.
+
+    Args:
+        sample: The candidate.
+        parent_id: The id of the trial that it was derived from.
+    """
 
     sample: Sample
     parent_id: int | None = None
@@ -36,6 +44,17 @@ class Strategy:
         model_filter: Called with each proposed `Model`; a candidate that it refuses is rejected.
         dedup: Whether a candidate is tried at most once.
         minimize_cost: A field of `Cost`, such as `'peak_reserved'`, as a second objective.
+
+    Example:
+        >>> class TenAtRandom(Strategy):
+        ...     def reset(self):
+        ...         self.ended = 0
+        ...     def tell(self, trial):
+        ...         self.ended += 1
+        ...     def ask(self):
+        ...         return self.random_sample() if self.ended + len(self.pending) < 10 else None
+        >>> TenAtRandom(optimize_mode='minimize').score(Trial(1, 'succeeded', {}, metric=0.25))
+        -0.25
     """
 
     one_shot: ClassVar[bool] = False
@@ -43,10 +62,11 @@ class Strategy:
 
     seed: int | None = None
     optimize_mode: OptimizeMode = 'maximize'
-    model_filter: Callable[[Model], bool] | None = None
+    model_filter: ModelFilter | None = None
     dedup = True
     minimize_cost: str | None = None
     _has_direction = False
+    """Whether the user chose `optimize_mode`, so that the evaluator's does not apply."""
     _needs_cost = True
     """Whether `minimize_cost` makes it an error that a run has no costs."""
 
@@ -62,12 +82,12 @@ class Strategy:
         *,
         seed: int | None = None,
         optimize_mode: OptimizeMode | None = None,
-        model_filter: Callable[[Model], bool] | None = None,
+        model_filter: ModelFilter | None = None,
         dedup: bool = True,
         minimize_cost: str | None = None,
     ) -> None:
         if optimize_mode is not None:
-            sign_of(optimize_mode)
+            sign_of(optimize_mode)  # refuses an unknown mode
             self.optimize_mode = optimize_mode
         self._has_direction = optimize_mode is not None or self.optimize_mode != Strategy.optimize_mode
         if seed is not None and not hasattr(seed, '__index__'):
@@ -103,9 +123,10 @@ class Strategy:
             sample = self.space.walk(lambda decision: decision.draw(self.rng))
             if not self.dedup or self.is_new(sample):
                 return sample
-        return next(filter(self.is_new, self._rest), None)
+        # Few candidates are left, if any. Only going through them all can tell.
+        return next(filter(self.is_new, self._exhaustive), None)
 
-    def sample_like(self, sample: Mapping[str, Any]) -> Sample:
+    def sample_like(self, sample: Mapping[str, object]) -> Sample:
         """The candidate that follows `sample` where it can. What that lacks, or gets wrong, is drawn at random."""
 
         def choose(decision: Decision) -> int:
@@ -118,43 +139,56 @@ class Strategy:
     def _begin(self, space: SearchSpace, seed: int, limits: Mapping[str, int], stored: int = 0) -> None:
         """Attach to a run that holds `stored` trials."""
         seed = seed if self.seed is None else self.seed
-        self.space, self.limits, self.pending = space, limits, {}
+        self.space = space
+        self.limits = limits
+        self.pending = {}
         self.rng = random.Random(f'{seed}/{stored}')  # a resumed run must not draw its first samples again
         self._seen: set[bytes] = set()
-        self._rest = grid(space, random.Random(seed))
+        self._exhaustive = grid(space, random.Random(seed))
         self.reset()
 
     def _proposed(self, sample: Sample) -> None:
+        """Note that the loop has taken `sample` up as a trial."""
         key = self.space.key(sample)
         self._seen.add(key)
         self.pending[key] = sample
 
     def _ended(self, trial: Trial) -> None:
+        """Note that `trial` is over, and pass it on to `tell`."""
         key = self.space.key(trial.sample)
         self._seen.add(key)
         self.pending.pop(key, None)
         self.tell(trial)
 
 
+class _Step(NamedTuple):
+    """How far a grid has come through the options of one decision."""
+
+    position: int
+    size: int
+
+
 def grid(space: SearchSpace, rng: random.Random | None = None) -> Iterator[Sample]:
     """Every candidate, depth-first, in constant memory. With `rng`, each label's options start at a random one."""
     offsets: dict[str, int] = {}
-    prefix: list[int] = []
-    path: list[tuple[int, int]] = []  # the position and size of each decision of the current walk
+    prefix: list[int] = []  # the positions that the next walk starts with; after them it takes position 0
+    path: list[_Step] = []  # the decisions of the current walk
 
     def choose(decision: Decision) -> int:
-        position = prefix[len(path)] if len(path) < len(prefix) else 0
-        path.append((position, decision.size))
+        depth = len(path)
+        position = prefix[depth] if depth < len(prefix) else 0
+        path.append(_Step(position, decision.size))
         if decision.label not in offsets:
             offsets[decision.label] = rng.randrange(decision.size) if rng else 0
         return (position + offsets[decision.label]) % decision.size
 
     while True:
         yield space.walk(choose)
-        while path and path[-1][0] + 1 == path[-1][1]:
+        # As on an odometer, the last decision that has an option left moves on.
+        while path and path[-1].position == path[-1].size - 1:
             path.pop()
         if not path:
             return
-        prefix[:] = [position for position, _ in path]
+        prefix[:] = [step.position for step in path]
         prefix[-1] += 1
         path.clear()

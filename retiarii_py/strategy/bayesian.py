@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
@@ -16,11 +15,11 @@ from .surrogate.encoding import UNUSED, Rows
 from .surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
 from .surrogate.observations import LIKELY, Observations, ranks
 
-_ROWS = 300
-_IN_FLIGHT = 64
-_PARENTS = 8
-_ELITE = 4
-_POOL = 200
+_MAX_MODELLED = 300  # results that the Gaussian process is conditioned on
+_MAX_PENDING = 64  # trials in flight that it takes into account
+_PARENTS = 8  # the best results, from which the search for a candidate starts
+_ELITE = 4  # candidates that go on from one round of that search to the next
+_POOL = 200  # mutants in a round
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
@@ -41,96 +40,133 @@ class Bayesian(Strategy):
         self.startup_trials = at_least(2, startup_trials=startup_trials)
 
     def reset(self) -> None:
-        self._guide = Observations(self)
-        self._model = GaussianProcess(self._guide.encoding)
+        self._observations = Observations(self)
+        self._model = GaussianProcess(self._observations.encoding)
 
     def tell(self, trial: Trial) -> None:
-        self._guide.tell(trial)
+        self._observations.tell(trial)
 
     def ask(self) -> Sample | None:
-        guide = self._guide
-        results = len(guide.rows)
+        observations = self._observations
+        results = len(observations.rows)
         if results < self.startup_trials // 2 or results + len(self.pending) < self.startup_trials:
-            return guide.random_sample()
-        scores = guide.scores()
+            return observations.random_sample()
+        scores = observations.scores()
         if scores.min() == scores.max():
-            return guide.random_sample()
+            return observations.random_sample()
         with one_thread():
-            sample = self._search(scores)
-        return guide.random_sample() if sample is None else sample
+            taken = observations.taken()
+            rows, acquisition = self._fit(scores)
+            sample = self._maximize(acquisition, rows, taken)
+        return observations.random_sample() if sample is None else sample
 
-    def _search(self, scores: np.ndarray) -> Sample | None:
-        """Climb the acquisition from the best trials. Only each round's elite is walked, to make it real."""
-        guide, encoding = self._guide, self._guide.encoding
-        taken = guide.taken()
-        rows, worth = self._fit(scores)
+    def _fit(self, scores: np.ndarray) -> tuple[Rows, _Acquisition]:
+        """Fit the model. Returns the modelled results, most promising first, and the acquisition function."""
+        observations = self._observations
+        log_costs = np.log1p(observations.costs)
+        cost_ceiling = np.inf
+        if not np.isnan(log_costs).all():
+            log_costs = np.nan_to_num(log_costs, nan=np.nanmax(log_costs))
+            # Each proposal works on one stretch of the Pareto front: that below a random cost.
+            cost_ceiling = log_costs.min() + np.ptp(log_costs) * self.rng.uniform(0, 1.2)
+        modelled = self._thinned(np.lexsort((-scores, log_costs > cost_ceiling)))
+        rows = observations.encoding.stack([observations.rows[index] for index in modelled])
+        self._model.fit(rows, _warp(scores[modelled]), len(scores))
+        pending = observations.pending()[-_MAX_PENDING:]
+        if len(pending):
+            self._model.expect(pending)
+        return rows, _Acquisition(self._model, observations, rows, log_costs[modelled], cost_ceiling)
+
+    def _thinned(self, best_first: np.ndarray) -> np.ndarray:
+        """Of too many results: the best, the latest, which say where not to look again, and some of the rest."""
+        if len(best_first) <= _MAX_MODELLED:
+            return best_first
+        best, rest = np.split(best_first, [_MAX_MODELLED // 2])
+        latest, earlier = np.split(np.argsort(-rest), [_MAX_MODELLED // 3])
+        some = self._observations.encoding.numpy_rng.choice(earlier, _MAX_MODELLED // 6, replace=False)
+        return np.concatenate([best, rest[np.union1d(latest, some)]])
+
+    def _maximize(self, acquisition: _Acquisition, rows: Rows, taken: set[int]) -> Sample | None:
+        """Climb the acquisition from the best of `rows`. Only each round's elite is walked, to make it real."""
+        encoding = self._observations.encoding
         version = encoding.version
-        habits = rows[(rows != UNUSED).argmax(axis=0), np.arange(rows.shape[1])]  # each gene's most successful value
+        first_use = (rows != UNUSED).argmax(axis=0)
+        best_codes = rows[first_use, np.arange(rows.shape[1])]  # each gene as in the best result that uses it
         parents = rows[:_PARENTS]
         pool = [encoding.mutants(rows, _POOL // 2, changes=1 + rows.shape[1] / 2)]
-        best, best_worth = None, -np.inf
-        slow_walks = bool(self.space.mutators)
+        best = None
+        best_value = -np.inf
+        slow_walks = bool(self.space.mutators)  # each builds a network
         rounds = min(3 + len(encoding.genes) // 10, 6)  # more labels make a longer climb
-        for round_ in range(rounds):
-            pool += [encoding.mutants(parents, _POOL, changes=1.6), encoding.crossings(parents, _POOL // 4)]
-            candidates = guide.unseen(np.vstack(pool), taken)
+        for round_number in range(1, rounds + 1):
+            pool += [encoding.mutants(parents, _POOL, changes=1.6), encoding.crossovers(parents, _POOL // 4)]
+            candidates = self._observations.unseen(np.vstack(pool), taken)
             if not len(candidates):
                 break
-            parents = candidates[np.argsort(-worth(candidates), kind='stable')[:_ELITE]]
+            parents = candidates[np.argsort(-acquisition(candidates), kind='stable')[:_ELITE]]
             pool = [parents]
-            if slow_walks and round_ < rounds - 1:
+            if slow_walks and round_number < rounds:
                 continue
-            wishes = np.where((parents == UNUSED) & (self.rng.random() < 0.7), habits, parents)
-            samples = [each for each in map(encoding.decode, wishes[: 2 if slow_walks else None]) if guide.allows(each)]
+            samples = self._decode(parents[:2] if slow_walks else parents, best_codes)
             if encoding.version != version:  # a branch that the model knows nothing of is worth a trial
                 return samples[-1] if samples else best
-            if samples:
-                parents = encoding.stack([encoding.encode(each) for each in samples])
-                pool = [parents]
-                worths = worth(parents)
-                if worths.max() > best_worth:
-                    best, best_worth = samples[int(worths.argmax())], worths.max()
+            if not samples:
+                continue
+            parents = encoding.stack([encoding.encode(sample) for sample in samples])
+            pool = [parents]
+            values = acquisition(parents)
+            if values.max() > best_value:
+                best = samples[int(values.argmax())]
+                best_value = values.max()
         return best
 
-    def _fit(self, scores: np.ndarray) -> tuple[Rows, Callable[[Rows], np.ndarray]]:
-        """The modelled trials, most promising first, and the acquisition function."""
-        guide, encoding, model = self._guide, self._guide.encoding, self._model
-        costs = np.log1p(guide.costs)
-        priced = not np.isnan(costs).all()
-        ceiling = np.inf
-        if priced:
-            costs = np.nan_to_num(costs, nan=np.nanmax(costs))
-            ceiling = costs.min() + np.ptp(costs) * self.rng.uniform(0, 1.2)  # each proposal works on one stretch
-        order = np.lexsort((-scores, costs > ceiling))
-        if len(order) > _ROWS:  # the best, the latest, which say where not to look again, and some of the rest
-            rest = order[_ROWS // 2 :]
-            latest = np.argsort(-rest)
-            others = encoding.numbers.choice(latest[_ROWS // 3 :], _ROWS // 6, replace=False)
-            order = np.concatenate([order[: _ROWS // 2], rest[np.union1d(latest[: _ROWS // 3], others)]])
-        rows = encoding.stack([guide.rows[each] for each in order])
-        model.fit(rows, _warp(scores[order]), len(scores))
-        expected = guide.pending()[-_IN_FLIGHT:]
-        if len(expected):
-            model.expect(expected)
-        means = model.predict(encoding.features(rows))[0]
-        by_cost = np.argsort(costs[order])
-        stairs = np.concatenate([[means.min()], np.maximum.accumulate(means[by_cost])])
+    def _decode(self, rows: Rows, best_codes: Rows) -> list[Sample]:
+        """The new candidates among `rows`. A gene that comes into use mostly takes its best value, not a random one."""
+        if self.rng.random() < 0.7:
+            rows = np.where(rows == UNUSED, best_codes, rows)
+        samples = map(self._observations.encoding.decode, rows)
+        return [sample for sample in samples if self._observations.allows(sample)]
 
-        def worth(candidates: Rows) -> np.ndarray:
-            features = encoding.features(candidates)
-            chance = guide.admission.log_chance(features)
-            chance += 10 * np.minimum(chance - LIKELY, 0)  # what lies beyond a limit always looks promising
-            best = stairs[-1]
-            if priced:
-                cost, deviation = guide.admission.log_cost(COST_FIELDS.index(self.minimize_cost), features)
-                best = stairs[np.searchsorted(costs[order][by_cost], cost + deviation / 2, side='right')]
-                chance += log_cdf((ceiling - cost) / deviation)
-            mean, spread = model.predict(features)
-            # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
-            runner_up = _NEGLIGIBLE + np.minimum(mean - best, 0)
-            return np.logaddexp(log_improvement(mean, spread, best), runner_up) + chance
 
-        return rows, worth
+class _Acquisition:
+    """The logarithm of a candidate's expected improvement, weighed by its chance of being trained.
+
+    Args:
+        model: Fitted to `rows`.
+        observations: Knows the chances and the costs.
+        rows: The results to improve on.
+        log_costs: The logarithm of each one's cost.
+        cost_ceiling: The logarithm of the cost to stay below. It is infinite where cost is no objective.
+    """
+
+    def __init__(
+        self, model: GaussianProcess, observations: Observations, rows: Rows, log_costs: np.ndarray, cost_ceiling: float
+    ) -> None:
+        self._model = model
+        self._observations = observations
+        self._cost_ceiling = cost_ceiling
+        means, _ = model.predict(observations.encoding.features(rows))
+        by_cost = np.argsort(log_costs)
+        self._sorted_costs = log_costs[by_cost]
+        # Entry n is the best of the n cheapest results.
+        self._best_of_cheapest = np.concatenate([[means.min()], np.maximum.accumulate(means[by_cost])])
+
+    def __call__(self, candidates: Rows) -> np.ndarray:
+        feasibility = self._observations.feasibility
+        features = self._observations.encoding.features(candidates)
+        log_chance = feasibility.log_chance(features)
+        log_chance += 10 * np.minimum(log_chance - LIKELY, 0)  # what lies beyond a limit always looks promising
+        incumbent = self._best_of_cheapest[-1]
+        if np.isfinite(self._cost_ceiling):
+            field = COST_FIELDS.index(self._observations.strategy.minimize_cost)
+            cost, cost_deviation = feasibility.log_cost(field, features)
+            cheaper = np.searchsorted(self._sorted_costs, cost + cost_deviation / 2, side='right')
+            incumbent = self._best_of_cheapest[cheaper]
+            log_chance += log_cdf((self._cost_ceiling - cost) / cost_deviation)
+        mean, deviation = self._model.predict(features)
+        # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
+        runner_up = _NEGLIGIBLE + np.minimum(mean - incumbent, 0)
+        return np.logaddexp(log_improvement(mean, deviation, incumbent), runner_up) + log_chance
 
 
 def _warp(scores: np.ndarray) -> np.ndarray:

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial
-from .base import Proposal, Strategy
-from .surrogate.observations import LIKELY, Observations
+from .base import ModelFilter, Proposal, Strategy
+from .surrogate.encoding import UNUSED, Rows
+from .surrogate.observations import LIKELY, Observations, ran_its_course
 
-_BROOD = 25
+_MUTANTS_AT_ONCE = 25
+
+
+class _Individual(NamedTuple):
+    """A trial of the population, and the number of its result among the observations."""
+
+    trial_id: int
+    result: int
 
 
 class RegularizedEvolution(Strategy):
@@ -42,7 +50,7 @@ class RegularizedEvolution(Strategy):
         dedup: bool = True,
         dedup_retries: int = 500,
         on_failure: Literal['ignore', 'worst'] = 'ignore',
-        model_filter: Any = None,
+        model_filter: ModelFilter | None = None,
         **options: Any,
     ) -> None:
         super().__init__(optimize_mode=optimize_mode, dedup=dedup, model_filter=model_filter, **options)
@@ -60,44 +68,55 @@ class RegularizedEvolution(Strategy):
             raise ValueError(f"on_failure must be 'ignore' or 'worst', not {on_failure!r}.")
         self.cycles = at_least(1, cycles=cycles)
         self.dedup_retries = at_least(0, dedup_retries=dedup_retries)
-        self.mutation_prob, self.on_failure = mutation_prob, on_failure
+        self.mutation_prob = mutation_prob
+        self.on_failure = on_failure
 
     def reset(self) -> None:
-        self._guide = Observations(self)
-        self._population: deque[tuple[int, int] | None] = deque(maxlen=self.population_size)
-        """Trial ids with their places among the guide's results; `None` for a failure."""
+        self._observations = Observations(self)
+        self._population: deque[_Individual | None] = deque(maxlen=self.population_size)
+        """Oldest first. `None` is a failure."""
         self._born = 0
 
     def tell(self, trial: Trial) -> None:
-        if self._guide.tell(trial):
-            self._population.append((trial.id, len(self._guide.rows) - 1))
-        elif self.on_failure == 'worst' and trial.status != 'rejected' and not trial.details.get('interrupted'):
+        has_result = self._observations.tell(trial)
+        if has_result:
+            self._population.append(_Individual(trial.id, len(self._observations.rows) - 1))
+            self._born += 1
+        elif self.on_failure == 'worst' and ran_its_course(trial):
             self._population.append(None)
-        else:
-            return
-        self._born += 1
+            self._born += 1
 
     def ask(self) -> Sample | Proposal | None:
-        guide, encoding = self._guide, self._guide.encoding
+        observations = self._observations
         begun = self._born + len(self.pending)
         if begun >= self.cycles:
             return None
         if begun < self.population_size or not any(self._population):
-            return guide.random_sample()
-        taken = guide.taken()
-        for _ in range(max(1, self.dedup_retries // _BROOD)):
-            parent_id, place = self._tournament()
-            parent = encoding.stack([guide.rows[place]])
-            changes = 1 + self.mutation_prob * int((parent >= 0).sum())
-            children = guide.unseen(encoding.mutants(parent, _BROOD, changes), taken)
-            if len(children := children[guide.log_chance(children) >= LIKELY]):
-                # The brood is ordered, so its first stands for one random mutation.
-                parent = children
-                break
-        child = guide.amend(encoding.decode(parent[0]))
-        return None if child is None else Proposal(child, parent_id)
+            return observations.random_sample()
+        parent, row = self._breed()
+        child = observations.amend(observations.encoding.decode(row))
+        return None if child is None else Proposal(child, parent.trial_id)
 
-    def _tournament(self) -> tuple[int, int]:
-        met = self.rng.sample(list(self._population), min(self.sample_size, len(self._population)))
-        rivals = [each for each in met if each] or [self.rng.choice([each for each in self._population if each])]
-        return rivals[int(self._guide.fitness(np.array([place for _, place in rivals])).argmax())]
+    def _breed(self) -> tuple[_Individual, Rows]:
+        """A parent and a mutant of it that is new and likely to be trained; failing that, the parent's own row."""
+        observations = self._observations
+        encoding = observations.encoding
+        taken = observations.taken()
+        for _ in range(max(1, self.dedup_retries // _MUTANTS_AT_ONCE)):
+            parent = self._tournament()
+            parent_rows = encoding.stack([observations.rows[parent.result]])
+            changes = 1 + self.mutation_prob * int((parent_rows != UNUSED).sum())
+            children = observations.unseen(encoding.mutants(parent_rows, _MUTANTS_AT_ONCE, changes), taken)
+            children = children[observations.log_chance(children) >= LIKELY]
+            if len(children):
+                return parent, children[0]  # they are in the order drawn, so this is one random mutation
+        return parent, parent_rows[0]
+
+    def _tournament(self) -> _Individual:
+        """The fittest of `sample_size` random individuals."""
+        drawn = self.rng.sample(list(self._population), min(self.sample_size, len(self._population)))
+        rivals = [each for each in drawn if each is not None]
+        if not rivals:
+            rivals = [self.rng.choice([each for each in self._population if each is not None])]
+        fitness = self._observations.fitness(np.array([rival.result for rival in rivals]))
+        return rivals[int(fitness.argmax())]

@@ -12,9 +12,11 @@ from ..space.decision import Sample
 from ..trial import Trial
 from .base import Strategy
 from .surrogate.encoding import UNUSED, Gene
-from .surrogate.observations import Observations, ranks
+from .surrogate.observations import Observations, ran_its_course, ranks
 
-_EXPLORATION = 0.05
+_EXPLORATION = 0.05  # the chance that a draw ignores the policy
+_MIN_RANKED = 8  # a smaller batch is ranked together with the results before it
+_FULL_BATCH = 20  # a smaller batch takes a smaller step, in proportion
 
 
 class PolicyBasedRL(Strategy):
@@ -34,7 +36,7 @@ class PolicyBasedRL(Strategy):
         self,
         max_collect: int = 100,
         trial_per_collect: int = 20,
-        policy_fn: Any = None,
+        policy_fn: object = None,
         *,
         learning_rate: float = 0.6,
         **options: Any,
@@ -49,26 +51,29 @@ class PolicyBasedRL(Strategy):
         self.learning_rate = learning_rate
 
     def reset(self) -> None:
-        self._guide = Observations(self)
+        self._observations = Observations(self)
         self._policy: dict[int, np.ndarray] = {}
-        self._learned = 0
+        """The probability of each value, by the gene's column."""
+        self._results_at_update = 0
         self._spent = 0
 
     def tell(self, trial: Trial) -> None:
-        self._guide.tell(trial)
-        self._spent += trial.status != 'rejected' and not trial.details.get('interrupted')
-        if len(self._guide.rows) >= self._learned + self.trial_per_collect:
-            self._learned = len(self._guide.rows)
-            self._update()
+        self._observations.tell(trial)
+        if ran_its_course(trial):
+            self._spent += 1
+        results = len(self._observations.rows)
+        if results >= self._results_at_update + self.trial_per_collect:
+            self._results_at_update = results
+            self._update_policy()
 
     def ask(self) -> Sample | None:
         if self._spent + len(self.pending) >= self.max_collect * self.trial_per_collect:
             return None
         if not self._policy:
-            return self._guide.random_sample()
-        encoding = self._guide.encoding
+            return self._observations.random_sample()
+        encoding = self._observations.encoding
         row = [self._draw(gene) for gene in encoding.genes]
-        return self._guide.amend(encoding.decode(np.array(row)))
+        return self._observations.amend(encoding.decode(np.array(row)))
 
     def _probabilities(self, gene: Gene) -> np.ndarray:
         """Values that were met since the last update start with an even share."""
@@ -82,17 +87,25 @@ class PolicyBasedRL(Strategy):
             return self.rng.randrange(len(gene.values))
         return self.rng.choices(range(len(gene.values)), self._probabilities(gene).tolist())[0]
 
-    def _update(self) -> None:
-        guide = self._guide
-        batch = slice(-max(self.trial_per_collect, 8), None)  # a tiny batch is ranked with the results before it
-        rows, rewards = guide.encoding.stack(guide.rows[batch]), ranks(guide.fitness(batch)) ** 4
+    def _update_policy(self) -> None:
+        observations = self._observations
+        batch = slice(-max(self.trial_per_collect, _MIN_RANKED), None)
+        rows = observations.encoding.stack(observations.rows[batch])
+        rewards = ranks(observations.fitness(batch)) ** 4  # the power gives most of the reward to the best few
         rewards /= rewards.sum()
-        rate = self.learning_rate * min(self.trial_per_collect / 20, 1)
-        for gene, codes in zip(guide.encoding.genes, rows.T, strict=True):
-            used, size = codes != UNUSED, len(gene.values)
-            actions = np.arange(size) == codes[used, None]
-            if gene.order is not None:  # a number shares its reward with its neighbours
-                actions = np.exp(-(((gene.ranks - gene.ranks[codes[used], None]) * 12 / size) ** 2))
-                actions /= actions.sum(axis=1, keepdims=True)
+        rate = self.learning_rate * min(self.trial_per_collect / _FULL_BATCH, 1)
+        for gene, codes in zip(observations.encoding.genes, rows.T, strict=True):
+            used = codes != UNUSED
             probabilities = self._probabilities(gene)
-            self._policy[gene.column] = probabilities + rate * rewards[used] @ (actions - probabilities)
+            gradients = _credit(gene, codes[used]) - probabilities
+            self._policy[gene.column] = probabilities + rate * rewards[used] @ gradients
+
+
+def _credit(gene: Gene, codes: np.ndarray) -> np.ndarray:
+    """For each of `codes`, how its reward is shared among the gene's values. A number shares with its neighbours."""
+    size = len(gene.values)
+    if gene.order is None:
+        return np.arange(size) == codes[:, None]
+    distances = gene.ranks - gene.ranks[codes, None]
+    shares = np.exp(-((distances * 12 / size) ** 2))
+    return shares / shares.sum(axis=1, keepdims=True)

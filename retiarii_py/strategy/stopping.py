@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import statistics
 from collections import defaultdict
 
 from .._util.checks import at_least
@@ -16,7 +17,13 @@ class StoppingRule:
         """Forget all trials. A resumed run then shows the rule the stored results again."""
 
     def should_stop(self, trial_id: int, step: int, score: float) -> bool:
-        """Hear a trial's intermediate result number `step` (from 0), turned so that larger is better. It may be NaN."""
+        """Hear an intermediate result, and say whether its trial should stop now.
+
+        Args:
+            trial_id: The trial that reported it.
+            step: The number of the result, from 0.
+            score: The result, turned so that larger is better. It may be NaN.
+        """
         raise NotImplementedError(f'{type(self).__name__} must implement should_stop().')
 
 
@@ -26,6 +33,11 @@ class MedianStop(StoppingRule):
     Args:
         startup_trials: How many other trials must have reached a step before it stops any.
         warmup_steps: How many results a trial reports before one can stop it.
+
+    Example:
+        >>> rule = MedianStop(startup_trials=2)
+        >>> [rule.should_stop(trial_id, 0, score) for trial_id, score in enumerate([0.5, 0.7, 0.4, 0.9])]
+        [False, False, True, False]
     """
 
     def __init__(self, startup_trials: int = 4, warmup_steps: int = 0) -> None:
@@ -42,10 +54,11 @@ class MedianStop(StoppingRule):
             self._best.pop(trial_id, None)
         if math.isnan(score):
             return step >= self.warmup_steps
-        best = self._best[trial_id] = max(score, self._best.get(trial_id, score))
+        best = max(score, self._best.get(trial_id, score))
+        self._best[trial_id] = best
         others = self._steps[step]
-        judged = step >= self.warmup_steps and len(others) >= self.startup_trials
-        stop = judged and best < (others[len(others) // 2] + others[(len(others) - 1) // 2]) / 2
+        can_judge = step >= self.warmup_steps and len(others) >= self.startup_trials
+        stop = can_judge and best < statistics.median(others)
         bisect.insort(others, best)
         return stop
 
@@ -67,13 +80,15 @@ class SuccessiveHalving(StoppingRule):
         self._rungs: dict[int, list[float]] = defaultdict(list)
 
     def should_stop(self, trial_id: int, step: int, score: float) -> bool:
-        rung = self.min_steps
-        while rung <= step:
-            rung *= self.reduction_factor
+        reported = step + 1
         if math.isnan(score):
-            return step + 1 >= self.min_steps
-        if rung != step + 1:
+            return reported >= self.min_steps
+        rung = self.min_steps
+        while rung < reported:
+            rung *= self.reduction_factor
+        if rung != reported:
             return False
         scores = self._rungs[rung]
         bisect.insort(scores, score)
-        return score < scores[-math.ceil(len(scores) / self.reduction_factor)]
+        promoted = math.ceil(len(scores) / self.reduction_factor)
+        return score < scores[-promoted]

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from .encoding import Encoding, Rows
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 # The log-normal priors of the hyperparameters, each as a median and the spread of its logarithm.
 _PRIOR = (
@@ -21,8 +24,8 @@ _PRIOR = (
 )
 _RELEVANCE_SPREAD = 0.5  # of each block's own factor on its length scale
 _MIN_NOISE = 1e-4
-_STEPS = 12
-_FIT_ROWS = 120
+_STEPS = 12  # of the climb to the best hyperparameters
+_FIT_ROWS = 120  # observations that the climb looks at
 _REFIT_GROWTH = 1.12
 
 
@@ -35,18 +38,21 @@ class GaussianProcess:
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
-        self._tuned = (-1, 0)
+        self._tuned_version = -1
+        self._tuned_total = 0
 
     def fit(self, rows: Rows, targets: np.ndarray, total: int) -> None:
         """Condition on `rows`, which were chosen from `total` observations."""
-        self._shift, self._scale = targets.mean(), targets.std() or 1.0
+        self._shift = targets.mean()
+        self._scale = targets.std() or 1.0
         targets = (targets - self._shift) / self._scale
         features = self.encoding.features(rows)
         self._center = features.mean(axis=0)
         features -= self._center
-        if self._tuned[0] != self.encoding.version or total >= self._tuned[1] * _REFIT_GROWTH:
-            self._tuned = self.encoding.version, total
-            some = self.encoding.numbers.permutation(len(rows))[:_FIT_ROWS]
+        if self._tuned_version != self.encoding.version or total >= self._tuned_total * _REFIT_GROWTH:
+            self._tuned_version = self.encoding.version
+            self._tuned_total = total
+            some = self.encoding.numpy_rng.permutation(len(rows))[:_FIT_ROWS]
             self._tune(features[some], targets[some])
         self._condition(features * self._weights**0.5, targets)
 
@@ -54,96 +60,128 @@ class GaussianProcess:
         """Take `rows` to turn out as predicted. That leaves the mean alone and narrows the spread around them."""
         features = self.encoding.features(rows)
         means = (self.predict(features)[0] - self._shift) / self._scale
-        self._condition(np.vstack([self._points, self._place(features)]), np.concatenate([self._targets, means]))
+        self._condition(np.vstack([self._points, self._scaled(features)]), np.concatenate([self._targets, means]))
 
     def predict(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation at `encoding.features(rows)`, without the noise."""
-        points = self._place(features)
-        between = self._kernel(points, self._points)[0]
+        points = self._scaled(features)
+        covariance = self._kernel(points, self._points)[0]
         prior = self._additive * (points**2).sum(axis=1) + self._interactions + 1
-        variance = np.maximum(prior - (between @ self._inverse * between).sum(axis=1), 1e-10)
-        return between @ self._coefficients * self._scale + self._shift, variance**0.5 * self._scale
+        variance = np.maximum(prior - (covariance @ self._inverse * covariance).sum(axis=1), 1e-10)
+        return covariance @ self._coefficients * self._scale + self._shift, variance**0.5 * self._scale
 
     @property
     def noise(self) -> float:
         """The standard deviation of an observation around the function."""
         return self._noise**0.5 * self._scale
 
-    def _place(self, features: np.ndarray) -> np.ndarray:
+    def _scaled(self, features: np.ndarray) -> np.ndarray:
         return (features - self._center) * self._weights**0.5
 
     def _kernel(self, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The covariance, whose constant stands for an unknown mean, and its two other parts."""
         products = left @ right.T
-        near = products - (left**2).sum(axis=1)[:, None] / 2
-        near -= (right**2).sum(axis=1) / 2
-        np.exp(near, out=near)
-        near *= self._interactions
+        interactions = products - (left**2).sum(axis=1)[:, None] / 2
+        interactions -= (right**2).sum(axis=1) / 2
+        np.exp(interactions, out=interactions)
+        interactions *= self._interactions
         products *= self._additive
-        return products + near + 1, products, near
+        return products + interactions + 1, products, interactions
 
     def _condition(self, points: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        covariance, additive, near = self._kernel(points, points)
+        """Take `targets` as observed at `points`. Returns the additive and the interaction part of the covariance."""
+        covariance, additive, interactions = self._kernel(points, points)
         covariance.flat[:: len(points) + 1] += self._noise
-        self._points, self._targets, self._inverse = points, targets, np.linalg.inv(covariance)
+        self._points = points
+        self._targets = targets
+        self._inverse = np.linalg.inv(covariance)
         self._coefficients = self._inverse @ targets
-        return additive, near
+        return additive, interactions
 
     def _tune(self, features: np.ndarray, targets: np.ndarray) -> None:
         """Climb the posterior by the signs of its gradient (Rprop), which needs no line search."""
-        blocks = self.encoding.blocks()
-        count = blocks.max(initial=-1) + 1
-        center = np.concatenate([np.log([median for median, _ in _PRIOR]), np.zeros(count)])
-        spread = np.array([each for _, each in _PRIOR] + [_RELEVANCE_SPREAD] * count)
-        logs, steps, previous = center.copy(), spread / 2, np.zeros(len(center))
+        block_count = self.encoding.blocks().max(initial=-1) + 1
+        prior_mean = np.concatenate([np.log([median for median, _ in _PRIOR]), np.zeros(block_count)])
+        prior_spread = np.array([spread for _, spread in _PRIOR] + [_RELEVANCE_SPREAD] * block_count)
+        logs = prior_mean.copy()
+        steps = prior_spread / 2
+        previous = np.zeros(len(logs))
         for _ in range(_STEPS):
-            self._adopt(logs)
-            points = features * self._weights**0.5
-            additive, near = self._condition(points, targets)
-            slope = (np.outer(self._coefficients, self._coefficients) - self._inverse) / 2
-            pull = slope * near
-            by_column = (points * ((self._additive * slope + pull) @ points)).sum(axis=0) - pull.sum(axis=1) @ points**2
-            by_kind = np.bincount(self.encoding.members() > 1, by_column, 2)
-            shared = (slope * additive).sum(), pull.sum(), slope.trace() * (self._noise - _MIN_NOISE), *by_kind
-            gradient = np.concatenate([shared, np.bincount(blocks, by_column, count)]) - (logs - center) / spread**2
-            steps = np.minimum(steps * np.where(gradient * previous < 0, 0.5, 1.2), 1.0)
+            self._set_hyperparameters(logs)
+            gradient = self._likelihood_gradient(features, targets) - (logs - prior_mean) / prior_spread**2
+            overshot = gradient * previous < 0
+            steps = np.minimum(steps * np.where(overshot, 0.5, 1.2), 1.0)
             logs += steps * np.sign(gradient)
             previous = gradient
-        self._adopt(logs)
+        self._set_hyperparameters(logs)
 
-    def _adopt(self, logs: np.ndarray) -> None:
-        self._additive, self._interactions, noise, own, pooled = np.exp(logs[:5])
+    def _likelihood_gradient(self, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The gradient of the log marginal likelihood by the logarithms of the hyperparameters."""
+        points = features * self._weights**0.5
+        additive, interactions = self._condition(points, targets)
+        by_covariance = (np.outer(self._coefficients, self._coefficients) - self._inverse) / 2
+        by_interaction = by_covariance * interactions
+        by_column = (points * ((self._additive * by_covariance + by_interaction) @ points)).sum(axis=0)
+        by_column -= by_interaction.sum(axis=1) @ points**2
+        by_variances = [
+            (by_covariance * additive).sum(),
+            by_interaction.sum(),
+            by_covariance.trace() * (self._noise - _MIN_NOISE),
+        ]
+        by_length_scales = np.bincount(self.encoding.genes_summed() > 1, by_column, 2)
+        by_relevances = np.bincount(self.encoding.blocks(), by_column)
+        return np.concatenate([by_variances, by_length_scales, by_relevances])
+
+    def _set_hyperparameters(self, logs: np.ndarray) -> None:
+        """`logs` has the logarithms of those in `_PRIOR`, and then of each block's relevance."""
+        self._additive, self._interactions, noise, own, pooled = np.exp(logs[: len(_PRIOR)])
         self._noise = noise + _MIN_NOISE
-        members = self.encoding.members()
-        sharpness = np.where(members > 1, pooled * members, own)
-        self._weights = sharpness / max(len(self.encoding.genes), 1) * np.exp(logs[5:])[self.encoding.blocks()]
+        relevances = np.exp(logs[len(_PRIOR) :])
+        genes_summed = self.encoding.genes_summed()
+        sharpness = np.where(genes_summed > 1, pooled * genes_summed, own)
+        self._weights = sharpness / max(len(self.encoding.genes), 1) * relevances[self.encoding.blocks()]
+
+
+_TABLE_END = 25  # in standard deviations
+
+
+class _NormalTable(NamedTuple):
+    """Two functions of the standard normal distribution at the points `z`, to interpolate in: NumPy has no `erf`."""
+
+    z: np.ndarray
+    log_cdf: np.ndarray
+    log_improvement: np.ndarray
 
 
 @functools.cache
-def _tails() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    z = np.linspace(-25, 25, 2001)
+def _normal_table() -> _NormalTable:
+    z = np.linspace(-_TABLE_END, _TABLE_END, 2001)
     cdf = np.array([math.erfc(-each / 2**0.5) / 2 for each in z])
-    return z, np.log(cdf), np.log(z * cdf + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
+    density = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    return _NormalTable(z, np.log(cdf), np.log(z * cdf + density))
 
 
 def log_cdf(z: np.ndarray) -> np.ndarray:
     """The logarithm of the standard normal distribution function. It keeps its slope far into the tail."""
-    return np.interp(z, *_tails()[:2]) + np.minimum(z + 25, 0)
+    table = _normal_table()
+    return np.interp(z, table.z, table.log_cdf) + np.minimum(z + _TABLE_END, 0)
 
 
 def log_improvement(mean: np.ndarray, deviation: np.ndarray, best: np.ndarray | float) -> np.ndarray:
     """The logarithm of the expected improvement of a normal variable over `best`."""
+    table = _normal_table()
     z = (mean - best) / deviation
-    return np.interp(z, *_tails()[::2]) + np.log(deviation * np.maximum(z / 25, 1)) + np.minimum(z + 25, 0)
+    log_scale = np.log(deviation * np.maximum(z / _TABLE_END, 1))  # above the table, the improvement grows as z does
+    return np.interp(z, table.z, table.log_improvement) + log_scale + np.minimum(z + _TABLE_END, 0)
 
 
 @functools.cache
-def _thread_pools() -> Any:
+def _thread_pools() -> ThreadpoolController:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
 
 
-def one_thread() -> AbstractContextManager[Any]:
+def one_thread() -> AbstractContextManager[object]:
     """Keep BLAS to one thread. These matrices are small, and its threads would spin against the trials'."""
     return _thread_pools().limit(limits=1, user_api='blas')

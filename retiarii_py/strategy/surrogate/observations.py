@@ -14,21 +14,26 @@ from .feasibility import Feasibility
 from .gaussian_process import one_thread
 
 LIKELY = math.log(0.4)
-_ROUNDS = 10
-_POOL = 96
+"""The logarithm of the chance of being trained from which a candidate is worth proposing."""
+
+_ROUNDS = 10  # of mutation, when a candidate is amended
+_POOL = 96  # mutants in a round
 
 
 class Observations:
-    """Hears every trial of one strategy's run.
+    """The trials of one strategy's run, encoded.
 
     Attributes:
-        rows, scores, costs: Of the trials that have a result. A cost is NaN unless it is an objective and is known.
+        encoding: Turns samples into rows and back.
+        feasibility: Predicts which candidates will be trained.
+        rows: The candidates of the trials that have a result, in the order told.
+        costs: Their costs. One is NaN unless it is an objective and is known.
     """
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.encoding = Encoding(strategy.space, strategy.rng)
-        self.admission = Feasibility(self.encoding, strategy.limits)
+        self.feasibility = Feasibility(self.encoding, strategy.limits)
         self.rows: list[Rows] = []
         self.costs: list[float] = []
         self._scores: list[float] = []
@@ -39,31 +44,38 @@ class Observations:
         """Record a trial, and say whether it has a result."""
         row = self.encoding.encode(trial.sample)
         self._told.add(int(self.encoding.hashes(row)))
-        self.admission.tell(row, trial)
+        self.feasibility.tell(row, trial)
         score = self.strategy.score(trial)
         if trial.status not in ('succeeded', 'pruned') or score is None or math.isnan(score):
             return False
         self.rows.append(row)
         self._scores.append(score)
         self._pruned.append(trial.status == 'pruned')
-        self.costs.append(getattr(trial.cost, self.strategy.minimize_cost or '', math.nan))
+        self.costs.append(self._objective_cost(trial))
         return True
+
+    def _objective_cost(self, trial: Trial) -> float:
+        field = self.strategy.minimize_cost
+        return getattr(trial.cost, field) if field and trial.cost is not None else math.nan
 
     def scores(self) -> np.ndarray:
         """Larger is better. A pruned trial's was taken early, and counts as no better than the median final one."""
-        scores, pruned = np.clip(self._scores, -1e300, 1e300), np.array(self._pruned, dtype=bool)
+        scores = np.clip(self._scores, -1e300, 1e300)  # differences of infinities would be NaN
+        pruned = np.array(self._pruned, dtype=bool)
         if pruned.any() and not pruned.all():
             scores[pruned] = np.minimum(scores[pruned], np.median(scores[~pruned]))
         return scores
 
     def fitness(self, chosen: np.ndarray | slice) -> np.ndarray:
         """One number for each of the `chosen` results. With a cost as objective: minus how many beat it in both."""
-        scores, costs = self.scores()[chosen], np.array(self.costs)[chosen]
+        scores = self.scores()[chosen]
+        costs = np.array(self.costs)[chosen]
         if np.isnan(costs).all():
             return scores
         costs = np.nan_to_num(costs, nan=np.inf)
         no_worse = (scores >= scores[:, None]) & (costs <= costs[:, None])
-        return -(no_worse & ~no_worse.T).sum(axis=1)
+        dominated_by = no_worse & ~no_worse.T
+        return -dominated_by.sum(axis=1)
 
     def pending(self) -> Rows:
         """The candidates in flight."""
@@ -71,7 +83,9 @@ class Observations:
 
     def taken(self) -> set[int]:
         """The hashes of the rows that must not be proposed."""
-        return self._told | set(self.encoding.hashes(self.pending()).tolist()) if self.strategy.dedup else set()
+        if not self.strategy.dedup:
+            return set()
+        return self._told | set(self.encoding.hashes(self.pending()).tolist())
 
     def unseen(self, rows: Rows, taken: set[int]) -> Rows:
         """`rows` without repeats and without those `taken`, in their order."""
@@ -84,39 +98,52 @@ class Observations:
 
     def log_chance(self, rows: Rows) -> np.ndarray:
         """The logarithm of each row's chance of being trained."""
-        if not self.admission.refusals:
+        if not self.feasibility.refusals:
             return np.zeros(len(rows))
         with one_thread():
-            return self.admission.log_chance(self.encoding.features(rows))
+            return self.feasibility.log_chance(self.encoding.features(rows))
 
     def random_sample(self) -> Sample | None:
         """A random candidate that is new and likely to be trained."""
         sample = self.strategy.random_sample()
-        return self.amend(sample) if sample is not None and self.admission.refusals else sample
+        return self.amend(sample) if sample is not None and self.feasibility.refusals else sample
 
     def amend(self, sample: Sample) -> Sample | None:
         """`sample` if it is new and likely to be trained, else a near one that is, else the likeliest new one met."""
         encoding = self.encoding
         parents = encoding.encode(sample)[None]
-        best, best_chance = (sample, self.log_chance(parents)[0]) if self.allows(sample) else (None, -math.inf)
-        taken = self.taken() if best_chance < LIKELY else set()
+        best = sample if self.allows(sample) else None
+        best_chance = -math.inf if best is None else self.log_chance(parents)[0]
+        if best_chance >= LIKELY:
+            return best
+        taken = self.taken()
         walks = 3 if self.strategy.space.mutators else _ROUNDS  # a walk with module mutators builds a network
         for distance in range(_ROUNDS):
             if best_chance >= LIKELY or not walks:
                 break
-            parents = encoding.stack(parents)
+            parents = encoding.stack(parents)  # a walk may have added genes
             changes = 1 + distance * max(0.25, len(encoding.genes) / 40)
             rows = self.unseen(encoding.mutants(parents, _POOL, changes), taken)
             if not len(rows):
                 continue
             chances = np.minimum(self.log_chance(rows), LIKELY)
             parents = rows[np.argsort(-chances, kind='stable')[:3]]
-            if chances.max() >= LIKELY or distance == _ROUNDS - 1:
-                walks -= 1
-                found = encoding.decode(parents[0])
-                if self.allows(found) and (chance := self.log_chance(encoding.encode(found)[None])[0]) > best_chance:
-                    best, best_chance = found, chance
+            if chances.max() < LIKELY and distance < _ROUNDS - 1:
+                continue
+            walks -= 1
+            found = encoding.decode(parents[0])
+            if not self.allows(found):
+                continue
+            chance = self.log_chance(encoding.encode(found)[None])[0]
+            if chance > best_chance:
+                best = found
+                best_chance = chance
         return self.strategy.random_sample() if best is None else best
+
+
+def ran_its_course(trial: Trial) -> bool:
+    """Whether `trial` was started and came to its own end: it was neither rejected nor cut short with the run."""
+    return trial.status != 'rejected' and not trial.details.get('interrupted')
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

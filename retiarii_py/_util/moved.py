@@ -35,6 +35,8 @@ MODULES = {
     'profiler.memo': 'profiler.recording.memo',
     'profiler.replay': 'profiler.cuda.replay',
     'space.errors': 'errors',
+    'strategy.bruteforce': 'strategy',
+    'strategy.samplers': 'strategy',
 }
 """Modules that are gone, and the module that has their names now."""
 

@@ -42,7 +42,7 @@ class NSGA2(OptunaStrategy):
         return NSGAIISampler(seed=seed, population_size=self.population_size)
 
     def _system_attrs(self, number: int) -> dict[str, int]:
+        from optuna.samplers import NSGAIISampler
+
         # Optuna has no public way to put a result that it did not propose into a generation.
-        return {self._study.sampler._get_generation_key(): number // self.population_size}
-
-
+        return {NSGAIISampler._get_generation_key(): number // self.population_size}

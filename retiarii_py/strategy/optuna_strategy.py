@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..space.decision import Sample
-from ..trial import Trial
+from ..trial import OptimizeMode, Trial
 from .base import Strategy
 from .surrogate.encoding import UNUSED, Gene
 from .surrogate.observations import Observations
@@ -110,7 +110,7 @@ def _quiet_study(sampler: BaseSampler, has_costs: bool) -> Study:
     """A new study, without the line that Optuna logs for each."""
     import optuna
 
-    directions = ['maximize', 'minimize'] if has_costs else ['maximize']
+    directions: list[OptimizeMode] = ['maximize', 'minimize'] if has_costs else ['maximize']
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

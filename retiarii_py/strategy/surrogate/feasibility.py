@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...trial import COST_FIELDS, Trial
+from ...trial import COST_FIELDS, Trial, was_interrupted
 from .encoding import Encoding, Rows
 from .gaussian_process import GaussianProcess, log_cdf
 
@@ -47,7 +47,7 @@ class Feasibility:
 
     def tell(self, row: Rows, trial: Trial) -> None:
         """Record a trial. One that a crash of the run cut short says nothing about its candidate."""
-        if trial.details.get('interrupted'):
+        if was_interrupted(trial):
             return
         self._rows.append(row)
         self._costs.append(_log_costs(trial))
@@ -158,7 +158,7 @@ def _log_costs(trial: Trial) -> np.ndarray:
     if trial.cost is None:
         return np.full(len(COST_FIELDS), np.nan)
     cost = {name: float(getattr(trial.cost, name)) for name in COST_FIELDS}
-    if plan := trial.details.get('checkpoint_plan'):  # only the cost without a plan is smooth in the choices
+    if plan := trial.checkpoint_plan:  # only the cost without a plan is smooth in the choices
         cost['peak_allocated'] *= plan['unplanned_peak_reserved'] / cost['peak_reserved']
         cost['peak_reserved'] = plan['unplanned_peak_reserved']
     return np.log1p(list(cost.values()))

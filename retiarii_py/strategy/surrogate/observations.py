@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ...space.decision import Sample
-from ...trial import Trial
+from ...trial import Trial, was_interrupted
 from ..base import Strategy
 from .encoding import Encoding, Rows
 from .feasibility import Feasibility
@@ -143,7 +143,7 @@ class Observations:
 
 def ran_its_course(trial: Trial) -> bool:
     """Whether `trial` was started and came to its own end: it was neither rejected nor cut short with the run."""
-    return trial.status != 'rejected' and not trial.details.get('interrupted')
+    return trial.status != 'rejected' and not was_interrupted(trial)
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

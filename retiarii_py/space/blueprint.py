@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from .._util.state import preserved_random_state
 from ..errors import SpaceError, UndecidedChoiceError
@@ -13,14 +14,20 @@ from .context import ContextStack, hidden
 from .decision import Chooser, Decision
 from .labels import NAMESPACE
 from .scan import Condition, scan
-from .structure import fresh, is_module
+from .structure import Args, fresh, is_module
+
+if TYPE_CHECKING:
+    import torch
 
 Picks: TypeAlias = dict[str, tuple[Decision, int]]
 """The decisions that a candidate uses, by label, each with the number of its option."""
 
 REQUEST = 'unfixed construction'
+"""The context that hands the next space's constructor the `Construction` to fill in."""
+
 _CACHED_BRANCHES = 1024
 _T = TypeVar('_T')
+_logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Blueprint:
     conditions: dict[str, list[Condition]] = field(default_factory=dict)
     """When a label is in use: if any of its conditions holds. A label that is not listed always is."""
     places: dict[str, list[str]] = field(default_factory=dict)
+    """The dotted paths of the modules that use each label."""
     reservations: Reservations = field(default_factory=dict)
     failure: str | None = None
     """What the constructor raised, if it did; then only the `ModelParameterChoice`s before that are known."""
@@ -52,7 +60,8 @@ class Blueprint:
             if () not in uses:
                 conditions[label] = uses
         reservations = construction.reservations if construction else {}
-        return cls(decisions, conditions, found.places, reservations, shapes=_shapes(root) if is_module(root) else {})
+        shapes = _shapes(root) if is_module(root) else {}
+        return cls(decisions, conditions, found.places, reservations, shapes=shapes)
 
     def walk(self, choose: Chooser) -> Picks:
         """Ask `choose` once for each decision in use, and for a condition before what it guards."""
@@ -72,19 +81,25 @@ class Blueprint:
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The tree of choices as JSON."""
-        return {
-            label: {
-                **decision.describe(),
-                **({'types': decision.types} if decision.types else {}),
-                **({'default': decision.default} if decision.kind == 'parameter' and decision.default else {}),
-                'when': [[guard.describe() for guard in condition] for condition in self.conditions.get(label, [])],
-                'places': self.places.get(label, []),
-            }
-            for label, decision in self.decisions.items()
-        }
+        return {label: self._describe(decision) for label, decision in self.decisions.items()}
+
+    def _describe(self, decision: Decision) -> dict[str, object]:
+        description = decision.describe()
+        if decision.types:
+            description['types'] = decision.types
+        if decision.kind == 'parameter' and decision.default:
+            description['default'] = decision.default
+        conditions = self.conditions.get(decision.label, [])
+        description['when'] = [[guard.describe() for guard in condition] for condition in conditions]
+        description['places'] = self.places.get(decision.label, [])
+        return description
+
+    def parameters(self) -> list[Decision]:
+        """The decisions of `ModelParameterChoice`s, in creation order."""
+        return [decision for decision in self.decisions.values() if decision.kind == 'parameter']
 
 
-def _shapes(module: Any) -> dict[str, list[int]]:
+def _shapes(module: torch.nn.Module) -> dict[str, list[int]]:
     from torch.nn.parameter import is_lazy
 
     return {name: [] if is_lazy(each) else list(each.shape) for name, each in module.named_parameters()}
@@ -93,10 +108,10 @@ def _shapes(module: Any) -> dict[str, list[int]]:
 class Blueprints:
     """The unfixed builds of one class and its arguments: one for each assignment of its `ModelParameterChoice`s."""
 
-    def __init__(
-        self, cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any], default: Blueprint | None = None
-    ) -> None:
-        self.cls, self.args, self.kwargs = cls, args, kwargs
+    def __init__(self, cls: type, args: Args, kwargs: Mapping[str, object], default: Blueprint | None = None) -> None:
+        self.cls = cls
+        self.args = args
+        self.kwargs = kwargs
         self._default = default
         self._branches: dict[tuple[tuple[str, int], ...], Blueprint] = {}
 
@@ -112,10 +127,8 @@ class Blueprints:
         blueprint = self.default
         settled: Picks = {}
         structure: dict[str, int] = {}
-        while decision := next(
-            (each for each in blueprint.decisions.values() if each.kind == 'parameter' and each.label not in settled),
-            None,
-        ):
+        while unsettled := [each for each in blueprint.parameters() if each.label not in settled]:
+            decision = unsettled[0]
             index = choose(decision)
             settled[decision.label] = decision, index
             if index != decision.default:
@@ -136,14 +149,16 @@ class Blueprints:
         return {**{label: pick for label, pick in settled.items() if label in picks}, **picks}
 
     def _rebuilds_from(self, picks: Picks) -> bool:
+        """Whether `picks` alone, with the default of every other parameter, lead to the same picks again."""
+
         def recall(decision: Decision) -> int:
             known, index = picks.get(decision.label, (decision, decision.default))
             return index if known.describe() == decision.describe() else decision.default
 
-        def outline(chosen: Picks) -> dict[str, Any]:
+        def comparable(chosen: Picks) -> dict[str, object]:
             return {label: (decision.describe(), index) for label, (decision, index) in chosen.items()}
 
-        return outline(self.select(recall)[0].walk(recall)) == outline(picks)
+        return comparable(self.select(recall)[0].walk(recall)) == comparable(picks)
 
     def _branch(self, structure: dict[str, int]) -> Blueprint:
         key = tuple(structure.items())
@@ -154,7 +169,7 @@ class Blueprints:
         return self._branches[key]
 
     def _build(self, structure: dict[str, int]) -> Blueprint:
-        attempts: list[Construction] = []
+        attempts: list[Construction] = []  # a second one follows if the constructor needs real weights
 
         def build() -> Blueprint:
             attempts.append(Construction(None, structure))
@@ -176,16 +191,21 @@ class Blueprints:
 
 
 def without_weights(build: Callable[[], _T]) -> _T:
-    """Run a constructor only to look at it: on the meta device, or for real if torch cannot do that there."""
-    import torch
+    """Run a constructor only to look at it, with its weights on the meta device, and put the random state back.
+
+    A constructor that cannot run that way, because it reads the values of a weight, is called again for real.
+    """
+    from .._util.torch_compat import mentions_meta
+    from .._util.weightless import on_meta
 
     with preserved_random_state():
         try:
-            with torch.device('meta'):
+            with on_meta():
                 return build()
         except (SpaceError, UndecidedChoiceError):
             raise
         except Exception as error:
-            if not isinstance(error, RuntimeError) and 'meta' not in str(error).lower():
+            if not isinstance(error, RuntimeError) and not mentions_meta(error):
                 raise
+            _logger.debug('A constructor failed without weights, and is run again with them.', exc_info=True)
         return build()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from .._util.checks import nearest_name
 from .._util.frames import user_line
 from ..errors import SampleError, SpaceError
 from .context import peek
@@ -17,9 +17,17 @@ from .decision import Decision
 from .labels import NAMESPACE, is_automatic
 from .structure import is_module
 
+if TYPE_CHECKING:
+    import torch
+
 FIXED = 'fixed'
+"""The context that holds the sample of `fixed_arch`."""
 CONSTRUCTION = 'construction'
+"""The context that holds the `Construction` under way."""
 OWNED = '_owned_labels'
+"""The attribute in which a module lists the labels that its constructor made."""
+
+_T = TypeVar('_T')
 
 Reservations: TypeAlias = dict[int, tuple[int, int]]
 """For the n-th `Repeat`: how many label numbers of its scope, and how many `Repeat`s, are used up when it ends."""
@@ -29,15 +37,18 @@ Reservations: TypeAlias = dict[int, tuple[int, int]]
 class Construction:
     """Filled in by the choices while the outermost `@model_wrapper` constructor runs."""
 
-    sample: Mapping[str, Any] | None
+    sample: Mapping[str, object] | None
     """`None` in an unfixed build."""
     structure: Mapping[str, int] = field(default_factory=dict)
     """Unfixed: the option that each `ModelParameterChoice` takes, where it is not the default."""
     decisions: dict[str, Decision] = field(default_factory=dict)
     """Unfixed: every choice made. Fixed: those that the sample lacks."""
     repeats: int = 0
+    """How many `Repeat`s have begun."""
     reservations: Reservations = field(default_factory=dict)
+    """Unfixed: filled in as each `Repeat` ends."""
     unfixed_reservations: Callable[[], Reservations] = dict
+    """Fixed: gives those of the unfixed build, which is made only if they are needed."""
 
 
 def current() -> Construction | None:
@@ -60,7 +71,8 @@ def fixed_value(decision: Decision) -> Any:
     sample = peek(FIXED)
     if decision.label in sample:
         return sample[decision.label]
-    if (construction := current()) is None:
+    construction = current()
+    if construction is None:
         raise missing_label(decision, sample)
     construction.decisions.setdefault(decision.label, decision)
     return decision.option(decision.default)
@@ -71,10 +83,10 @@ def fixed_index(decision: Decision) -> int:
     return decision.index(fixed_value(decision))
 
 
-def missing_label(decision: Decision, sample: Mapping[str, Any], known: Any = ()) -> SampleError:
+def missing_label(decision: Decision, sample: Mapping[str, object], known: Container[str] = ()) -> SampleError:
     """The error for a sample without `decision`. Labels in `known` are not taken for misspellings."""
-    close = difflib.get_close_matches(decision.label, [str(each) for each in sample if each not in known], n=1)
-    hint = f' It has {close[0]!r}: is that a misspelling?' if close else ''
+    nearest = nearest_name(decision.label, [str(label) for label in sample if label not in known])
+    hint = f' It has {nearest!r}: is that a misspelling?' if nearest else ''
     return SampleError(f'The sample lacks the label {decision.label!r}, which takes {decision.allowed()}.{hint}')
 
 
@@ -83,8 +95,10 @@ def add_decision(decisions: dict[str, Decision], decision: Decision) -> None:
     other = decisions.setdefault(decision.label, decision)
     if other is decision:
         return
-    values = {other.kind, decision.kind} <= {'value', 'parameter'}
-    if other.describe() != {**decision.describe(), **({'kind': other.kind} if values else {})}:
+    description = decision.describe()
+    if {other.kind, decision.kind} <= {'value', 'parameter'}:  # these two kinds may share a label
+        description['kind'] = other.kind
+    if other.describe() != description:
         raise SpaceError(
             f'The label {decision.label!r} has two sets of candidates: a {other.kind} choice takes {other.allowed()}, '
             f'and a {decision.kind} choice takes {decision.allowed()}, at {user_line()}. Choices that share a label '
@@ -96,23 +110,34 @@ def add_decision(decisions: dict[str, Decision], decision: Decision) -> None:
 
 def register(decision: Decision) -> None:
     """Record a choice of an unfixed build, and mark the module whose constructor made it."""
-    if (construction := current()) is None:
+    construction = current()
+    if construction is None:
         return
     add_decision(construction.decisions, decision)
+    owner = _module_under_construction()
+    if owner is not None:
+        vars(owner).setdefault(OWNED, []).append(decision.label)
+
+
+def _module_under_construction() -> torch.nn.Module | None:
+    """The `self` of the innermost `__init__` of a module on the stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if code.co_name == '__init__' and code.co_argcount and is_module(owner := frame.f_locals[code.co_varnames[0]]):
-            vars(owner).setdefault(OWNED, []).append(decision.label)
-            return
+        if code.co_name == '__init__' and code.co_argcount:
+            instance = frame.f_locals[code.co_varnames[0]]
+            if is_module(instance):
+                return instance
         frame = frame.f_back
+    return None
 
 
-def made_by(container: object, factory: Callable[..., Any], *args: Any) -> Any:
+def made_by(container: object, factory: Callable[..., _T], *args: object) -> _T:
     """`factory(*args)`, called by the constructor of `container`. Choices that it makes belong to its result."""
     earlier = vars(container).pop(OWNED, None)
     part = factory(*args)
-    if (labels := vars(container).pop(OWNED, None)) and is_module(part):
+    labels = vars(container).pop(OWNED, None)
+    if labels and is_module(part):
         vars(part).setdefault(OWNED, []).extend(labels)
     if earlier:
         vars(container)[OWNED] = earlier
@@ -125,7 +150,8 @@ def reserving_numbers() -> Iterator[None]:
 
     A fixed depth is a plain integer, so only the unfixed build knows how many that is.
     """
-    if (construction := current()) is None:
+    construction = current()
+    if construction is None:
         yield
         return
     ordinal = construction.repeats

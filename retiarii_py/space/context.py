@@ -11,18 +11,23 @@ from typing import Any, Self
 from ..errors import NoContextError
 
 # The mapping is replaced, never edited: a task inherits its parent's and must not write through to it.
-_stacks: ContextVar[Mapping[str, tuple[Any, ...]]] = ContextVar('retiarii_py.stacks', default=MappingProxyType({}))
+_stacks: ContextVar[Mapping[str, tuple[object, ...]]] = ContextVar('retiarii_py.stacks', default=MappingProxyType({}))
 
 
 class ContextStack:
     """Makes `value` the top of the stack named `key` for the length of a `with` block.
 
-    >>> with ContextStack('fixed', {'width': 16}):
-    ...     ContextStack.top('fixed')
-    {'width': 16}
+    Args:
+        key: The name of the stack.
+        value: What `top(key)` returns meanwhile.
+
+    Example:
+        >>> with ContextStack('fixed', {'width': 16}):
+        ...     ContextStack.top('fixed')
+        {'width': 16}
     """
 
-    def __init__(self, key: str, value: Any) -> None:
+    def __init__(self, key: str, value: object) -> None:
         self.key = key
         self.value = value
 
@@ -34,7 +39,7 @@ class ContextStack:
         self.pop(self.key)
 
     @staticmethod
-    def push(key: str, value: Any) -> None:
+    def push(key: str, value: object) -> None:
         """Open a context that `pop` closes."""
         stacks = _stacks.get()
         _stacks.set({**stacks, key: (*stacks.get(key, ()), value)})

@@ -15,25 +15,43 @@ from .values import as_saved, from_numpy, is_plain, is_stand_in, stable_repr, st
 
 Kind: TypeAlias = Literal['layer', 'input', 'value', 'parameter', 'module']
 Sample: TypeAlias = dict[str, Any]
+"""One candidate: what was chosen for each label that it uses."""
 Chooser: TypeAlias = Callable[['Decision'], int]
 """Answers a decision with the number of one of its options."""
 
-_SHOWN = 12
+_SHOWN = 12  # candidates in an error message
 
 
 class Decision:
     """A label with `size` options, numbered from 0.
 
-    `option(i)` is what a sample holds for option `i`, and `index` is its inverse. `kind` says what made it: a
-    `LayerChoice` (`'layer'`), a `ValueChoice` or a depth (`'value'`), a `ModelParameterChoice` (`'parameter'`), a
-    `ModuleMutator` (`'module'`) or an `InputChoice` (`'input'`, see `InputDecision`).
+    `option(i)` is what a sample holds for option `i`, and `index` is its inverse.
+
+    Args:
+        label: Its name in a sample.
+        kind: What made it: a `LayerChoice` (`'layer'`), a `ValueChoice` or a depth (`'value'`), a
+            `ModelParameterChoice` (`'parameter'`), a `ModuleMutator` (`'module'`) or an `InputChoice` (`'input'`, see
+            `InputDecision`).
+        candidates: The values to choose from, in order.
+        prior: The probability with which `draw` takes each candidate. By default all are as likely.
+        default: The number of the option that stands while nothing is decided.
+
+    Example:
+        >>> width = Decision('width', 'value', [16, 32, 64])
+        >>> width.size, width.option(1), width.index(64)
+        (3, 32, 2)
     """
 
     constraint: tuple[str, Callable[[Chooser], object]] | None = None
     """A name, and a check that raises `InvalidMutation` if the decisions around this one do not combine."""
 
     def __init__(
-        self, label: str, kind: Kind, candidates: Iterable[Any], prior: Iterable[float] | None = None, default: int = 0
+        self,
+        label: str,
+        kind: Kind,
+        candidates: Iterable[object],
+        prior: Iterable[float] | None = None,
+        default: int = 0,
     ) -> None:
         if isinstance(candidates, (str, bytes, set, frozenset, Mapping)) or not isinstance(candidates, Iterable):
             raise TypeError(
@@ -51,9 +69,7 @@ class Decision:
         self.prior = None if prior is None else [float(weight) for weight in prior]
         if not self.candidates:
             raise SpaceError(f'The choice {label!r} has no candidates, at {user_line()}.')
-        if self.prior is not None and not (
-            len(self.prior) == len(self.candidates) and min(self.prior) >= 0 and abs(sum(self.prior) - 1) < 1e-4
-        ):
+        if self.prior is not None and not _is_distribution(self.prior, len(self.candidates)):
             raise SpaceError(
                 f'The prior of {label!r} must be {len(self.candidates)} probabilities that add up to 1, '
                 f'not {self.prior}, at {user_line()}.'
@@ -70,11 +86,11 @@ class Decision:
         return self.kind != 'layer' and all(type(each) in (int, float) and is_plain(each) for each in self.candidates)
 
     @cached_property
-    def _stored(self) -> list[Any]:
+    def _stored(self) -> list[object]:
         return [each if is_plain(each) else stand_in(index, each) for index, each in enumerate(self.candidates)]
 
     @cached_property
-    def _options(self) -> list[Any]:
+    def _options(self) -> list[object]:
         # An object goes into a sample only if its repr can find its twin in a later build; two lambdas cannot.
         reprs = Counter(map(stable_repr, self.candidates))
         return [
@@ -96,7 +112,7 @@ class Decision:
             return rng.randrange(self.size)
         return rng.choices(range(self.size), self.prior)[0]
 
-    def index(self, value: Any) -> int:
+    def index(self, value: object) -> int:
         """The number of the option that `value` stands for. Raises `SampleError` if there is none."""
         for index, candidate in enumerate(self.candidates):
             if candidate is value or (type(candidate) is type(value) and is_plain(value) and candidate == value):
@@ -113,12 +129,13 @@ class Decision:
         return found
 
     def _find_stand_in(self, value: dict[str, Any]) -> int | None:
+        """The stored index, unless the stored repr shows that the candidate has moved."""
         matches = [index for index, each in enumerate(self.candidates) if stable_repr(each) == value['repr']]
         if matches and value['index'] not in matches:
             return matches[0]
         return value['index'] if 0 <= value['index'] < self.size else None
 
-    def stored(self, value: Any) -> Any:
+    def stored(self, value: object) -> Any:
         """`value`, in any accepted spelling, as plain data."""
         return self._stored[self.index(value)]
 
@@ -159,8 +176,12 @@ class InputDecision(Decision):
             return [each for each in self.candidates if index >> each & 1]
         chosen: list[int] = []
         for each in reversed(self.candidates):  # the combinatorial number system
-            if len(chosen) < self.n_chosen and (below := math.comb(each, self.n_chosen - len(chosen))) <= index:
-                index -= below
+            wanted = self.n_chosen - len(chosen)
+            if not wanted:
+                break
+            subsets_below = math.comb(each, wanted)
+            if subsets_below <= index:
+                index -= subsets_below
                 chosen.append(each)
         return chosen[0] if self.n_chosen == 1 else chosen[::-1]
 
@@ -169,10 +190,11 @@ class InputDecision(Decision):
     def draw(self, rng: random.Random) -> int:
         if self.prior is None or self.n_chosen is None:
             return rng.randrange(self.size)
+        # The smallest of these keys are a weighted draw without replacement.
         keys = [rng.expovariate(weight) if weight else math.inf for weight in self.prior]
         return self.index(sorted(self.candidates, key=keys.__getitem__)[: self.n_chosen])
 
-    def inputs(self, value: Any) -> list[int]:
+    def inputs(self, value: object) -> list[int]:
         """The inputs that `value` names, in its order and with its repeats."""
         value = from_numpy(value)
         chosen = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
@@ -181,7 +203,7 @@ class InputDecision(Decision):
             raise SampleError(f'{value!r} is not a candidate of {self.label!r}, which takes {self.allowed()}.')
         return [names[_name(each)] for each in chosen]
 
-    def index(self, value: Any) -> int:
+    def index(self, value: object) -> int:
         """As `Decision.index`. Inputs that repeat or are out of order count as the nearest subset."""
         chosen = set(self.inputs(value))
         if self.n_chosen is None:
@@ -191,7 +213,7 @@ class InputDecision(Decision):
             chosen.add(next(spare))
         return sum(math.comb(each, place) for place, each in enumerate(sorted(chosen), start=1))
 
-    def stored(self, value: Any) -> Any:
+    def stored(self, value: object) -> Any:
         chosen = self.inputs(value)
         return chosen[0] if self.n_chosen == 1 else chosen
 
@@ -203,12 +225,16 @@ class InputDecision(Decision):
         return {**super().describe(), 'n_chosen': self.n_chosen}
 
 
-def following(sample: Mapping[str, Any]) -> Chooser:
+def following(sample: Mapping[str, object]) -> Chooser:
     """The chooser that takes what `sample` holds, and the default where it holds nothing."""
     return lambda decision: decision.index(sample[decision.label]) if decision.label in sample else decision.default
 
 
-def _name(key: Any) -> str:
+def _is_distribution(probabilities: list[float], size: int) -> bool:
+    return len(probabilities) == size and min(probabilities) >= 0 and abs(sum(probabilities) - 1) < 1e-4
+
+
+def _name(key: object) -> str:
     """A key or an index as text. One that has been through a table of floats reads as it did before."""
     return str(int(key) if isinstance(key, float) and key.is_integer() else key)
 
@@ -217,7 +243,8 @@ def _first(matches: Iterable[bool]) -> int | None:
     return next((index for index, match in enumerate(matches) if match), None)
 
 
-def _same(candidate: Any, value: Any) -> bool:
+def _same(candidate: object, value: object) -> bool:
+    """Whether `value` spells `candidate`, allowing for what JSON and another process do to it."""
     if is_plain(value) and isinstance(candidate, (list, tuple, dict, int, float, str)):
         saved = as_saved(candidate)
         return is_plain(saved) and saved == as_saved(value)

@@ -8,27 +8,31 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from .._util.frames import user_line
 from ..errors import SampleError, UndecidedChoiceError
 from . import construction
 from .decision import Chooser, Decision
-from .guards import Branching, Guard, Picked
+from .guards import Branch, Branching, Picked
 from .labels import label_or_next
-from .structure import substitute
+from .scan import decisions_in
+from .structure import Args, instances_in, substitute
+
+_Memo: TypeAlias = dict[int, object]
+"""The results of the sub-expressions met so far, by id. One that a formula uses twice is computed once."""
 
 _UNDEFINED = object()
 
 
-def _binary(function: Callable[[Any, Any], Any], symbol: str, reflected: bool = False) -> Any:
-    def method(self: ValueChoiceX, other: Any) -> ValueChoiceX:
+def _binary(function: Callable[..., object], symbol: str, reflected: bool = False) -> Any:
+    def method(self: ValueChoiceX, other: object) -> ValueChoiceX:
         return ValueChoiceX(function, f'{{}} {symbol} {{}}', (other, self) if reflected else (self, other))
 
     return method
 
 
-def _unary(function: Callable[[Any], Any], template: str) -> Any:
+def _unary(function: Callable[..., object], template: str) -> Callable[[ValueChoiceX], ValueChoiceX]:
     def method(self: ValueChoiceX) -> ValueChoiceX:
         return ValueChoiceX(function, template, (self,))
 
@@ -36,23 +40,24 @@ def _unary(function: Callable[[Any], Any], template: str) -> Any:
 
 
 def _refused(use: str, advice: str) -> Any:
-    def method(self: ValueChoiceX, *args: Any) -> NoReturn:
+    def method(self: ValueChoiceX, *args: object) -> NoReturn:
         raise self._undecided(use, advice)
 
     return method
 
 
-def _conditional(true: Any, predicate: Any, false: Any) -> Any:
+def _conditional(true: object, predicate: object, false: object) -> Any:
     return true if predicate else false
 
 
-def _lazy(function: Callable[..., Any], template: str, *arguments: Any) -> Any:
+def _lazy(function: Callable[..., object], template: str, *arguments: object) -> Any:
+    """An expression for `function(*arguments)`, or its result if no argument is undecided."""
     if any(isinstance(argument, ValueChoiceX) for argument in arguments):
         return ValueChoiceX(function, template, arguments)
     return function(*arguments)
 
 
-def _extreme(function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+def _extreme(function: Callable[..., object], values: tuple[Any, ...]) -> Any:
     if len(values) == 1:
         values = tuple(values[0])
     if len(values) == 1:
@@ -65,29 +70,36 @@ LAYER_ADVICE = f'take the layer from retiarii_py.nn instead of torch.nn, or {_PL
 
 
 class ValueChoiceX(Branching):
-    """A value that depends on choices not yet made. Operators on it give further expressions."""
+    """A value that depends on choices not yet made. Operators on it give further expressions.
+
+    Args:
+        function: Computes the value from the values of `arguments`.
+        template: How the formula is written, with `{}` for each argument.
+        arguments: Plain values and other expressions.
+    """
 
     __array_ufunc__ = None  # NumPy operands defer to the reflected operators below
 
-    def __init__(self, function: Callable[..., Any], template: str, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., object], template: str, arguments: Args) -> None:
         self._function = function
         self._template = template
         self._arguments = arguments
         firsts = [each._first if isinstance(each, ValueChoiceX) else each for each in arguments]
-        self._first: Any = _UNDEFINED
+        self._first: object = _UNDEFINED
+        """The result for the first candidates. It is computed only so that a wrong formula fails where it stands."""
         if all(each is not _UNDEFINED for each in firsts):
             try:
                 self._first = function(*firsts)  # a TypeError belongs to the line that wrote the expression
             except ArithmeticError:
                 return  # other candidates may do better
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if value is not _UNDEFINED}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({'_first': _UNDEFINED, **state})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ValueChoiceX:
+    def __deepcopy__(self, memo: _Memo) -> ValueChoiceX:
         return self  # immutable
 
     def inner_choices(self) -> Iterator[ValueChoice]:
@@ -96,13 +108,13 @@ class ValueChoiceX(Branching):
             if isinstance(argument, ValueChoiceX):
                 yield from argument.inner_choices()
 
-    def evaluate(self, values: Iterable[Any]) -> Any:
+    def evaluate(self, values: Iterable[object]) -> Any:
         """The result when the choices of `inner_choices()` take `values`, in that order."""
         return self._evaluate(iter(values))
 
-    def _evaluate(self, values: Iterator[Any]) -> Any:
-        return self._function(*(each._evaluate(values) if isinstance(each, ValueChoiceX) else each
-                                for each in self._arguments))  # fmt: skip
+    def _evaluate(self, values: Iterator[object]) -> Any:
+        operands = [each._evaluate(values) if isinstance(each, ValueChoiceX) else each for each in self._arguments]
+        return self._function(*operands)
 
     def dry_run(self) -> Any:
         """The result when every choice takes its first candidate."""
@@ -110,29 +122,29 @@ class ValueChoiceX(Branching):
 
     def all_options(self) -> Iterator[Any]:
         """The result for each combination of the labels in the formula."""
-        from .scan import decisions_in
+        for choose in every_combination(decisions_in(self)):
+            yield self._resolve(choose, {})
 
-        decisions = decisions_in(self)
-        for indices in itertools.product(*(range(decision.size) for decision in decisions.values())):
-            yield self._resolve(by_label(dict(zip(decisions, indices, strict=True))), {})
+    def _resolve(self, choose: Chooser, memo: _Memo) -> Any:
+        if id(self) in memo:
+            return memo[id(self)]
 
-    def _resolve(self, choose: Chooser, memo: dict[int, Any]) -> Any:
-        if id(self) not in memo:
+        def value_of(argument: object) -> object:
+            return argument._resolve(choose, memo) if isinstance(argument, ValueChoiceX) else argument
 
-            def value(argument: Any) -> Any:
-                return argument._resolve(choose, memo) if isinstance(argument, ValueChoiceX) else argument
-
-            if self._function is _conditional:
-                true, predicate, false = self._arguments
-                memo[id(self)] = resolve(true if value(predicate) else false, choose)
-            else:
-                memo[id(self)] = self._function(*map(value, self._arguments))
-        return memo[id(self)]
-
-    def _branches(self) -> Iterable[tuple[str, Guard | None, object]]:
-        if self._function is _conditional and isinstance(self._arguments[1], ValueChoiceX):
+        if self._function is _conditional:  # the choices of the branch that is not taken must not be asked for
             true, predicate, false = self._arguments
-            return [('', None, predicate), ('', Holds(predicate), true), ('', Holds(predicate, False), false)]
+            result = resolve(true if value_of(predicate) else false, choose)
+        else:
+            result = self._function(*map(value_of, self._arguments))
+        memo[id(self)] = result
+        return result
+
+    def _branches(self) -> Iterable[Branch]:
+        if self._function is _conditional:
+            true, predicate, false = self._arguments
+            if isinstance(predicate, ValueChoiceX):
+                return [('', None, predicate), ('', Holds(predicate), true), ('', Holds(predicate, False), false)]
         return [('', None, argument) for argument in self._arguments]
 
     def _labels(self) -> list[str]:
@@ -145,23 +157,22 @@ class ValueChoiceX(Branching):
         )
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        found: list[ValueChoiceX] = []
-        substitute((args, kwargs), ValueChoiceX, found.append)
-        raise found[0]._undecided(f'passed to torch ({getattr(function, "__name__", function)})', LAYER_ADVICE)
+    def __torch_function__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
+        culprit = instances_in((args, kwargs), ValueChoiceX)[0]
+        raise culprit._undecided(f'passed to torch ({getattr(function, "__name__", function)})', LAYER_ADVICE)
 
     @staticmethod
-    def to_int(value: Any) -> Any:
+    def to_int(value: object) -> Any:
         """Lazy `int(value)`."""
         return _lazy(int, 'int({})', value)
 
     @staticmethod
-    def to_float(value: Any) -> Any:
+    def to_float(value: object) -> Any:
         """Lazy `float(value)`."""
         return _lazy(float, 'float({})', value)
 
     @staticmethod
-    def condition(pred: Any, true: Any, false: Any) -> Any:
+    def condition(pred: object, true: object, false: object) -> Any:
         """Lazy `true if pred else false`."""
         if not isinstance(pred, ValueChoiceX):
             return true if pred else false
@@ -177,25 +188,25 @@ class ValueChoiceX(Branching):
         """Lazy `min`, of several values or of one iterable."""
         return _extreme(builtins.min, values)
 
-    def __round__(self, ndigits: Any = None) -> ValueChoiceX:
+    def __round__(self, ndigits: object = None) -> ValueChoiceX:
         if ndigits is None:
             return ValueChoiceX(round, 'round({})', (self,))
         return ValueChoiceX(round, 'round({}, {})', (self, ndigits))
 
-    def __getitem__(self, key: Any) -> ValueChoiceX:
+    def __getitem__(self, key: object) -> ValueChoiceX:
         return ValueChoiceX(operator.getitem, '{}[{}]', (self, key))
 
-    def __divmod__(self, other: Any) -> tuple[ValueChoiceX, ValueChoiceX]:
+    def __divmod__(self, other: object) -> tuple[ValueChoiceX, ValueChoiceX]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[ValueChoiceX, ValueChoiceX]:
+    def __rdivmod__(self, other: object) -> tuple[ValueChoiceX, ValueChoiceX]:
         return other // self, other % self
 
     def __repr__(self) -> str:
         # An operand needs no brackets where the template's own, or a comma, already enclose it.
-        call = self._template.endswith(')')
-        return self._template.format(*(f'({each!r})' if _is_infix(each) and not call else repr(each)
-                                       for each in self._arguments))  # fmt: skip
+        is_call = self._template.endswith(')')
+        operands = [f'({each!r})' if _is_infix(each) and not is_call else repr(each) for each in self._arguments]
+        return self._template.format(*operands)
 
     __add__, __radd__ = _binary(operator.add, '+'), _binary(operator.add, '+', True)
     __sub__, __rsub__ = _binary(operator.sub, '-'), _binary(operator.sub, '-', True)
@@ -236,15 +247,21 @@ class ValueChoice(ValueChoiceX):
 
     While a sample is fixed, the call returns the chosen value itself.
 
-    >>> width = ValueChoice([16, 32], label='width')
-    >>> list((width * 2 + 1).all_options())
-    [33, 65]
+    Args:
+        candidates: The values to choose from, in order.
+        prior: The probability with which a random draw takes each. By default all are as likely.
+        label: Its name in a sample. Choices with one label share a decision. By default it is numbered.
+
+    Example:
+        >>> width = ValueChoice([16, 32], label='width')
+        >>> list((width * 2 + 1).all_options())
+        [33, 65]
     """
 
     _template = 'ValueChoice()'
 
     def __new__(
-        cls, candidates: Iterable[Any], *, prior: Iterable[float] | None = None, label: str | None = None
+        cls, candidates: Iterable[object], *, prior: Iterable[float] | None = None, label: str | None = None
     ) -> Any:
         decision = Decision(label_or_next(label), 'value', candidates, prior)
         if construction.is_fixed():
@@ -253,11 +270,11 @@ class ValueChoice(ValueChoiceX):
         return _leaf(decision)
 
     def __init__(
-        self, candidates: Iterable[Any], *, prior: Iterable[float] | None = None, label: str | None = None
+        self, candidates: Iterable[object], *, prior: Iterable[float] | None = None, label: str | None = None
     ) -> None:
         self._decision: Decision  # set by `__new__`, which may not read `candidates` twice
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _leaf, (self._decision,)
 
     @property
@@ -278,16 +295,16 @@ class ValueChoice(ValueChoiceX):
     def inner_choices(self) -> Iterator[ValueChoice]:
         yield self
 
-    def _evaluate(self, values: Iterator[Any]) -> Any:
+    def _evaluate(self, values: Iterator[object]) -> Any:
         value = next(values, _UNDEFINED)
         if value is _UNDEFINED:
             raise SampleError(f'No value is left for {self!r}.')
         return self.candidates[self._decision.index(value)]
 
-    def _resolve(self, choose: Chooser, memo: dict[int, Any]) -> Any:
+    def _resolve(self, choose: Chooser, memo: _Memo) -> Any:
         return resolve(self.candidates[choose(self._decision)], choose)
 
-    def _branches(self) -> Iterable[tuple[str, Guard | None, object]]:
+    def _branches(self) -> Iterable[Branch]:
         yield '', None, self._decision
         for index, candidate in enumerate(self.candidates):
             if isinstance(candidate, (ValueChoiceX, list, tuple, dict)):
@@ -298,6 +315,7 @@ class ValueChoice(ValueChoiceX):
 
 
 def _leaf(decision: Decision) -> ValueChoice:
+    """The `ValueChoice` of a decision that exists already. It takes no label and is not registered."""
     choice = object.__new__(ValueChoice)
     choice._decision = decision
     choice._first = resolve(decision.candidates[0], lambda inner: 0)
@@ -307,7 +325,7 @@ def _leaf(decision: Decision) -> ValueChoice:
 def relabelled(choice: ValueChoiceX, labels: Mapping[str, str]) -> ValueChoiceX:
     """A copy of an expression, with its choices renamed as `labels` says."""
 
-    def rename(value: Any) -> Any:
+    def rename(value: object) -> Any:
         return substitute(value, ValueChoiceX, lambda inner: relabelled(inner, labels))
 
     if isinstance(choice, ValueChoice):
@@ -338,18 +356,17 @@ def by_label(indices: Mapping[str, int]) -> Chooser:
     return lambda decision: indices[decision.label]
 
 
-def resolve(value: Any, choose: Chooser) -> Any:
+def every_combination(decisions: Mapping[str, Decision]) -> Iterator[Chooser]:
+    """A chooser for each combination of the options of `decisions`, the first options first."""
+    for indices in itertools.product(*(range(decision.size) for decision in decisions.values())):
+        yield by_label(dict(zip(decisions, indices, strict=True)))
+
+
+def resolve(value: object, choose: Chooser) -> Any:
     """`value` with every expression in it, at any depth, replaced by its result."""
     return substitute(value, ValueChoiceX, lambda expression: expression._resolve(choose, {}))
 
 
-def has_choices(value: Any) -> bool:
+def has_choices(value: object) -> bool:
     """Whether `resolve` would change `value`."""
-    found: list[ValueChoiceX] = []
-
-    def note(expression: ValueChoiceX) -> ValueChoiceX:
-        found.append(expression)
-        return expression
-
-    substitute(value, ValueChoiceX, note)
-    return bool(found)
+    return bool(instances_in(value, ValueChoiceX))

@@ -8,7 +8,6 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from ..errors import SampleError
 from .construction import FIXED
@@ -31,10 +30,18 @@ def read_sample(path: str | os.PathLike[str]) -> Sample:
     return sample
 
 
-def fixed_arch(fixed_arch: Mapping[str, Any] | str | os.PathLike[str], verbose: bool = True) -> ContextStack:
-    """A context in which a space's constructor builds the candidate that a sample, or a JSON file of one, describes.
+def fixed_arch(fixed_arch: Mapping[str, object] | str | os.PathLike[str], verbose: bool = True) -> ContextStack:
+    """A context in which a space's constructor builds one candidate.
 
-    With `verbose`, the sample is logged at level INFO.
+    Args:
+        fixed_arch: The candidate's sample, or the path of a JSON file of it.
+        verbose: Whether the sample is logged, at level INFO.
+
+    Example:
+        >>> from retiarii_py.space import ValueChoice
+        >>> with fixed_arch({'width': 32}):
+        ...     ValueChoice([16, 32], label='width')
+        32
     """
     sample = read_sample(fixed_arch) if isinstance(fixed_arch, (str, os.PathLike)) else fixed_arch
     if not isinstance(sample, Mapping):

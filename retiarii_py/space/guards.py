@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeAlias
 
 from .decision import Chooser, Decision
 
@@ -15,7 +15,7 @@ class Guard(Protocol):
     def holds(self, choose: Chooser) -> bool:
         """Test the condition, asking `choose` for only the decisions that it needs."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """The condition as JSON."""
 
 
@@ -29,7 +29,7 @@ class Picked:
     def holds(self, choose: Chooser) -> bool:
         return choose(self.decision) == self.index
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {'labels': [self.decision.label], 'index': self.index}
 
 
@@ -39,13 +39,17 @@ class Never:
     def holds(self, choose: Chooser) -> bool:
         return False
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {'labels': [], 'formula': 'False'}
+
+
+Branch: TypeAlias = tuple[str, Guard | None, object]
+"""A part of something: its attribute name (`''` if it has none), the condition for its use, and the part itself."""
 
 
 class Branching:
     """Something undecided, whose parts are used only under conditions."""
 
-    def _branches(self) -> Iterable[tuple[str, Guard | None, object]]:
-        """Each part with its attribute name ('' if it has none) and its condition. A `Decision` is a part too."""
+    def _branches(self) -> Iterable[Branch]:
+        """Each of its parts. A `Decision` is a part too."""
         raise NotImplementedError

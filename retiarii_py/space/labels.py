@@ -20,7 +20,16 @@ class UnscopedLabel(str):
 
 
 class ModelNamespace:
-    """A scope that numbers unlabelled choices in creation order. A nested scope takes one of its parent's numbers."""
+    """A scope that numbers unlabelled choices in creation order. A nested scope takes one of its parent's numbers.
+
+    Args:
+        key: The name of its stack of contexts, and the prefix of its labels.
+
+    Example:
+        >>> with ModelNamespace():
+        ...     ModelNamespace.next_label(), ModelNamespace.next_label()
+        ('model_1', 'model_2')
+    """
 
     def __init__(self, key: str = NAMESPACE) -> None:
         self.key = key
@@ -44,7 +53,8 @@ class ModelNamespace:
     @staticmethod
     def current_context(key: str = NAMESPACE) -> ModelNamespace:
         """The innermost scope."""
-        if (scope := peek(key)) is None:
+        scope = peek(key)
+        if scope is None:
             raise NoContextError(f'{user_line()} runs outside a search space: add @model_wrapper to the class.')
         return scope
 

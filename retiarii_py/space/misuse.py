@@ -11,6 +11,7 @@ from .._util.frames import is_users, line_of
 from ..errors import SampleError, SpaceError, UndecidedChoiceError
 from .decision import Decision
 from .expressions import LAYER_ADVICE, ValueChoiceX
+from .tracing import call_with_values
 
 
 @contextmanager
@@ -21,29 +22,38 @@ def explaining_misuse(decisions: Mapping[str, Decision]) -> Iterator[None]:
     except (SpaceError, SampleError):
         raise
     except (TypeError, ValueError, KeyError, AttributeError, AssertionError) as error:
-        frames = list(traceback.walk_tb(error.__traceback__))
-        users = [place for place, (frame, _) in enumerate(frames) if is_users(frame)]
-        if not users:
+        stack = list(traceback.walk_tb(error.__traceback__))
+        user_depths = [depth for depth, (frame, _) in enumerate(stack) if is_users(frame)]
+        if not user_depths:
             raise
-        in_torch = [
-            frame for frame, _ in frames[users[-1] :] if frame.f_globals.get('__name__', '').startswith('torch.')
-        ]
-        went_through_us = any(frame.f_code.co_name == 'call_with_values' for frame, _ in frames[users[-1] :])
-        labels = [] if went_through_us else _labels_in(in_torch[:1])
-        if not labels and 'ValueChoice' in str(error):
-            values = [label for label, decision in decisions.items() if decision.kind == 'value']
-            labels = [each for each in values if f'label={each!r}' in str(error)]
-            labels = labels or _labels_in([frames[users[-1]][0]]) or values[-1:]
+        stack = stack[user_depths[-1] :]
+        labels = _suspects(error, [frame for frame, _ in stack], decisions)
         if not labels:
             raise
         raise UndecidedChoiceError(
             f'The ValueChoice {" or ".join(map(repr, labels))} has no value yet, so it cannot be used at '
-            f'{line_of(*frames[users[-1]])} ({type(error).__name__}: {error}). Instead, {LAYER_ADVICE}.'
+            f'{line_of(*stack[0])} ({type(error).__name__}: {error}). Instead, {LAYER_ADVICE}.'
         ) from error
 
 
-def _labels_in(frames: list[FrameType]) -> list[str]:
-    values = [value for frame in frames for value in frame.f_locals.values()]
+def _suspects(error: Exception, frames: list[FrameType], decisions: Mapping[str, Decision]) -> list[str]:
+    """The labels that probably caused `error`. `frames` lead from the user's innermost one to where it was raised."""
+    torch_frames = [frame for frame in frames if frame.f_globals.get('__name__', '').startswith('torch.')]
+    got_plain_values = any(frame.f_code is call_with_values.__code__ for frame in frames)
+    if torch_frames and not got_plain_values:
+        passed_to_torch = _labels_in(torch_frames[0])
+        if passed_to_torch:
+            return passed_to_torch
+    if 'ValueChoice' not in str(error):
+        return []
+    labels = [label for label, decision in decisions.items() if decision.kind == 'value']
+    named_in_error = [label for label in labels if f'label={label!r}' in str(error)]
+    return named_in_error or _labels_in(frames[0]) or labels[-1:]
+
+
+def _labels_in(frame: FrameType) -> list[str]:
+    """Of the choices in a frame's variables, and in the lists, tuples and dicts among those."""
+    values = list(frame.f_locals.values())
     values += [item for value in values if type(value) in (tuple, list) for item in value]
     values += [item for value in values if type(value) is dict for item in value.values()]
     return list(dict.fromkeys(label for each in values if isinstance(each, ValueChoiceX) for label in each._labels()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from .._util.frames import user_line
 from ..errors import SampleError, SpaceError
@@ -11,45 +11,54 @@ from . import construction
 from .decision import Decision
 from .labels import ModelNamespace, label_or_next
 
+_T = TypeVar('_T')
+
 
 class ModelParameterChoice:
     """One of several values, returned at once, so that `if` and `range` work on it.
 
-    The unfixed space gets `default`: a candidate, or a function of the candidates such as `ModelParameterChoice.LAST`.
+    Args:
+        candidates: The values to choose from, in order.
+        prior: The probability with which a random draw takes each. By default all are as likely.
+        default: What the unfixed space gets: a candidate, or a function of the candidates such as
+            `ModelParameterChoice.LAST`. By default the first.
+        label: Its name in a sample. By default it is numbered.
     """
 
     def __new__(
         cls,
-        candidates: Iterable[Any],
+        candidates: Iterable[object],
         *,
         prior: Iterable[float] | None = None,
-        default: Any = None,
+        default: object = None,
         label: str | None = None,
     ) -> Any:
         if not construction.is_fixed():
-            ModelNamespace.current_context()
+            ModelNamespace.current_context()  # raises outside a space, where nothing would search the choice
         decision = Decision(label_or_next(label), 'parameter', candidates, prior)
         if default is not None:
             decision.default = _default_index(decision, default)
         if construction.is_fixed():
             return decision.candidates[construction.fixed_index(decision)]
         construction.register(decision)
-        if (build := construction.current()) is None:
+        build = construction.current()
+        if build is None:
             return decision.candidates[decision.default]
-        return decision.candidates[build.structure.get(decision.label, build.decisions[decision.label].default)]
+        shared_default = build.decisions[decision.label].default  # of the first choice with this label
+        return decision.candidates[build.structure.get(decision.label, shared_default)]
 
     @staticmethod
-    def FIRST(candidates: Sequence[Any]) -> Any:
+    def FIRST(candidates: Sequence[_T]) -> _T:
         """The first candidate, which is the default `default`."""
         return candidates[0]
 
     @staticmethod
-    def LAST(candidates: Sequence[Any]) -> Any:
+    def LAST(candidates: Sequence[_T]) -> _T:
         """The last candidate."""
         return candidates[-1]
 
 
-def _default_index(decision: Decision, default: Any) -> int:
+def _default_index(decision: Decision, default: object) -> int:
     try:
         return decision.index(default)
     except SampleError as error:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .construction import OWNED, add_decision
 from .decision import Decision
-from .guards import Branching, Guard
-from .structure import ATOMS, is_module
+from .guards import Branch, Branching, Guard
+from .structure import ATOMS, attributes_of, is_module
+
+if TYPE_CHECKING:
+    import torch
 
 Condition: TypeAlias = tuple[Guard, ...]
 """Guards that must all hold, outermost first."""
 
 _FOREIGN_DEPTH = 4  # objects followed in a row that are no modules; past that lie loggers and the whole interpreter
-_TORCH_INTERNALS = ('_parameters', '_buffers', '_modules', '_non_persistent_buffers_set', '_blueprint', OWNED)
+_T = TypeVar('_T')
 
 
 @dataclass
@@ -37,36 +40,9 @@ class Findings:
 
 def scan(root: object, into_spaces: bool = True) -> Findings:
     """Follow every reference from `root` down to the choices; without `into_spaces`, not into a `@model_wrapper`."""
-    found = Findings()
-    seen: dict[tuple[int, Condition], object] = {}
-    ancestors: set[int] = set()
-
-    def visit(value: Any, path: str, condition: Condition, foreign: int) -> None:
-        if type(value) in ATOMS or id(value) in ancestors:
-            return
-        if (id(value), condition) in seen or (not into_spaces and _is_space(value)):
-            return
-        seen[id(value), condition] = value
-        if is_module(value):
-            foreign = 0
-            for label in vars(value).get(OWNED, ()):
-                _note(found.owners, label, condition)
-        elif not isinstance(value, (Branching, list, tuple, dict)):
-            foreign += 1
-        if foreign <= _FOREIGN_DEPTH:
-            ancestors.add(id(value))
-            for name, guard, part in value._branches() if isinstance(value, Branching) else _parts(value):
-                inner = condition if guard is None else (*condition, guard)
-                if not isinstance(part, Decision):
-                    visit(part, f'{path}.{name}' if path and name else path or name, inner, foreign)
-                elif isinstance(value, Branching):  # anything else only knows of it, as a strategy does
-                    add_decision(found.decisions, part)
-                    _note(found.conditions, part.label, inner)
-                    _note(found.places, part.label, path)
-            ancestors.remove(id(value))
-
-    visit(root, '', (), 0)
-    return found
+    scanner = _Scanner(into_spaces)
+    scanner.visit(root, path='', condition=(), foreign_depth=0)
+    return scanner.found
 
 
 def decisions_in(root: object, into_spaces: bool = True) -> dict[str, Decision]:
@@ -74,23 +50,79 @@ def decisions_in(root: object, into_spaces: bool = True) -> dict[str, Decision]:
     return scan(root, into_spaces).decisions
 
 
+class _Scanner:
+    """A depth-first search that visits an object once for each condition under which it is reached."""
+
+    def __init__(self, into_spaces: bool) -> None:
+        self.found = Findings()
+        self._into_spaces = into_spaces
+        self._seen: dict[tuple[int, Condition], object] = {}  # holding each object keeps its id from being reused
+        self._ancestors: set[int] = set()
+
+    def visit(self, value: object, path: str, condition: Condition, foreign_depth: int) -> None:
+        if type(value) in ATOMS or id(value) in self._ancestors or (id(value), condition) in self._seen:
+            return
+        if not self._into_spaces and _is_space(value):
+            return
+        self._seen[id(value), condition] = value
+        if is_module(value):
+            foreign_depth = 0
+            for label in vars(value).get(OWNED, ()):
+                _note(self.found.owners, label, condition)
+        elif not isinstance(value, (Branching, list, tuple, dict)):
+            foreign_depth += 1
+        if foreign_depth > _FOREIGN_DEPTH:
+            return
+
+        self._ancestors.add(id(value))
+        for name, guard, part in _branches_of(value):
+            part_condition = condition if guard is None else (*condition, guard)
+            if not isinstance(part, Decision):
+                part_path = f'{path}.{name}' if path and name else path or name
+                self.visit(part, part_path, part_condition, foreign_depth)
+            elif isinstance(value, Branching):  # anything else only knows of the decision, as a strategy does
+                self._note_use(part, path, part_condition)
+        self._ancestors.remove(id(value))
+
+    def _note_use(self, decision: Decision, path: str, condition: Condition) -> None:
+        add_decision(self.found.decisions, decision)
+        _note(self.found.conditions, decision.label, condition)
+        _note(self.found.places, decision.label, path)
+
+
 def _is_space(value: object) -> bool:
     return getattr(type(value), '_is_model_wrapper', False)
 
 
-def _note(table: dict[str, list[Any]], label: str, entry: object) -> None:
+def _note(table: dict[str, list[_T]], label: str, entry: _T) -> None:
     entries = table.setdefault(label, [])
     if entry not in entries:
         entries.append(entry)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, None, object]]:
+def _branches_of(value: object) -> Iterable[Branch]:
+    if isinstance(value, Branching):
+        return value._branches()
     if is_module(value):
-        yield from ((name, None, child) for name, child in value._modules.items())
-    yield from (('', None, part) for part in _references(value))
+        return _module_branches(value)
+    return (('', None, part) for part in _references(value))
 
 
-def _references(value: Any) -> Iterator[object]:
+def _module_branches(module: torch.nn.Module) -> Iterator[Branch]:
+    from .._util.torch_compat import MODULE_TABLES, NON_PERSISTENT_BUFFERS, children_of
+
+    for name, child in children_of(module).items():
+        yield name, None, child
+    skipped = {*MODULE_TABLES, NON_PERSISTENT_BUFFERS, '_blueprint', OWNED}
+    if _is_space(module):  # its arguments are only passed through: what counts is where its constructor put them
+        skipped |= {'trace_args', 'trace_kwargs'}
+    for name, attribute in vars(module).items():
+        if name not in skipped:
+            yield '', None, attribute
+
+
+def _references(value: object) -> Iterator[object]:
+    """What an object that is no module refers to."""
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         yield from value
     elif isinstance(value, dict):
@@ -105,7 +137,5 @@ def _references(value: Any) -> Iterator[object]:
         yield value.__self__
     elif isinstance(value, functools.partial):
         yield from (value.func, value.args, value.keywords)
-    elif not isinstance(value, (type, ModuleType)) and isinstance(fields := getattr(value, '__dict__', None), dict):
-        # A space's arguments are only passed through: what counts is where its constructor put them.
-        passed = ('trace_args', 'trace_kwargs') if _is_space(value) else ()
-        yield from (item for name, item in fields.items() if name not in _TORCH_INTERNALS and name not in passed)
+    elif not isinstance(value, ModuleType):
+        yield from attributes_of(value).values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .tracing import trace
@@ -12,7 +13,9 @@ _Class = TypeVar('_Class', bound=type)
 def basic_unit(cls: _Class, basic_unit_tag: bool = True) -> _Class:
     """Let a module class take `ValueChoice` arguments, as the layers of `retiarii_py.nn` do.
 
-    Its constructor then always sees plain values. `basic_unit_tag` concerned NNI's graph and has no effect.
+    Args:
+        cls: A subclass of `torch.nn.Module`. Its constructor then always sees plain values.
+        basic_unit_tag: It concerned NNI's graph, and has no effect.
     """
     import torch
 
@@ -21,11 +24,11 @@ def basic_unit(cls: _Class, basic_unit_tag: bool = True) -> _Class:
     return trace(cls)
 
 
-def serialize(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def serialize(cls: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """The same as `trace(cls)(*args, **kwargs)`."""
     return trace(cls)(*args, **kwargs)
 
 
-def serialize_cls(cls: Any) -> Any:
+def serialize_cls(cls: Callable[..., object]) -> Any:
     """The same as `trace(cls)`."""
     return trace(cls)

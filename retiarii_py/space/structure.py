@@ -10,26 +10,41 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+Args: TypeAlias = tuple[object, ...]
+Kwargs: TypeAlias = dict[str, object]
 
 ATOMS = frozenset({int, float, str, bool, bytes, complex, type(None)})
+"""The types that can hold nothing."""
+
+_T = TypeVar('_T')
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard[torch.nn.Module]:
     """`isinstance(value, torch.nn.Module)`, without importing torch."""
     torch = sys.modules.get('torch')
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+def attributes_of(value: object) -> Kwargs:
+    """The `__dict__` of an instance; nothing for a class, or an object that has none."""
+    attributes = getattr(value, '__dict__', None)
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def substitute(value: object, kind: type | tuple[type, ...], replace: Callable[[Any], object]) -> Any:
     """`value` with each instance of `kind` replaced. What holds none comes back as the same object.
 
     Looks into lists, tuples, dicts, dataclasses, namespaces, partial functions, and objects that remember their
     arguments in `trace_kwargs`, which are made again.
     """
-    done: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id from being reused
+    done: dict[int, tuple[object, object]] = {}  # holding the original keeps its id from being reused
 
-    def visit(item: Any) -> Any:
+    def visit(item: object) -> object:
         if type(item) in ATOMS:
             return item
         if id(item) not in done:
@@ -40,12 +55,25 @@ def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any
     return visit(value)
 
 
-def _rebuilt(value: Any, visit: Callable[[Any], Any]) -> Any:
+def instances_in(value: object, kind: type[_T]) -> list[_T]:
+    """The instances of `kind` that `substitute` would replace."""
+    found: list[_T] = []
+
+    def note(instance: _T) -> _T:
+        found.append(instance)
+        return instance
+
+    substitute(value, kind, note)
+    return found
+
+
+def _rebuilt(value: object, visit: Callable[[object], Any]) -> object:
+    """A container like `value` with the results of visiting its items, or `value` itself if those are the same."""
     if isinstance(value, (list, tuple)):
         items = [visit(item) for item in value]
         if all(map(operator.is_, items, value)):
             return value
-        return value._make(items) if hasattr(value, '_make') else type(value)(items)
+        return value._make(items) if hasattr(value, '_make') else type(value)(items)  # a named tuple has `_make`
     if isinstance(value, dict):
         changes = {key: new for key, item in value.items() if (new := visit(item)) is not item}
         if changes:
@@ -53,34 +81,41 @@ def _rebuilt(value: Any, visit: Callable[[Any], Any]) -> Any:
             value.update(changes)
         return value
     if isinstance(value, functools.partial):
-        return _called_again(value, functools.partial(functools.partial, value.func), value.args, value.keywords, visit)
-    if isinstance(value, type) or not isinstance(fields := getattr(value, '__dict__', None), dict):
-        return value
-    if 'trace_kwargs' in fields:
-        return _called_again(value, value.trace_symbol, value.trace_args, value.trace_kwargs, visit)
-    if _is_record(value) and (new_fields := visit(fields)) is not fields:
-        value = copy.copy(value)
-        vars(value).update(new_fields)
+        make_partial = functools.partial(functools.partial, value.func)
+        return _called_again(value, make_partial, value.args, value.keywords, visit)
+    attributes = attributes_of(value)
+    if 'trace_kwargs' in attributes:
+        traced: Any = value
+        return _called_again(value, traced.trace_symbol, traced.trace_args, traced.trace_kwargs, visit)
+    if attributes and _is_record(value):
+        new_attributes = visit(attributes)
+        if new_attributes is not attributes:
+            value = copy.copy(value)
+            vars(value).update(new_attributes)
     return value
 
 
 def _is_record(value: object) -> bool:
+    """Whether `value` is a dataclass or a namespace, with its fields in `vars(value)`."""
     kind = type(value)
     named = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace) or kind.__name__ == 'Namespace'
     return named and hasattr(value, '__dict__')
 
 
-def _called_again(value: Any, make: Callable[..., Any], args: Any, kwargs: Any, visit: Callable[[Any], Any]) -> Any:
-    new_args, new_kwargs = visit(args), visit(kwargs)
+def _called_again(
+    value: object, make: Callable[..., object], args: Args, kwargs: Kwargs, visit: Callable[[object], Any]
+) -> object:
+    new_args = visit(args)
+    new_kwargs = visit(kwargs)
     return value if new_args is args and new_kwargs is kwargs else make(*new_args, **new_kwargs)
 
 
-def fresh(value: Any, modules: dict[int, Any] | None = None) -> Any:
+def fresh(value: _T, modules: dict[int, object] | None = None) -> _T:
     """A copy of the containers, dataclasses and namespaces in `value`, so that a constructor may edit them.
 
     With `modules`, a `deepcopy` memo, torch modules are copied too. Other objects, such as data sets, are shared.
     """
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
 
     def visit(item: Any) -> Any:
         if id(item) in copies:

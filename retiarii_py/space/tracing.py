@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from . import construction
 from .context import ContextStack, peek
 from .decision import Chooser
-from .expressions import ValueChoiceX, by_label, has_choices, resolve
+from .expressions import ValueChoiceX, every_combination, has_choices, resolve
 from .scan import decisions_in
-from .structure import is_module, substitute
+from .structure import Args, Kwargs, is_module, substitute
 
 _T = TypeVar('_T')
 _TRACING = 'object being traced'
@@ -24,9 +24,7 @@ CLASHES = (ValueError, AssertionError, ArithmeticError, RuntimeError)
 """What a constructor raises for values that do not go together, such as heads that do not divide a width."""
 
 
-def by_name(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], skip: int = 0
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def by_name(function: Callable[..., object], args: Args, kwargs: Kwargs, skip: int = 0) -> tuple[Args, Kwargs]:
     """The same call, by keyword where `function` allows it. Its first `skip` parameters are already bound."""
     if not args:
         return args, kwargs
@@ -40,32 +38,31 @@ def by_name(
 
 
 def remember_call(
-    result: Any, symbol: Any, init: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    result: object, symbol: Callable[..., object], init: Callable[..., object] | None, args: Args, kwargs: Kwargs
 ) -> None:
     """Set `trace_symbol`, `trace_args` and `trace_kwargs` on `result`."""
     args, kwargs = by_name(init, args, kwargs, skip=1) if init else by_name(symbol, args, kwargs)
     vars(result).update(trace_symbol=symbol, trace_args=args, trace_kwargs=kwargs)
 
 
-def call_with_values(function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
+def call_with_values(function: Callable[..., _T], args: Args, kwargs: Kwargs) -> _T:
     """Call `function` with the chosen values or, unfixed, with the first combination of candidates that it accepts."""
     if construction.is_fixed():
         args, kwargs = resolve((args, kwargs), construction.fixed_index)
     if not has_choices((args, kwargs)):
         return function(*args, **kwargs)
-    decisions = decisions_in((args, kwargs))
     errors = []
-    combinations = itertools.product(*(range(decision.size) for decision in decisions.values()))
-    for indices in itertools.islice(combinations, _COMBINATIONS_TRIED):
+    combinations = every_combination(decisions_in((args, kwargs)))
+    for choose in itertools.islice(combinations, _COMBINATIONS_TRIED):
         try:
-            values = _first_values((args, kwargs), by_label(dict(zip(decisions, indices, strict=True))))
-            return function(*values[0], **values[1])
+            plain_args, plain_kwargs = _resolve_outside_modules((args, kwargs), choose)
+            return function(*plain_args, **plain_kwargs)
         except CLASHES as error:
             errors.append(error)
     raise errors[0]
 
 
-def _first_values(arguments: Any, choose: Chooser) -> Any:
+def _resolve_outside_modules(arguments: object, choose: Chooser) -> tuple[Args, Kwargs]:
     """As `resolve`, but modules stay as they are: making one again would use up automatic labels."""
     import torch
 
@@ -79,14 +76,18 @@ class Proxy(ABCMeta):
     To `isinstance`, `issubclass` and `==` the two are one class. A subclass of a proxy is an ordinary class.
     """
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return vars(cls)['_make'](*args, **kwargs) if '_real' in vars(cls) else super().__call__(*args, **kwargs)
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        if '_real' in vars(cls):
+            return vars(cls)['_make'](*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, vars(cls)['_real']) if '_real' in vars(cls) else super().__instancecheck__(instance)
+        real = vars(cls).get('_real')
+        return super().__instancecheck__(instance) if real is None else isinstance(instance, real)
 
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, vars(cls)['_real']) if '_real' in vars(cls) else super().__subclasscheck__(subclass)
+        real = vars(cls).get('_real')
+        return super().__subclasscheck__(subclass) if real is None else issubclass(subclass, real)
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or vars(cls).get('_real', cls) is other
@@ -95,11 +96,18 @@ class Proxy(ABCMeta):
         return type.__hash__(vars(cls).get('_real', cls))
 
 
-def proxy(real: Any, module: str, make: Callable[..., Any], init: Callable[..., None]) -> Any:
+def proxy(real: Any, module: str, make: Callable[..., object], init: Callable[..., None]) -> Any:
     """A `Proxy` of `real`, with `init` as the constructor that its subclasses inherit."""
-    meta = Proxy if issubclass(Proxy, type(real)) else type('Proxy', (Proxy, type(real)), {})
-    members = {'__module__': module, '__doc__': real.__doc__, '__signature__': _Signature(), '_real': real}
-    return meta(real.__name__, (real,), {**members, '_make': staticmethod(make), '__init__': init})
+    metaclass = Proxy if issubclass(Proxy, type(real)) else type('Proxy', (Proxy, type(real)), {})
+    members = {
+        '__module__': module,
+        '__doc__': real.__doc__,
+        '__signature__': _Signature(),
+        '__init__': init,
+        '_real': real,
+        '_make': staticmethod(make),
+    }
+    return metaclass(real.__name__, (real,), members)
 
 
 class _Signature:
@@ -117,13 +125,27 @@ def trace(target: Any) -> Any:
 
     Use it as a decorator, or around someone else's class: `trace(DataLoader)(data, batch_size=ValueChoice([8, 16]))`.
     The object is made with first candidates, and made again for each trial with the chosen ones.
+
+    Args:
+        target: A class, or a function whose result can take attributes.
+
+    Example:
+        >>> from retiarii_py.space import ValueChoice
+        >>> @trace
+        ... class Schedule:
+        ...     def __init__(self, warmup):
+        ...         self.warmup = warmup
+        >>> schedule = Schedule(ValueChoice([5, 10], label='warmup'))
+        >>> schedule.warmup, schedule.trace_kwargs
+        (5, {'warmup': ValueChoice([5, 10], label='warmup')})
     """
     if not isinstance(target, type):
         return functools.wraps(target)(lambda *args, **kwargs: _traced_call(target, None, args, kwargs))
     real: Any = target
     if getattr(real.__init__, '_traces', False):
         return real
-    if getattr(sys.modules.get(real.__module__), real.__qualname__, None) is real:  # not ours to change
+    # Under a decorator, the class is not in its module yet. One that is there is someone else's, and stays as it is.
+    if getattr(sys.modules.get(real.__module__), real.__qualname__, None) is real:
         return _traced_proxy(real)
     real.__init__ = _traced_constructor(real.__init__)
     return real
@@ -131,7 +153,7 @@ def trace(target: Any) -> Any:
 
 @functools.cache
 def _traced_proxy(real: Any) -> Any:
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> object:
         return _traced_call(real, real.__init__, args, kwargs)
 
     return proxy(real, __name__, make, _traced_constructor(real.__init__))
@@ -140,20 +162,20 @@ def _traced_proxy(real: Any) -> Any:
 class _Again:
     """`trace_symbol` of an object whose class is not traced itself: makes a traced object again."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Callable[..., object]) -> None:
         self.target = target
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return trace(self.target)(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return self.target == getattr(other, 'target', other)
+        return self.target == (other.target if isinstance(other, _Again) else other)
 
     def __hash__(self) -> int:
         return hash(self.target)
 
 
-def _traced_call(target: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _traced_call(target: Callable[..., object], init: Callable[..., object] | None, args: Args, kwargs: Kwargs) -> Any:
     result = call_with_values(target, args, kwargs)
     if hasattr(result, '__dict__') and not isinstance(result, type):
         remember_call(result, target, init, *_as_remembered(args, kwargs))
@@ -163,20 +185,20 @@ def _traced_call(target: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str
     return result
 
 
-def _as_remembered(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_remembered(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return resolve((args, kwargs), construction.fixed_index) if construction.is_fixed() else (args, kwargs)
 
 
 def _traced_constructor(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
         _traced_init(self, init, args, kwargs)
 
     __init__._traces = True  # type: ignore[attr-defined]
     return __init__
 
 
-def _traced_init(instance: Any, init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _traced_init(instance: object, init: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
     if peek(_TRACING) is instance:  # a traced subclass calling `super().__init__`
         return init(instance, *args, **kwargs)
     with ContextStack(_TRACING, instance):

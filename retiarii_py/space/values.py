@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 _ADDRESS = re.compile(r' at 0x[0-9a-fA-F]+')
 _TUPLE = '$tuple'
@@ -32,17 +32,17 @@ def is_plain(value: object) -> bool:
     return False
 
 
-def stand_in(index: int, value: object) -> dict[str, Any]:
+def stand_in(index: int, value: object) -> dict[str, object]:
     """What a sample holds in place of a candidate that JSON cannot."""
     return {'index': index, 'repr': stable_repr(value)}
 
 
-def is_stand_in(value: object) -> bool:
+def is_stand_in(value: object) -> TypeGuard[dict[str, Any]]:
     """Whether `value` has the shape of a `stand_in`."""
     return isinstance(value, dict) and value.keys() == {'index', 'repr'} and type(value['index']) is int
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> Any:
     """A plain value with its tuples tagged, so that `from_json` brings them back."""
     if isinstance(value, tuple):
         return {_TUPLE: [to_json(item) for item in value]}
@@ -53,7 +53,7 @@ def to_json(value: Any) -> Any:
     return value
 
 
-def from_json(value: Any) -> Any:
+def from_json(value: object) -> Any:
     """The inverse of `to_json`."""
     if isinstance(value, list):
         return [from_json(item) for item in value]
@@ -64,7 +64,7 @@ def from_json(value: Any) -> Any:
     return value
 
 
-def as_saved(value: Any) -> Any:
+def as_saved(value: object) -> object:
     """`value` as it would read back from a user's own JSON file: tuples become lists."""
     if isinstance(value, (list, tuple)):
         return [as_saved(item) for item in value]
@@ -73,6 +73,6 @@ def as_saved(value: Any) -> Any:
     return value
 
 
-def from_numpy(value: Any) -> Any:
+def from_numpy(value: object) -> Any:
     """A NumPy scalar or array as Python numbers; anything else as it is."""
     return value.tolist() if type(value).__module__ == 'numpy' and hasattr(value, 'tolist') else value

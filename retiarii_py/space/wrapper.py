@@ -6,12 +6,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import SampleError, SpaceError, UndecidedChoiceError
-from . import construction as constructions
 from .blueprint import REQUEST, Blueprint, Blueprints
-from .construction import CONSTRUCTION, FIXED, Construction, Reservations, fixed_index, missing_label
+from .construction import CONSTRUCTION, FIXED, Construction, Reservations, current, fixed_index, is_fixed, missing_label
 from .context import ContextStack, hidden, peek
 from .decision import following
 from .expressions import ValueChoiceX, resolve
@@ -19,12 +18,16 @@ from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
 from .misuse import explaining_misuse
 from .scan import decisions_in
-from .structure import fresh
+from .structure import Args, Kwargs, fresh
 from .tracing import remember_call
 
+if TYPE_CHECKING:
+    import torch
+
 BLUEPRINTS = 'blueprints'
+"""The context that lends a fixed build the unfixed builds that its search space has made already."""
+
 _BUILDING = 'module under construction'
-_NOT_THE_USERS = frozenset({'_modules', '_parameters', '_buffers', 'trace_args', 'trace_kwargs'})
 _Class = TypeVar('_Class', bound=type)
 
 
@@ -48,6 +51,20 @@ def model_wrapper(cls: _Class) -> _Class:
     """Make a module class a search space: scope its automatic labels and remember its arguments.
 
     The class is changed in place, so it pickles and `super()` works as before. Its subclasses are spaces too.
+
+    Args:
+        cls: A subclass of `torch.nn.Module` whose constructor makes choices.
+
+    Example:
+        >>> from retiarii_py import fixed_arch, nn
+        >>> @model_wrapper
+        ... class Net(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(8, nn.ValueChoice([16, 32], label='width'))
+        >>> with fixed_arch({'width': 32}):
+        ...     Net().layer
+        Linear(in_features=8, out_features=32, bias=True)
     """
     import torch
 
@@ -57,7 +74,7 @@ def model_wrapper(cls: _Class) -> _Class:
     if not is_space(space):
         own_hook = vars(space).get('__init_subclass__')
 
-        def __init_subclass__(subclass: type, **kwargs: Any) -> None:
+        def __init_subclass__(subclass: type, **kwargs: object) -> None:
             hook = own_hook.__get__(None, subclass) if own_hook else super(space, subclass).__init_subclass__  # type: ignore[arg-type]
             hook(**kwargs)
             _wrap_constructor(subclass)
@@ -80,46 +97,55 @@ def _wrap_constructor(cls: Any) -> None:
         return
 
     @functools.wraps(init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: torch.nn.Module, *args: object, **kwargs: object) -> None:
         _construct(self, init, args, kwargs)
 
     __init__._opens_scope = True  # type: ignore[attr-defined]
     cls.__init__ = __init__
 
 
-def _construct(model: Any, init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _construct(model: torch.nn.Module, init: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+    """Run `init`, the constructor of a space, in the way that the open contexts ask for."""
     if peek(_BUILDING) is model:  # a subclass calling `super().__init__`
         return init(model, *args, **kwargs)
-    given = fresh(args), fresh(kwargs)
+    # The constructor may edit its arguments, and later builds need them as they were given.
+    given_args = fresh(args)
+    given_kwargs = fresh(kwargs)
 
-    def run() -> None:
+    def construct() -> None:
         with ContextStack(_BUILDING, model), ModelNamespace():
-            values = resolve((args, kwargs), fixed_index) if constructions.is_fixed() else (args, kwargs)
-            init(model, *values[0], **values[1])
-        remember_call(model, type(model), init, *given)
+            call_args, call_kwargs = resolve((args, kwargs), fixed_index) if is_fixed() else (args, kwargs)
+            init(model, *call_args, **call_kwargs)
+        remember_call(model, type(model), init, given_args, given_kwargs)
 
-    if constructions.current() is not None:
-        return run()
-    sample, request, blueprints = peek(FIXED), peek(REQUEST), peek(BLUEPRINTS)
+    if current() is not None:  # a space inside another is a part of that one's construction
+        return construct()
+    sample = peek(FIXED)
+    requested = peek(REQUEST)
+    blueprints = peek(BLUEPRINTS)
     with hidden(NAMESPACE, REQUEST, BLUEPRINTS):
         if sample is None:
-            unfixed = request or Construction(None)
-            with ContextStack(CONSTRUCTION, unfixed), explaining_misuse(unfixed.decisions):
-                run()
-            vars(model)['_blueprint'] = Blueprint.of(model, unfixed)
+            _build_unfixed(model, construct, requested or Construction(None))
         else:
-            _FixedBuild(sample, blueprints or Blueprints(type(model), *given)).run(model, run)
+            blueprints = blueprints or Blueprints(type(model), given_args, given_kwargs)
+            _FixedBuild(sample, blueprints).run(model, construct)
+
+
+def _build_unfixed(model: torch.nn.Module, construct: Callable[[], None], construction: Construction) -> None:
+    with ContextStack(CONSTRUCTION, construction), explaining_misuse(construction.decisions):
+        construct()
+    vars(model)['_blueprint'] = Blueprint.of(model, construction)
 
 
 class _FixedBuild:
     """One candidate's construction, which consults the unfixed build only when it has to."""
 
-    def __init__(self, sample: Mapping[str, Any], blueprints: Blueprints) -> None:
+    def __init__(self, sample: Mapping[str, object], blueprints: Blueprints) -> None:
         self.sample = sample
         self.blueprints = blueprints
         self.construction = Construction(sample, unfixed_reservations=self._reservations)
 
-    def run(self, model: Any, construct: Callable[[], None]) -> None:
+    def run(self, model: torch.nn.Module, construct: Callable[[], None]) -> None:
         with ContextStack(CONSTRUCTION, self.construction):
             try:
                 construct()
@@ -130,10 +156,11 @@ class _FixedBuild:
                 self._check_missing_labels()  # a placeholder may be the cause
                 raise
         self._check_missing_labels()
-        if self.construction.decisions and self._blueprint and (failure := self._blueprint.failure):
+        if self.construction.decisions and self._blueprint and self._blueprint.failure:
             raise SampleError(
                 f'The sample lacks {list(self.construction.decisions)}, and no search can find them: with these values '
-                f'of its ModelParameterChoices and the other choices undecided, the constructor raises {failure}'
+                f'of its ModelParameterChoices and the other choices undecided, the constructor raises '
+                f'{self._blueprint.failure}'
             )
 
     @functools.cached_property
@@ -147,7 +174,9 @@ class _FixedBuild:
         return self._blueprint.reservations if self._blueprint else {}
 
     def _check_missing_labels(self) -> None:
-        if not (missing := self.construction.decisions):
+        """Raise `SampleError` if a label that took a placeholder is one that the candidate uses."""
+        missing = self.construction.decisions
+        if not missing:
             return
         blueprint = self._blueprint or Blueprint({})
         used = [decision for decision, _ in blueprint.walk(following(self.sample)).values()]
@@ -157,8 +186,11 @@ class _FixedBuild:
                 raise missing_label(decision, self.sample, blueprint.decisions) from None
 
 
-def _settle_leftovers(model: Any) -> None:
+def _settle_leftovers(model: torch.nn.Module) -> None:
     """Deal with choices that were made before the constructor ran, and so were not fixed when they were made."""
+    from .._util.torch_compat import MODULE_TABLES
+
+    not_the_users = {*MODULE_TABLES, 'trace_args', 'trace_kwargs'}
     for name, module in model.named_modules():
         if isinstance(module, Unbuilt):
             raise module.error
@@ -166,7 +198,7 @@ def _settle_leftovers(model: Any) -> None:
         if isinstance(module, Branching) or '_layer_arguments' in fields:
             raise made_outside(name, next(iter(decisions_in(module)), ''))
         for key, value in fields.items():
-            holds_values = isinstance(value, (list, tuple, dict)) and value and key not in _NOT_THE_USERS
+            holds_values = isinstance(value, (list, tuple, dict)) and value and key not in not_the_users
             if holds_values or isinstance(value, ValueChoiceX):
                 fields[key] = resolve(value, fixed_index)
 

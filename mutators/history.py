@@ -23,18 +23,22 @@ class _Constraint(Mutator):
     def mutate(self, model: Model) -> None:
         self._check(following(model.decided))
 
-    def dry_run(self, model: Model) -> tuple[list[list[Any]], Model]:
+    def dry_run(self, model: Model) -> tuple[list[list[object]], Model]:
         return [], model
 
     def _mutations(self, model: Model) -> list[Mutation]:
         return []
 
 
-def extract_mutation_from_pt_module(space: Any, evaluator: Any = None) -> tuple[Model, list[Mutator]]:
+def extract_mutation_from_pt_module(space: object, evaluator: object = None) -> tuple[Model, list[Mutator]]:
     """The model with nothing decided, and one mutator for each label of the unfixed build.
 
     `ModelParameterChoice`s come first, since they can change the candidates of the rest, which follow in the order of
     their modules. Last come the checks of cells that not every draw makes valid.
+
+    Args:
+        space: An instance of a class with `@model_wrapper`.
+        evaluator: Its `ValueChoice` arguments get mutators too.
     """
     search_space = SearchSpace(space, evaluator)
     order = {label: position for position, label in enumerate(search_space.source.blueprint.places)}
@@ -43,15 +47,19 @@ def extract_mutation_from_pt_module(space: Any, evaluator: Any = None) -> tuple[
         key=lambda decision: -1 if decision.kind == 'parameter' else order.get(decision.label, len(order)),
     )
     mutators: list[Mutator] = [ManyChooseManyMutator(decision.label) for decision in decisions]
-    return Model(search_space), mutators + [_Constraint(*each.constraint) for each in decisions if each.constraint]
+    mutators += [_Constraint(*decision.constraint) for decision in decisions if decision.constraint]
+    return Model(search_space), mutators
 
 
 def replay(
-    space: Any, history: Iterable[Mutation | Mapping[str, Any]], applied_mutators: Iterable[Mutator] | None = None
+    space: object, history: Iterable[Mutation | Mapping[str, Any]], applied_mutators: Iterable[Mutator] | None = None
 ) -> Iterator[Model]:
     """The model after each mutation of `history`, with undecided choices at their first candidate.
 
-    `space` is the base model, with the experiment's `applied_mutators` if it had any, or `experiment.space`.
+    Args:
+        space: The base model, or `experiment.space`.
+        history: A trial's mutations, or their JSON.
+        applied_mutators: With a base model: those of the experiment, if it had any.
     """
     mutations = [each if isinstance(each, Mutation) else Mutation.from_json(dict(each)) for each in history]
     edit = next((each for each in mutations if each.mutator.kind == 'module'), None)

@@ -28,7 +28,12 @@ class ModelStatus(enum.Enum):
 
 
 class Model:
-    """A space and the mutations applied to it so far. Choices not yet decided are at their first candidate."""
+    """A space and the mutations applied to it so far. Choices not yet decided are at their first candidate.
+
+    Args:
+        space: The space that it belongs to.
+        history: The mutations, oldest first.
+    """
 
     def __init__(self, space: SearchSpace, history: Iterable[Mutation] = ()) -> None:
         self.space = space
@@ -72,9 +77,9 @@ class Model:
         return Model(self.space, self.history)
 
     def __getattr__(self, name: str) -> NoReturn:
-        hint = (
-            ' There is no graph to edit: subclass retiarii_py.ModuleMutator.' if name.startswith(_GRAPH_NAMES) else ''
-        )
+        hint = ''
+        if name.startswith(_GRAPH_NAMES):
+            hint = ' There is no graph to edit: subclass retiarii_py.ModuleMutator.'
         raise AttributeError(f'Model has no attribute {name!r}.{hint}')
 
     def __repr__(self) -> str:

@@ -28,14 +28,36 @@ class _Edit:
     def __init__(self, choose: Chooser) -> None:
         self.choose = choose
         self.target = ''
+        """The name of the module that `mutate_module` is at."""
         self.draws: Counter[str] = Counter()
+
+    def next_label(self, prefix: str) -> str:
+        """The label of the next unlabelled choice at the target."""
+        self.draws[self.target] += 1
+        count = self.draws[self.target]
+        return f'{prefix}/{self.target}' if count == 1 else f'{prefix}/{self.target}/{count}'
 
 
 class ModuleMutator(Mutator):
     """Searches a network without changing its source. Subclasses implement `mutate_module`.
 
-    It visits the submodules whose dotted name matches `pattern` (shell style, `'layer?.*.relu'`; one or several) and
-    that are instances of `types`. Pass instances to an experiment as `applied_mutators`.
+    Pass instances to an experiment as `applied_mutators`.
+
+    Args:
+        pattern: It visits the submodules whose dotted name matches this, or one of these. Shell style, as in
+            `'layer?.*.relu'`.
+        types: Those must also be instances of this class, or of one of these.
+        label: The prefix of its choices' labels. By default the name of its class.
+
+    Example:
+        >>> from retiarii_py import fixed_arch, nn
+        >>> class Activations(ModuleMutator):
+        ...     def mutate_module(self, name, module):
+        ...         return self.choice({'keep': module, 'tanh': nn.Tanh()})
+        >>> network = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        >>> with fixed_arch({'act/1': 'tanh'}):
+        ...     Activations(types=nn.ReLU, label='act').rewrite(network)[1]
+        Tanh()
     """
 
     def __init__(
@@ -62,16 +84,17 @@ class ModuleMutator(Mutator):
         The label is `{mutator's label}/{module's name}`, then `.../2` for a second choice there. Choices that are
         given one `label` share a decision.
         """
-        if (edit := peek(_EDIT)) is None:
+        edit = peek(_EDIT)
+        if edit is None:
             raise RuntimeError('choice() can only be called from mutate_module().')
         if label is None:
-            edit.draws[edit.target] += 1
-            count = edit.draws[edit.target]
-            label = f'{self.label}/{edit.target}' + (f'/{count}' if count > 1 else '')
-        values = list(candidates.values() if isinstance(candidates, Mapping) else candidates)
+            label = edit.next_label(self.label)
+        names: Iterable[object]
         if isinstance(candidates, Mapping):
-            names: Iterable[Any] = list(candidates)
+            values = list(candidates.values())
+            names = list(candidates)
         else:
+            values = list(candidates)
             names = range(len(values)) if any(map(is_module, values)) else values
         return values[edit.choose(Decision(label, 'module', names))]
 
@@ -84,24 +107,33 @@ class ModuleMutator(Mutator):
 
     def _edit(self, network: torch.nn.Module, choose: Chooser) -> int:
         """Edit `network` and return how many modules matched."""
-        targets: list[tuple[str, Any]] = [
-            (name, module)
-            for name, module in network.named_modules(remove_duplicate=False)
-            if name and isinstance(module, self.types) and any(fnmatch.fnmatchcase(name, p) for p in self.patterns)
-        ]
-        edited: dict[int, torch.nn.Module] = {}  # a module that sits in two places stays one module
-        with ContextStack(_EDIT, edit := _Edit(choose)):
+        from .._util.torch_compat import children_of
+
+        modules = network.named_modules(remove_duplicate=False)
+        targets = [(name, module) for name, module in modules if name and self._is_target(name, module)]
+        replacements: dict[int, torch.nn.Module] = {}  # a module that sits in two places stays one module
+        edit = _Edit(choose)
+        with ContextStack(_EDIT, edit):
             for name, module in targets:
-                if (parent := _parent_of(network, name, module)) is None:
+                parent = _parent_of(network, name, module)
+                if parent is None:
                     continue
-                if id(module) not in edited:
+                if id(module) not in replacements:
                     edit.target = name
-                    result = self.mutate_module(name, module)
-                    if result is not None and not is_module(result):
-                        raise SpaceError(f'{type(self).__name__}.mutate_module returned {result!r} for {name!r}.')
-                    edited[id(module)] = module if result is None else result
-                parent._modules[name.rpartition('.')[2]] = edited[id(module)]
+                    replacements[id(module)] = self._replacement_for(name, module)
+                children_of(parent)[name.rpartition('.')[2]] = replacements[id(module)]
         return len(targets)
+
+    def _is_target(self, name: str, module: torch.nn.Module) -> bool:
+        return isinstance(module, self.types) and any(fnmatch.fnmatchcase(name, each) for each in self.patterns)
+
+    def _replacement_for(self, name: str, module: torch.nn.Module) -> torch.nn.Module:
+        result = self.mutate_module(name, module)
+        if result is None:
+            return module
+        if not is_module(result):
+            raise SpaceError(f'{type(self).__name__}.mutate_module returned {result!r} for {name!r}.')
+        return result
 
     def mutate(self, model: Model) -> None:
         self._made = {}
@@ -119,10 +151,15 @@ class ModuleMutator(Mutator):
         return list(self._made.values())
 
 
-def _parent_of(network: Any, name: str, module: object) -> Any:
+def _parent_of(network: torch.nn.Module, name: str, module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that holds `module` under `name`, or `None` if an earlier edit has replaced something above it."""
+    from .._util.torch_compat import children_of
+
     *path, last = name.split('.')
+    parent = network
     for part in path:
-        if (network := network._modules.get(part)) is None:
+        child = children_of(parent).get(part)
+        if child is None:
             return None
-    return network if network._modules.get(last) is module else None
+        parent = child
+    return parent if children_of(parent).get(last) is module else None

@@ -19,7 +19,13 @@ class MutatorRecord:
 
 @dataclass(frozen=True, slots=True)
 class Mutation:
-    """Plain data: the mutator with this label drew `samples`. `trial_id` is the trial that first made the change."""
+    """The record of one decision, as plain data.
+
+    Args:
+        mutator: The label that was decided, and its kind.
+        samples: What was drawn: the inputs of an `InputChoice`, or else one item for each draw.
+        trial_id: The trial that first made the change.
+    """
 
     mutator: MutatorRecord
     samples: list[Any]
@@ -45,7 +51,7 @@ class Mutation:
         return cls(MutatorRecord(data['label'], data['kind']), from_json(data['samples']), trial_id)
 
     @classmethod
-    def of(cls, decision: Decision, value: Any) -> Mutation:
+    def of(cls, decision: Decision, value: object) -> Mutation:
         """The record of `decision` taking `value`."""
         samples = decision.inputs(value) if isinstance(decision, InputDecision) else [decision.stored(value)]
         return cls(MutatorRecord(decision.label, decision.kind), samples)

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from .._util.state import patched
 from ..space.decision import Decision, InputDecision
 from ..space.values import is_plain
 from .model import Model, ModelStatus
 from .mutation import Mutation, MutatorRecord
+
+_T = TypeVar('_T')
 
 
 class Sampler:
     """Decides for a mutator. Subclasses implement `choice`."""
 
     def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
-        """One of `candidates`. `index` counts the mutator's draws on this model from 0."""
+        """Return one of `candidates`.
+
+        Args:
+            candidates: What the mutator offers.
+            mutator: The mutator that asks.
+            model: The model that it is being applied to.
+            index: The number of this draw among the mutator's draws on this model, from 0.
+        """
         raise NotImplementedError(f'{type(self).__name__} must implement choice().')
 
     def mutation_start(self, mutator: Mutator, model: Model) -> None:
@@ -27,7 +37,7 @@ class Sampler:
 
 class _FirstCandidates(Sampler):
     def __init__(self) -> None:
-        self.offered: list[list[Any]] = []
+        self.offered: list[list[object]] = []
 
     def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
         self.offered.append(candidates)
@@ -35,13 +45,18 @@ class _FirstCandidates(Sampler):
 
 
 class Mutator:
-    """One step from a model towards a candidate. Subclasses implement `mutate`, and draw with `choice`."""
+    """One step from a model towards a candidate. Subclasses implement `mutate`, and draw with `choice`.
+
+    Args:
+        sampler: What decides its draws. `bind_sampler` sets one later.
+        label: Its name in a history. By default that of its class.
+    """
 
     def __init__(self, sampler: Sampler | None = None, label: str | None = None) -> None:
         self.sampler = sampler
         self.label = label or type(self).__name__
         self._model: Model | None = None
-        self._draws: list[Any] = []
+        self._draws: list[object] = []
 
     def bind_sampler(self, sampler: Sampler) -> Self:
         """Set the sampler, and return the mutator."""
@@ -52,7 +67,8 @@ class Mutator:
         """A new model with this mutator's draw at the end of its history."""
         if self.sampler is None:
             raise RuntimeError(f'The mutator {self.label!r} has no sampler: call bind_sampler() first.')
-        self._model = mutated = model.fork()
+        mutated = model.fork()
+        self._model = mutated
         self._draws = []
         mutated.status = ModelStatus.Mutating
         try:
@@ -67,17 +83,15 @@ class Mutator:
 
     def dry_run(self, model: Model) -> tuple[list[list[Any]], Model]:
         """The candidates of each draw, and the model that taking the first of each gives."""
-        bound, self.sampler = self.sampler, (recorder := _FirstCandidates())
-        try:
+        recorder = _FirstCandidates()
+        with patched([(self, 'sampler', recorder)]):
             return recorder.offered, self.apply(model)
-        finally:
-            self.sampler = bound
 
     def mutate(self, model: Model) -> None:
         """Make this mutator's draws."""
         raise NotImplementedError(f'{type(self).__name__} must implement mutate().')
 
-    def choice(self, candidates: Iterable[Any]) -> Any:
+    def choice(self, candidates: Iterable[_T]) -> _T:
         """Ask the sampler for one of `candidates`."""
         offered = list(candidates)
         chosen = self._ask(offered)
@@ -85,13 +99,15 @@ class Mutator:
             self._draws[-1] = Decision(self.label, 'value', offered).stored(chosen)
         return chosen
 
-    def _ask(self, offered: list[Any]) -> Any:
+    def _ask(self, offered: list[_T]) -> _T:
         if self.sampler is None or self._model is None:
             raise RuntimeError('choice() can only be called while the mutator is being applied.')
-        self._draws.append(self.sampler.choice(offered, self, self._model, len(self._draws)))
-        return self._draws[-1]
+        chosen = self.sampler.choice(offered, self, self._model, len(self._draws))
+        self._draws.append(chosen)
+        return chosen
 
     def _mutations(self, model: Model) -> list[Mutation]:
+        """What the draws of the latest `mutate` add to the history."""
         return [Mutation(MutatorRecord(self.label, 'custom'), self._draws)]
 
     def __repr__(self) -> str:
@@ -102,6 +118,10 @@ class ManyChooseManyMutator(Mutator):
     """Decides one label, for every choice that carries it.
 
     A layer or a value takes one draw, `n_chosen` inputs take that many, and "any subset" takes a yes or no per input.
+
+    Args:
+        label: The label to decide.
+        decision: What the label means. By default the model's space is asked.
     """
 
     def __init__(self, label: str, decision: Decision | None = None) -> None:
@@ -111,7 +131,7 @@ class ManyChooseManyMutator(Mutator):
 
     def mutate(self, model: Model) -> None:
         decision = self._decision or model.space.decision(self.label, model.decided)
-        value: Any
+        value: object
         if not isinstance(decision, InputDecision):
             value = self._ask([decision.option(index) for index in range(decision.size)])
         elif decision.n_chosen is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,17 +20,40 @@ from ..space.structure import substitute
 from ..space.values import is_stand_in
 from .model import Model
 from .module_mutator import ModuleMutator
-from .mutator import ManyChooseManyMutator, Mutator, Sampler
+from .mutation import Mutation
+from .mutator import Mutator
 from .sources import source_of
 
 if TYPE_CHECKING:
     import torch
 
+_logger = logging.getLogger(__name__)
+
 
 class SearchSpace:
-    """The candidates of one experiment. They are walked, one decision at a time, and never listed."""
+    """The candidates of one experiment. They are walked, one decision at a time, and never listed.
 
-    def __init__(self, model: Any, evaluator: Any = None, applied_mutators: Iterable[Mutator] | None = None) -> None:
+    Args:
+        model: An instance of a class with `@model_wrapper`; with `applied_mutators`, any module.
+        evaluator: Its `ValueChoice` arguments are searched too.
+        applied_mutators: `ModuleMutator`s that edit each network, in this order.
+
+    Example:
+        >>> from retiarii_py import model_wrapper, nn
+        >>> @model_wrapper
+        ... class Net(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.act = nn.LayerChoice({'relu': nn.ReLU(), 'tanh': nn.Tanh()}, label='act')
+        >>> space = SearchSpace(Net())
+        >>> sample = space.walk(lambda decision: decision.size - 1)
+        >>> sample, space.build(sample).act
+        ({'act': 'tanh'}, Tanh())
+    """
+
+    def __init__(
+        self, model: object, evaluator: object = None, applied_mutators: Iterable[Mutator] | None = None
+    ) -> None:
         self.mutators = [_checked(mutator) for mutator in applied_mutators or ()]
         self.source = source_of(model, bool(self.mutators))
         self.evaluator, self._evaluator_choices = _read_evaluator(evaluator, self.source.blueprint)
@@ -38,7 +62,7 @@ class SearchSpace:
         for decision in self._evaluator_choices.decisions.values():
             add_decision(self.decisions, decision)
         if self.mutators:
-            self._walk(lambda decision: decision.default, must_match=True)
+            self._walk(lambda decision: decision.default, validate=True)
 
     def walk(self, choose: Chooser) -> Sample:
         """One candidate. `choose(decision)` is asked once per label, and answers with the number of an option.
@@ -47,27 +71,29 @@ class SearchSpace:
         """
         return {label: decision.stored_option(index) for label, (decision, index) in self._walk(choose).items()}
 
-    def _walk(self, choose: Chooser, must_match: bool = False) -> Picks:
+    def _walk(self, choose: Chooser, validate: bool = False) -> Picks:
+        """The network's decisions, then the mutators' and the evaluator's. `validate` also checks the mutators."""
         picks = self.source.walk(choose)
 
         def pick(decision: Decision) -> int:
             if decision.label in picks:
-                add_decision({decision.label: picks[decision.label][0]}, decision)
+                earlier, _ = picks[decision.label]
+                add_decision({decision.label: earlier}, decision)  # raises unless the two mean the same
             else:
                 picks[decision.label] = decision, choose(decision)
             return picks[decision.label][1]
 
         if self.mutators:
-            self._walk_mutators(picks, pick, must_match)
+            self._walk_mutators(picks, pick, validate)
         self._evaluator_choices.walk(pick)
         self.decisions.update((label, decision) for label, (decision, _) in picks.items())
         return picks
 
-    def _walk_mutators(self, picks: Picks, pick: Chooser, must_match: bool) -> None:
+    def _walk_mutators(self, picks: Picks, pick: Chooser, validate: bool) -> None:
+        """Let the mutators edit the network of `picks`, since only that shows which decisions they have."""
         sample = {label: decision.option(index) for label, (decision, index) in picks.items()}
-
-        choosing = False
         builders = [self.source.outline, self.source.build]  # the second, if an edit turns out to need the weights
+        choosing = False  # stays true if `pick` raises, which is no fault of the candidate's
 
         def choose(decision: Decision) -> int:
             nonlocal choosing
@@ -77,18 +103,8 @@ class SearchSpace:
             return index
 
         def edit() -> None:
-            network = builders.pop(0)(sample)
-            for mutator in self.mutators:
-                if not mutator._edit(network, choose) and must_match and not self.source.blueprint.decisions:
-                    raise SpaceError(
-                        f'The mutator {mutator.label!r} matches no module of {self.source.cls.__name__}: it looks '
-                        f'for {mutator.types} under the names {mutator.patterns}.'
-                    )
-            if stuck := decisions_in(network) if must_match else None:
-                raise SpaceError(
-                    f'A mutator put the choice {next(iter(stuck))!r} into the network, where nothing would decide it. '
-                    'In mutate_module, choose with self.choice(...).'
-                )
+            build = builders.pop(0)
+            self._apply_mutators(build(sample), choose, validate)
 
         try:
             without_weights(edit)
@@ -96,11 +112,32 @@ class SearchSpace:
             return  # the candidate is rejected when it is built
         except Exception as error:
             # If the first candidate raises, the code is at fault. Another one fails with this error in its turn.
-            if must_match or choosing or isinstance(error, SpaceError):
+            if validate or choosing or isinstance(error, SpaceError):
                 raise
+            _logger.debug('The mutators could not edit the candidate %s.', sample, exc_info=True)
 
-    def _follow(self, sample: Mapping[str, Any], lenient: bool) -> list[tuple[Decision, Any]]:
-        """The decisions that `sample` leads through, each with its value as plain data."""
+    def _apply_mutators(self, network: torch.nn.Module, choose: Chooser, validate: bool) -> None:
+        # With inline choices, a mutator's targets may be in other candidates than this one.
+        must_match = validate and not self.source.blueprint.decisions
+        for mutator in self.mutators:
+            matches = mutator._edit(network, choose)
+            if must_match and not matches:
+                raise SpaceError(
+                    f'The mutator {mutator.label!r} matches no module of {self.source.cls.__name__}: it looks '
+                    f'for {mutator.types} under the names {mutator.patterns}.'
+                )
+        undecided = list(decisions_in(network)) if validate else []
+        if undecided:
+            raise SpaceError(
+                f'A mutator put the choice {undecided[0]!r} into the network, where nothing would decide it. '
+                'In mutate_module, choose with self.choice(...).'
+            )
+
+    def _follow(self, sample: Mapping[str, object], lenient: bool) -> list[tuple[Decision, object]]:
+        """The decisions that `sample` leads through, each with its value as plain data.
+
+        A label that is absent takes its default. So does one whose value is no candidate, if `lenient`.
+        """
         given: Sample = {}
 
         def choose(decision: Decision) -> int:
@@ -116,59 +153,65 @@ class SearchSpace:
         picks = self._walk(choose).values()
         return [(each, given.get(each.label, each.stored_option(index))) for each, index in picks]
 
-    def nearest(self, sample: Mapping[str, Any]) -> Sample:
+    def nearest(self, sample: Mapping[str, object]) -> Sample:
         """The candidate that follows `sample` where it can, and takes the first candidate elsewhere."""
         return {decision.label: value for decision, value in self._follow(sample, lenient=True)}
 
-    def check(self, sample: Mapping[str, Any]) -> None:
+    def check(self, sample: Mapping[str, object]) -> None:
         """Raise `SampleError` if a label that `sample` has, and uses, is set to no candidate."""
         self._follow(sample, lenient=False)
 
-    def mutate(self, sample: Mapping[str, Any]) -> tuple[Sample, Model]:
-        """Apply one mutator per label that `sample` uses. Raises `SampleError` if it is no candidate.
+    def mutate(self, sample: Mapping[str, object]) -> tuple[Sample, Model]:
+        """Turn a sample into mutations, one for each label that it uses.
 
-        Returns the sample without its unused labels, and the model whose history leads to it.
+        Returns:
+            The sample without its unused labels, and the model whose history leads to it.
+
+        Raises:
+            SampleError: `sample` is no candidate.
         """
         used = self._follow(sample, lenient=False)
-        model = Model(self)
-        for decision, value in used:
+        for decision, _ in used:
             if decision.label not in sample:
                 raise missing_label(decision, sample, self.decisions)
-            model = ManyChooseManyMutator(decision.label, decision).bind_sampler(_Script(decision, value)).apply(model)
-        return {decision.label: value for decision, value in used}, model
+        history = [Mutation.of(decision, _as_drawn(decision, value)) for decision, value in used]
+        return {decision.label: value for decision, value in used}, Model(self, history)
 
-    def revived(self, sample: Mapping[str, Any]) -> Sample:
+    def revived(self, sample: Mapping[str, object]) -> Sample:
         """`sample` with the classes, functions and dtypes that its plain data stands for."""
         if not any(map(is_stand_in, sample.values())):
             return dict(sample)
-        used = {each.label: each for each, value in self._follow(sample, lenient=True) if is_stand_in(value)}
-        return {
-            label: used[label].option(used[label].index(value)) if label in used else value
-            for label, value in sample.items()
-        }
+        revived = dict(sample)
+        for decision, value in self._follow(sample, lenient=True):
+            if decision.label in sample and is_stand_in(value):
+                revived[decision.label] = decision.option(decision.index(sample[decision.label]))
+        return revived
 
-    def decision(self, label: str, decided: Mapping[str, Any]) -> Decision:
+    def decision(self, label: str, decided: Mapping[str, object]) -> Decision:
         """The meaning of `label`, given what has been decided."""
         blueprint = self.source.blueprint_for(following(decided))
-        if (decision := blueprint.decisions.get(label) or self.decisions.get(label)) is None:
+        decision = blueprint.decisions.get(label) or self.decisions.get(label)
+        if decision is None:
             raise SpaceError(f'{self.source.cls.__name__} has no choice {label!r}. It has {list(self.decisions)}.')
         return decision
 
     @staticmethod
-    def key(sample: Mapping[str, Any]) -> bytes:
+    def key(sample: Mapping[str, object]) -> bytes:
         """A short digest that is equal for equal samples from `walk` or a store."""
         return hashlib.blake2b(json.dumps(sample, sort_keys=True).encode(), digest_size=12).digest()
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
-        """A new, untrained network for `sample`."""
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
+        """A new, untrained network for `sample`. `overrides` replace arguments of the space's constructor."""
         return self._edited(self.source.build(sample, **overrides), sample, self.mutators)
 
-    def build_before(self, mutator: ModuleMutator, sample: Mapping[str, Any]) -> torch.nn.Module:
+    def build_before(self, mutator: ModuleMutator, sample: Mapping[str, object]) -> torch.nn.Module:
         """The network as `mutator` receives it."""
         return self._edited(self.source.build(sample), sample, self.mutators[: self.mutators.index(mutator)])
 
     @staticmethod
-    def _edited(network: torch.nn.Module, sample: Mapping[str, Any], mutators: list[ModuleMutator]) -> torch.nn.Module:
+    def _edited(
+        network: torch.nn.Module, sample: Mapping[str, object], mutators: list[ModuleMutator]
+    ) -> torch.nn.Module:
         for mutator in mutators:
             mutator._edit(network, _strictly(sample))
         return network
@@ -178,10 +221,11 @@ class SearchSpace:
         if mutator in self.mutators:
             return self
         space = copy.copy(self)
-        space.mutators, space.decisions = [*self.mutators, mutator], dict(self.decisions)
+        space.mutators = [*self.mutators, mutator]
+        space.decisions = dict(self.decisions)
         return space
 
-    def evaluator_for(self, sample: Mapping[str, Any]) -> Any:
+    def evaluator_for(self, sample: Mapping[str, object]) -> Any:
         """The evaluator, with the values of `sample` for its choices."""
         return resolve(self.evaluator, _strictly(sample)) if self._evaluator_choices.decisions else self.evaluator
 
@@ -189,24 +233,22 @@ class SearchSpace:
         """The tree of choices as JSON, as far as it can be seen before anything is decided."""
         tree = {**self._evaluator_choices.describe(), **self.source.blueprint.describe()}
         first = self._walk(lambda decision: decision.default)
-        ordered = [*self.source.blueprint.decisions, *first, *tree]
-        return {label: tree.get(label) or {**first[label][0].describe(), 'when': [], 'places': []} for label in ordered}
+        for label, (decision, _) in first.items():
+            if label not in tree:  # a mutator's, which only a walk reveals
+                tree[label] = {**decision.describe(), 'when': [], 'places': []}
+        return {label: tree[label] for label in (*self.source.blueprint.decisions, *first, *tree)}
 
 
-class _Script(Sampler):
-    """Answers a `ManyChooseManyMutator` with a value that a strategy has already picked."""
-
-    def __init__(self, decision: Decision, value: Any) -> None:
-        self.answers = [value]
-        if isinstance(decision, InputDecision):
-            inputs = decision.inputs(value)
-            self.answers = [each in inputs for each in decision.candidates] if decision.n_chosen is None else inputs
-
-    def choice(self, candidates: list[Any], mutator: Mutator, model: Model, index: int) -> Any:
-        return self.answers[index]
+def _as_drawn(decision: Decision, value: object) -> object:
+    """`value` as a mutator would draw it: "any subset" is a yes or no for each input, so it has no order or repeats."""
+    if isinstance(decision, InputDecision) and decision.n_chosen is None:
+        return decision.option(decision.index(value))
+    return value
 
 
-def _strictly(sample: Mapping[str, Any]) -> Chooser:
+def _strictly(sample: Mapping[str, object]) -> Chooser:
+    """The chooser that takes what `sample` holds, and raises `SampleError` where it holds nothing."""
+
     def choose(decision: Decision) -> int:
         if decision.label not in sample:
             raise missing_label(decision, sample)
@@ -226,7 +268,7 @@ def _checked(mutator: object) -> ModuleMutator:
     return mutator
 
 
-def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]:
+def _read_evaluator(evaluator: object, network: Blueprint) -> tuple[Any, Blueprint]:
     """Number the evaluator's unlabelled choices within it, so that they are the same in every process."""
     found = decisions_in(evaluator, into_spaces=False)  # it may hold a supernet, for its weights
     if not found:
@@ -236,7 +278,8 @@ def _read_evaluator(evaluator: Any, network: Blueprint) -> tuple[Any, Blueprint]
         labels: dict[str, str] = {label: f'evaluator_{number}' for number, label in enumerate(unlabelled, start=1)}
         evaluator = substitute(evaluator, ValueChoiceX, lambda expression: relabelled(expression, labels))
     left = decisions_in(resolve(evaluator, lambda decision: 0), into_spaces=False)
-    if stuck := [decision for label, decision in left.items() if label not in network.decisions]:
+    stuck = [decision for label, decision in left.items() if label not in network.decisions]
+    if stuck:
         raise SpaceError(
             f'The evaluator holds {stuck[0]} where no trial could fill in its value. Pass it as an '
             'argument of the evaluator: directly, in a list, dict or dataclass, or to a class wrapped in '

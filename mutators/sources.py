@@ -14,7 +14,7 @@ from ..space.context import ContextStack, hidden
 from ..space.decision import Chooser, Sample
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
-from ..space.structure import fresh, is_module, substitute
+from ..space.structure import fresh, instances_in, is_module
 from ..space.wrapper import BLUEPRINTS, is_space, made_outside
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Source:
         """The choices that exist, in use or not, when `choose` settles the structure."""
         return self.blueprint
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         """A new network for `sample`. `overrides` replace constructor arguments."""
         raise NotImplementedError
 
@@ -45,7 +45,7 @@ class Source:
         """`sample` as the user's own code needs it to build the network."""
         return sample
 
-    def outline(self, sample: Mapping[str, Any]) -> torch.nn.Module:
+    def outline(self, sample: Mapping[str, object]) -> torch.nn.Module:
         """The same network without weights, where its constructor allows that."""
         return without_weights(lambda: self.build(sample))
 
@@ -57,23 +57,21 @@ class WrappedClass(Source):
         if isinstance(model, type):
             self._blueprints = Blueprints(model, (), {})
         else:
-            arguments = type(model), model.trace_args, model.trace_kwargs
-            self._blueprints = Blueprints(*arguments, vars(model).get('_blueprint'))
-        self.cls, self.kwargs = self._blueprints.cls, self._blueprints.kwargs
+            unfixed_build = vars(model).get('_blueprint')  # an instance that was built fixed has none
+            self._blueprints = Blueprints(type(model), model.trace_args, model.trace_kwargs, unfixed_build)
+        self.cls = self._blueprints.cls
+        self.kwargs = self._blueprints.kwargs
         self.blueprint = self._blueprints.default
         self._check(model)
 
-    def _check(self, model: Any) -> None:
+    def _check(self, model: object) -> None:
+        """Refuse choices that calling the class again would not make again, or not under the same label."""
         import torch
 
         arguments = self._blueprints.args, self.kwargs
-
-        def refuse_choices(module: torch.nn.Module) -> torch.nn.Module:
-            if label := next(iter(decisions_in(module)), None):
-                raise made_outside(type(module).__name__, label)
-            return module
-
-        substitute(arguments, torch.nn.Module, refuse_choices)
+        for module in instances_in(arguments, torch.nn.Module):
+            if labels := list(decisions_in(module)):
+                raise made_outside(type(module).__name__, labels[0])
         passed = decisions_in(arguments)
         for label in self.blueprint.decisions:
             if isinstance(label, UnscopedLabel) and label not in passed:
@@ -90,7 +88,7 @@ class WrappedClass(Source):
     def blueprint_for(self, choose: Chooser) -> Blueprint:
         return self._blueprints.select(choose)[0]
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         args, kwargs = fresh((self._blueprints.args, dict(self.kwargs)), {})
         with ContextStack(FIXED, dict(sample)), ContextStack(BLUEPRINTS, None if overrides else self._blueprints):
             return self.cls(*args, **{**kwargs, **overrides})
@@ -100,31 +98,33 @@ class PlainModule(Source):
     """A module without choices, copied for each network, weights and all."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.cls, self.kwargs, self.blueprint = type(module), {}, Blueprint.of(module)
+        self.cls = type(module)
+        self.kwargs = {}
+        self.blueprint = Blueprint.of(module)
         self._module = module
 
-    def build(self, sample: Mapping[str, Any], **overrides: Any) -> torch.nn.Module:
+    def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         if overrides:
             raise TypeError(f'{self.cls.__name__} has no @model_wrapper, so it is copied and takes no arguments.')
         return copy.deepcopy(self._module)
 
-    def outline(self, sample: Mapping[str, Any]) -> torch.nn.Module:
+    def outline(self, sample: Mapping[str, object]) -> torch.nn.Module:
         import torch
 
         tensors = itertools.chain(self._module.parameters(), self._module.buffers())
-        return copy.deepcopy(
-            self._module, {id(each): _on_meta(each) for each in tensors if not torch.nn.parameter.is_lazy(each)}
-        )
+        # Told that these are the copies, `deepcopy` leaves the weights alone.
+        twins = {id(tensor): _meta_twin(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)}
+        return copy.deepcopy(self._module, twins)
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device='meta')
     return torch.nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else empty
 
 
-def source_of(model: Any, has_mutators: bool) -> Source:
+def source_of(model: object, has_mutators: bool) -> Source:
     """The source for what a user passes as the base model."""
     if isinstance(model, Source):
         return model

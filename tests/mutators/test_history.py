@@ -91,3 +91,11 @@ def test_a_choice_that_no_trial_could_fill_in_is_refused():
     lr = nn.ValueChoice([1, 2], label='lr')
     with pytest.raises(SpaceError, match="'lr'.*no trial could fill in"):
         SearchSpace(Net(), FunctionalEvaluator(lambda model_cls: lr))
+
+
+def test_the_history_of_a_sample_keeps_the_order_of_counted_inputs_only():
+    def make():
+        return nn.ModuleList([nn.InputChoice(3, 2, label='pair'), nn.InputChoice(3, None, label='any')])
+
+    _, model = SearchSpace(space_of(make)()).mutate({'pair': [2, 0], 'any': [2, 0, 2], 'unused': 1})
+    assert [(each.label, each.samples) for each in model.history] == [('pair', [2, 0]), ('any', [0, 2])]

@@ -61,7 +61,8 @@ class Formula(torch.nn.Module):
             self.beta = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, *operands: Tensor) -> Tensor:
-        return _FUNCTIONS[self.text](*operands, *([self.beta] if 'beta' in self.text else []))
+        function = _FUNCTIONS[self.text]
+        return function(*operands, self.beta) if 'beta' in self.text else function(*operands)
 
     def extra_repr(self) -> str:
         return self.text
@@ -70,7 +71,9 @@ class Formula(torch.nn.Module):
 class AutoActivation(torch.nn.Module):
     """A searched activation function: a unary function of `x`, then `unit_num` times `binary(so_far, unary(x))`.
 
-    The labels are `{label}__unary_{i}`, for `i` from 0 to `unit_num`, and `{label}__binary_{i}`.
+    Args:
+        unit_num: How many binary functions there are.
+        label: The labels are `{label}__unary_{i}`, for `i` from 0 to `unit_num`, and `{label}__binary_{i}`.
     """
 
     def __init__(self, unit_num: int = 1, label: str | None = None) -> None:

@@ -9,11 +9,15 @@ import torch
 
 from ..space import construction
 from ..space.guards import Branching
+from ..space.inheritance import PATH_IN_SPACE
+from ..space.structure import Kwargs
 
 
 class _FixedOrWhole(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        kwargs = cls._modernized(kwargs)  # type: ignore[attr-defined]
+    """A metaclass: a call gives the choice with all its candidates or, under `fixed_arch`, the chosen one."""
+
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
+        kwargs = cls._without_old_keywords(kwargs)  # type: ignore[attr-defined]
         if construction.is_fixed():
             return cls._fixed(*args, **kwargs)  # type: ignore[attr-defined]
         return super().__call__(*args, **kwargs)
@@ -26,7 +30,8 @@ class ChoiceModule(Branching, torch.nn.Module, metaclass=_FixedOrWhole):
     """Keywords of NNI 1 that Retiarii still took and ignored."""
 
     @classmethod
-    def _modernized(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _without_old_keywords(cls, kwargs: Kwargs) -> Kwargs:
+        """`kwargs` with NNI 1's `key` as `label`, and without the keywords that are ignored."""
         for name in kwargs.keys() & cls._dropped_keywords:
             warnings.warn(f'{cls.__name__} ignores {name}=.', stacklevel=3)
         return {
@@ -38,5 +43,5 @@ class ChoiceModule(Branching, torch.nn.Module, metaclass=_FixedOrWhole):
 
 def note_origin(module: torch.nn.Module, path: str) -> None:
     """Record that the children of a fixed `module` sit under `path` in the choice that it replaces."""
-    inner = vars(module).get('_path_in_space')
-    vars(module)['_path_in_space'] = f'{path}.{inner}' if inner else path
+    inner = vars(module).get(PATH_IN_SPACE)
+    vars(module)[PATH_IN_SPACE] = f'{path}.{inner}' if inner else path

@@ -23,13 +23,20 @@ EDGE_BUILDER = 'cell edge builder'
 
 
 class Cell(torch.nn.Module):
-    """`num_nodes` nodes after `num_predecessors` inputs. A node sums `num_ops_per_node` operations on earlier nodes.
+    """A small graph whose operations and wiring are both chosen. A node sums some operations on earlier nodes.
 
-    `op_candidates` is a list or dict of modules, or of factories called with `(node, op, input)`; `input` is `None`
-    while the space is unfixed. The output joins, along `concat_dim`, all new nodes or, with `merge_op='loose_end'`,
-    those that no other reads; `output_node_indices` lists them. `preprocessor` maps the list of inputs to a new list,
-    and `postprocessor` is called with the output and the inputs. The labels are `{label}/op_{node}_{op}` and
-    `{label}/input_{node}_{op}`.
+    Args:
+        op_candidates: A list or dict of modules, or of factories called with `(node, op, input)`. `input` is `None`
+            while the space is unfixed.
+        num_nodes: How many nodes follow the inputs.
+        num_ops_per_node: How many operations a node sums.
+        num_predecessors: How many inputs the cell takes.
+        merge_op: Which nodes the output joins: `'all'` new ones, or with `'loose_end'` those that no other reads.
+            `output_node_indices` lists them.
+        preprocessor: Maps the list of inputs to a new list.
+        postprocessor: Called with the output and the list of inputs. Its result is the cell's.
+        concat_dim: The dimension along which the output joins its nodes.
+        label: The labels are `{label}/op_{node}_{op}` and `{label}/input_{node}_{op}`.
     """
 
     def __init__(
@@ -54,8 +61,11 @@ class Cell(torch.nn.Module):
                 f'num_nodes, num_ops_per_node and num_predecessors of {self.label!r} must be at least 1, '
                 f'at {user_line()}.'
             )
-        self.num_nodes, self.num_ops_per_node, self.num_predecessors = num_nodes, num_ops_per_node, num_predecessors
-        self.merge_op, self.concat_dim = merge_op, concat_dim
+        self.num_nodes = num_nodes
+        self.num_ops_per_node = num_ops_per_node
+        self.num_predecessors = num_predecessors
+        self.merge_op = merge_op
+        self.concat_dim = concat_dim
         self.preprocessor = preprocessor
         self.ops = torch.nn.ModuleList()
         self.inputs = torch.nn.ModuleList()
@@ -64,15 +74,16 @@ class Cell(torch.nn.Module):
         nodes = range(num_predecessors, num_predecessors + num_nodes)
         read = set()
         for node in nodes:
-            ops, inputs = torch.nn.ModuleList(), torch.nn.ModuleList()
+            ops = torch.nn.ModuleList()
+            inputs = torch.nn.ModuleList()
             for op in range(num_ops_per_node):
-                source: Any = InputChoice(node, label=f'{self.label}/input_{node}_{op}')
+                source: torch.nn.Module = InputChoice(node, label=f'{self.label}/input_{node}_{op}')
                 chosen = source.chosen[0] if isinstance(source, ChosenInputs) else None
                 read.add(chosen)
                 inputs.append(source)
-                make = functools.partial(self._edge, op_candidates, node, op)
-                for_supernet = None if construction.is_fixed() else peek(EDGE_BUILDER)
-                ops.append(for_supernet(make, node) if for_supernet else make(chosen))
+                make_edge = functools.partial(self._edge, op_candidates, node, op)
+                supernet_builder = None if construction.is_fixed() else peek(EDGE_BUILDER)
+                ops.append(supernet_builder(make_edge, node) if supernet_builder else make_edge(chosen))
             self.ops.append(ops)
             self.inputs.append(inputs)
         self.output_node_indices = [node for node in nodes if merge_op == 'all' or node not in read]
@@ -93,7 +104,9 @@ class Cell(torch.nn.Module):
         return [make(candidate) for candidate in candidates]
 
     def forward(self, *inputs: Any) -> Any:
-        return self._run(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], (list, tuple)) else inputs))
+        """Takes the inputs one by one, or as one list."""
+        is_one_list = len(inputs) == 1 and isinstance(inputs[0], (list, tuple))
+        return self._run(list(inputs[0] if is_one_list else inputs))
 
     def _run(self, given: list[torch.Tensor]):
         if len(given) != self.num_predecessors:

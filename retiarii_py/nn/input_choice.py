@@ -12,7 +12,7 @@ from .._util.frames import user_line
 from ..errors import SpaceError
 from ..space import construction
 from ..space.decision import InputDecision
-from ..space.guards import Guard
+from ..space.guards import Branch
 from ..space.labels import label_or_next
 from .base import ChoiceModule
 
@@ -20,13 +20,24 @@ _REDUCTIONS = ('sum', 'mean', 'concat', 'none')
 
 
 class ChosenInputs(torch.nn.Module):
-    """A fixed `InputChoice`: reduces the inputs numbered in `chosen`. With none chosen it gives `None`."""
+    """A fixed `InputChoice`: joins some of the tensors in a list. With none chosen it gives `None`.
+
+    Args:
+        chosen: The position of a tensor, or those of several.
+        reduction: As for `InputChoice`.
+
+    Example:
+        >>> ChosenInputs([0, 2], 'mean')([torch.tensor(1.0), torch.tensor(7.0), torch.tensor(3.0)])
+        tensor(2.)
+    """
 
     def __new__(cls, chosen: int | Sequence[int] = 0, reduction: str = 'sum') -> Any:
         # TorchScript needs each `forward` to have one return type, so the other two cases are subclasses.
         if cls is ChosenInputs and reduction == 'none':
             return super().__new__(_InputList)
-        return super().__new__(_NoInput if cls is ChosenInputs and not isinstance(chosen, int) and not chosen else cls)
+        if cls is ChosenInputs and not isinstance(chosen, int) and not chosen:
+            return super().__new__(_NoInput)
+        return super().__new__(cls)
 
     def __init__(self, chosen: int | Sequence[int], reduction: str = 'sum') -> None:
         if reduction not in _REDUCTIONS:
@@ -60,16 +71,22 @@ class _NoInput(ChosenInputs):
         return None
 
 
-def _decide(n_candidates: int, n_chosen: int | None, prior: Any, label: str | None) -> InputDecision:
+def _decide(n_candidates: int, n_chosen: int | None, prior: Iterable[float] | None, label: str | None) -> InputDecision:
     count = None if n_chosen is None else operator.index(n_chosen)
     return InputDecision(label_or_next(label), operator.index(n_candidates), count, prior)
 
 
 class InputChoice(ChoiceModule):
-    """`n_chosen` of the `n_candidates` tensors in a list, or any subset if `n_chosen` is `None`.
+    """Some of the tensors in a list.
 
-    `reduction` joins them: `'sum'`, `'mean'`, `'concat'` (along dimension 1) or `'none'` (a list). While a sample is
-    fixed, the call returns a `ChosenInputs`. Unfixed, it takes the first inputs.
+    While a sample is fixed, the call returns a `ChosenInputs`. Unfixed, it takes the first inputs.
+
+    Args:
+        n_candidates: How many tensors the list has.
+        n_chosen: How many of them are taken, or `None` for any subset.
+        reduction: How those are joined: `'sum'`, `'mean'`, `'concat'` (along dimension 1) or `'none'` (a list).
+        prior: The probability with which a random draw takes each input. By default all are as likely.
+        label: Its name in a sample. Choices with one label share a decision. By default it is numbered.
     """
 
     _dropped_keywords = ('choose_from', 'return_mask')
@@ -84,8 +101,12 @@ class InputChoice(ChoiceModule):
         label: str | None = None,
     ) -> None:
         super().__init__()
-        self._decision = decision = _decide(n_candidates, n_chosen, prior, label)
-        self.label, self.n_candidates, self.n_chosen, self.reduction = decision.label, n_candidates, n_chosen, reduction
+        decision = _decide(n_candidates, n_chosen, prior, label)
+        self._decision = decision
+        self.label = decision.label
+        self.n_candidates = n_candidates
+        self.n_chosen = n_chosen
+        self.reduction = reduction
         self.prior = decision.prior or [1 / n_candidates] * n_candidates
         vars(self)['_first'] = ChosenInputs(decision.option(decision.default), reduction)  # not a child
         construction.register(decision)
@@ -102,7 +123,7 @@ class InputChoice(ChoiceModule):
         decision = _decide(n_candidates, n_chosen, prior, label)
         return ChosenInputs(decision.inputs(construction.fixed_value(decision)), reduction)
 
-    def _branches(self) -> Iterator[tuple[str, Guard | None, object]]:
+    def _branches(self) -> Iterator[Branch]:
         yield '', None, self._decision
 
     def forward(self, candidate_inputs: list[torch.Tensor]) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from ..errors import SampleError
 from ..space import construction
 from ..space.expressions import has_choices
+from ..space.structure import Args, Kwargs
 from ..space.tracing import CLASHES, by_name, call_with_values, proxy, remember_call
 from ..space.wrapper import Unbuilt
 
@@ -18,20 +19,22 @@ _CONTAINERS = ('Module', 'Sequential', 'ModuleList', 'ModuleDict', 'ParameterLis
 
 
 class _UnbuiltLayer(Unbuilt, torch.nn.Module):
+    """Stands for a layer whose constructor raised, and raises the same error if it is used."""
+
     def __init__(self, error: Exception) -> None:
         super().__init__()
         self.error = error
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith('_') or name.startswith('trace_'):
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith(('_', 'trace_')):
             raise AttributeError(name)
         raise self.error
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise self.error
 
 
-def _note_choices(layer: torch.nn.Module, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _note_choices(layer: torch.nn.Module, real: type[torch.nn.Module], args: Args, kwargs: Kwargs) -> bool:
     """Keep the undecided arguments in `_layer_arguments`, as `(args, kwargs)`, by name where possible."""
     if construction.is_fixed() or not has_choices((args, kwargs)):
         return False
@@ -39,8 +42,10 @@ def _note_choices(layer: torch.nn.Module, real: Any, args: tuple[Any, ...], kwar
     return True
 
 
-def _accepting_choices(real: Any) -> Any:
-    def make(*args: Any, **kwargs: Any) -> torch.nn.Module:
+def _accepting_choices(real: type[torch.nn.Module]) -> type[torch.nn.Module]:
+    """The class that `retiarii_py.nn` offers in place of the torch layer `real`."""
+
+    def make(*args: object, **kwargs: object) -> torch.nn.Module:
         try:
             layer = call_with_values(real, args, kwargs)
         except CLASHES as error:
@@ -53,7 +58,7 @@ def _accepting_choices(real: Any) -> Any:
         return layer
 
     @functools.wraps(real.__init__)
-    def __init__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: torch.nn.Module, *args: object, **kwargs: object) -> None:
         call_with_values(functools.partial(real.__init__, self), args, kwargs)
         _note_choices(self, real, args, kwargs)
 
@@ -61,7 +66,7 @@ def _accepting_choices(real: Any) -> Any:
     return layer_class
 
 
-def torch_names() -> dict[str, Any]:
+def torch_names() -> dict[str, object]:
     """Every public name of `torch.nn`, with its layers replaced."""
     names = {name: value for name, value in vars(torch.nn).items() if not name.startswith('_')}
     for name, value in names.items():

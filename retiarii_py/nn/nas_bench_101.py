@@ -12,7 +12,7 @@ from ..errors import InvalidMutation, SpaceError
 from ..space import construction
 from ..space.decision import Chooser, Decision, InputDecision
 from ..space.expressions import Holds, ValueChoice
-from ..space.guards import Guard
+from ..space.guards import Branch
 from ..space.labels import label_or_next
 from .base import ChoiceModule
 from .input_choice import InputChoice
@@ -31,7 +31,8 @@ class _Wiring:
     def __init__(self, label: str, max_num_nodes: int, max_num_edges: int) -> None:
         if max_num_nodes < 2 or max_num_edges < 1:
             raise SpaceError(f'{label!r} needs max_num_nodes of at least 2 and max_num_edges of at least 1.')
-        self.label, self.max_num_edges = label, max_num_edges
+        self.label = label
+        self.max_num_edges = max_num_edges
         counts = range(2, max_num_nodes + 1)
         total = sum(2**count for count in counts)  # there are far more large graphs than small ones
         self.size = Decision(f'{label}/num_nodes', 'value', counts, [2**count / total for count in counts])
@@ -41,19 +42,20 @@ class _Wiring:
         """The nodes that lie on a path from the input to the output. Raises `InvalidMutation`."""
         output = self.size.option(choose(self.size)) - 1
         sources = [each.option(choose(each)) for each in self.inputs[:output]]
-        if (edges := sum(map(len, sources))) > self.max_num_edges:
+        edges = sum(map(len, sources))
+        if edges > self.max_num_edges:
             raise InvalidMutation(f'{self.label!r} has {edges} edges, over max_num_edges={self.max_num_edges}.')
-        fed: Graph = {0: []}
+        reachable: Graph = {0: []}
         for node, wanted in enumerate(sources, start=1):
-            if present := [source for source in wanted if source in fed]:
-                fed[node] = present
-        if output not in fed:
+            if present := [source for source in wanted if source in reachable]:
+                reachable[node] = present
+        if output not in reachable:
             raise InvalidMutation(f'No path leads from the input of {self.label!r} to its output.')
         needed = {output}
-        for node in reversed(fed):
+        for node in reversed(reachable):
             if node in needed:
-                needed.update(fed[node])
-        return {node: present for node, present in fed.items() if node in needed}
+                needed.update(reachable[node])
+        return {node: present for node, present in reachable.items() if node in needed}
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Computed:
         except InvalidMutation:
             return False
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         labels = [each.label for each in (self.wiring.size, *self.wiring.inputs)]
         return {'labels': labels, 'formula': f'node {self.node} lies between the input and the output'}
 
@@ -79,11 +81,19 @@ def _keyed(candidates: Operations) -> dict[Any, Operation]:
 
 
 class NasBench101Cell(ChoiceModule):
-    """A graph of up to `max_num_nodes` nodes, the input and output included, and `max_num_edges` edges.
+    """Any small acyclic graph of operations between an input and an output.
 
-    A candidate is called with a node's features, and `projection` with the features of the input and of a node that
-    reads it. The labels are `{label}/num_nodes`, `{label}/op{i}` and `{label}/input{i}`. A graph with too many edges,
-    or none from the input to the output, raises `InvalidMutation`. Unfixed, the cell projects its input.
+    A graph with too many edges, or none from the input to the output, raises `InvalidMutation`. Unfixed, the cell
+    projects its input.
+
+    Args:
+        op_candidates: A list or dict of factories, each called with a node's number of features.
+        in_features: The features of the input.
+        out_features: Those of the output.
+        projection: A factory, called with the features of the input and of a node that reads it.
+        max_num_nodes: The most nodes in a graph, the input and the output included.
+        max_num_edges: The most edges.
+        label: The labels are `{label}/num_nodes`, `{label}/op{i}` and `{label}/input{i}`.
     """
 
     def __init__(
@@ -98,11 +108,16 @@ class NasBench101Cell(ChoiceModule):
     ) -> None:
         super().__init__()
         self.label = label_or_next(label)
-        self.max_num_nodes, self.max_num_edges = max_num_nodes, max_num_edges
-        self._wiring = wiring = _Wiring(self.label, max_num_nodes, max_num_edges)
+        self.max_num_nodes = max_num_nodes
+        self.max_num_edges = max_num_edges
+        wiring = _Wiring(self.label, max_num_nodes, max_num_edges)
+        self._wiring = wiring
         self.num_nodes = ValueChoice(wiring.size.candidates, prior=wiring.size.prior, label=wiring.size.label)
         self.num_nodes._decision.constraint = self.label, wiring.graph
-        self.projections, self.ops, self.inputs = (torch.nn.ModuleList([torch.nn.Identity()]) for _ in range(3))
+        # These are indexed by node. Node 0, the input, has none of the three.
+        self.projections = torch.nn.ModuleList([torch.nn.Identity()])
+        self.ops = torch.nn.ModuleList([torch.nn.Identity()])
+        self.inputs = torch.nn.ModuleList([torch.nn.Identity()])
         with construction.reserving_numbers():
             self.projections.extend(projection(in_features, out_features) for _ in wiring.inputs)
             for node in range(1, max_num_nodes - 1):
@@ -124,14 +139,15 @@ class NasBench101Cell(ChoiceModule):
     ) -> 'FixedNasBench101Cell':
         label = label_or_next(label)
         graph = _Wiring(label, max_num_nodes, max_num_edges).graph(construction.fixed_index)
-        nodes, keyed = list(graph), _keyed(op_candidates)
+        nodes = list(graph)
+        keyed = _keyed(op_candidates)
         decisions = [Decision(f'{label}/op{node}', 'layer', list(keyed)) for node in nodes[1:-1]]
         operations = [list(keyed.values())[construction.fixed_index(each)] for each in decisions]
         sources = [[nodes.index(source) for source in graph[node]] for node in nodes]
         with construction.reserving_numbers():
             return FixedNasBench101Cell(sources, operations, in_features, out_features, projection)
 
-    def _branches(self) -> Iterator[tuple[str, Guard | None, object]]:
+    def _branches(self) -> Iterator[Branch]:
         yield '', None, self.num_nodes
         yield 'projections', None, self.projections
         for node in range(1, self.max_num_nodes - 1):
@@ -144,8 +160,11 @@ class NasBench101Cell(ChoiceModule):
 
 
 def _widths(sources: list[list[int]], in_features: int, out_features: int) -> list[int]:
-    """The nodes that the output joins share its features, the earliest taking the odd ones. The rest are as wide as
-    their widest reader."""
+    """The features of each node.
+
+    The nodes that the output joins share its features, the earliest taking the odd ones. The rest are as wide as their
+    widest reader.
+    """
     output = len(sources) - 1
     widths = [in_features] + [0] * (output - 1) + [out_features]
     joined = [node for node in sources[output] if node]
@@ -171,9 +190,12 @@ class FixedNasBench101Cell(torch.nn.Module):
         projection: Projection,
     ) -> None:
         super().__init__()
-        self.sources, self.num_nodes = sources, len(sources)
-        self.in_features, self.out_features = in_features, out_features
-        self.hidden_features = widths = _widths(sources, in_features, out_features)
+        widths = _widths(sources, in_features, out_features)
+        self.sources = sources
+        self.num_nodes = len(sources)
+        self.in_features = in_features
+        self.out_features = out_features
+        self.hidden_features = widths
         # As in NNI, every node has a projection, read or not, so that the weights saved there load here.
         self.projections = torch.nn.ModuleList([torch.nn.Identity()])
         self.projections.extend(projection(in_features, width) for width in widths[1:])

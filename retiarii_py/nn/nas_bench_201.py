@@ -3,7 +3,6 @@
 # mypy: disable-error-code="arg-type, var-annotated"
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -11,15 +10,20 @@ from ..errors import SpaceError
 from ..space import construction
 from ..space.labels import label_or_next
 from .cell import add_up
-from .layer_choice import LayerChoice
+from .layer_choice import Candidates, LayerChoice
 
 Operation = Callable[[int, int], torch.nn.Module]
 
 
 class NasBench201Cell(torch.nn.Module):
-    """`num_tensors` nodes, each the sum of one chosen operation on every earlier node. The last is the output.
+    """A chain of nodes, each the sum of one chosen operation on every earlier node. The last is the output.
 
-    A candidate is called with an edge's input and output features. The edge from `i` to `j` is `{label}/{i}_{j}`.
+    Args:
+        op_candidates: A list or dict of factories, each called with an edge's input and output features.
+        in_features: The features of the input.
+        out_features: Those of every other node.
+        num_tensors: How many nodes there are, the input included.
+        label: The edge from node `i` to node `j` has the label `{label}/{i}_{j}`.
     """
 
     def __init__(
@@ -34,7 +38,9 @@ class NasBench201Cell(torch.nn.Module):
         self.label = label_or_next(label)
         if num_tensors < 2:
             raise SpaceError(f'num_tensors of {self.label!r} must be at least 2, not {num_tensors}.')
-        self.in_features, self.out_features, self.num_tensors = in_features, out_features, num_tensors
+        self.in_features = in_features
+        self.out_features = out_features
+        self.num_tensors = num_tensors
         self.layers = torch.nn.ModuleList()
         for target in range(1, num_tensors):
             edges = torch.nn.ModuleList()
@@ -43,7 +49,7 @@ class NasBench201Cell(torch.nn.Module):
                 edges.append(LayerChoice(candidates, label=f'{self.label}/{source}_{target}'))
             self.layers.append(edges)
 
-    def _operations(self, candidates: Any, in_features: int) -> Any:
+    def _operations(self, candidates: Sequence[Operation] | Mapping[str, Operation], in_features: int) -> Candidates:
         def make(factory: Operation) -> torch.nn.Module:
             return construction.made_by(self, factory, in_features, self.out_features)
 

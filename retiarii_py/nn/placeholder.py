@@ -6,7 +6,12 @@ import torch
 
 
 class Placeholder(torch.nn.Module):
-    """Passes its input through. A `ModuleMutator(types=Placeholder)` can replace it, guided by `related_info`."""
+    """Passes its input through. A `ModuleMutator(types=Placeholder)` can replace it.
+
+    Args:
+        label: A name by which the mutator can tell it from others.
+        **related_info: Anything else that the mutator needs to know, kept as `related_info`.
+    """
 
     def __init__(self, label: str, **related_info: Any) -> None:
         super().__init__()

@@ -51,7 +51,7 @@ def price(seed: int) -> Work:
     return Work(cost.peak_reserved, cost.flops / batch)
 
 
-def simulate(works: list[Work], concurrency: int, policy: PlacementRules) -> Totals:
+def simulate(works: list[Work], concurrency: int, rules: PlacementRules) -> Totals:
     unproposed, totals = deque(works), Totals()
     waiting: list[tuple[float, Work]] = []  # since when, and what
     running: list[tuple[float, int, int]] = []  # a heap of the end, the GPU and the reserved bytes
@@ -62,7 +62,7 @@ def simulate(works: list[Work], concurrency: int, policy: PlacementRules) -> Tot
             Device(index, MEMORY, running=tuple(Demand(reserved) for _, gpu, reserved in running if gpu == index))
             for index in range(GPUS)
         ]
-        decisions = list(zip(waiting, place([Demand(w.reserved) for _, w in waiting], devices, policy), strict=True))
+        decisions = list(zip(waiting, place([Demand(w.reserved) for _, w in waiting], devices, rules), strict=True))
         waiting = [entry for entry, gpus in decisions if not gpus]
         for (since, work), gpus in decisions:
             if gpus:
@@ -93,8 +93,8 @@ def main() -> None:
     print(f'{len(fitting)} of {len(priced)} candidates fit.', end=' ')
     print(f'They reserve {sizes[0]:.1f} to {sizes[-1]:.1f} GiB, with a median of {sizes[len(sizes) // 2]:.1f} GiB.\n')
     print(f'{"":18}{"memory in use":>15}{"trials at once":>16}{"fullest GPU":>13}{"longest wait":>22}')
-    for name, policy in (('one trial per GPU', PlacementRules(most_per_gpu=1)), ('packed', PlacementRules())):
-        totals = simulate(works, args.concurrency, policy)
+    for name, rules in (('one trial per GPU', PlacementRules(most_per_gpu=1)), ('packed', PlacementRules())):
+        totals = simulate(works, args.concurrency, rules)
         print(
             f'{name:18}{totals.memory / totals.time / (GPUS * MEMORY):15.0%}{totals.trials / totals.time:16.1f}'
             f'{totals.fullest / GIB:9.1f} GiB{totals.longest_wait / mean_duration:10.1f} mean trials'

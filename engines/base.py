@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..trial import Cost, Status
+from ..trial import LOG_FILE, Cost, PlanJson, Status, TrialDetails
 
 if TYPE_CHECKING:
     from ..cost.scorer import Verdict
-
-LOG_FILE = 'trial.log'
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,17 @@ class Job:
     seed: int
     run_id: str
     cost: Cost | None = None
-    plan: dict[str, Any] | None = None
-    """A checkpointing plan, as JSON."""
+    plan: PlanJson | None = None
+    """The checkpointing plan that its candidate is trained with."""
     timeout: float | None = None
     """Seconds, counted from when its worker is ready."""
     awaits_answers: bool = False
     """Whether each intermediate result waits for `Engine.answer`."""
+
+    @property
+    def log(self) -> Path:
+        """The file that takes what the trial prints."""
+        return self.directory / LOG_FILE
 
     @property
     def reserved(self) -> int | None:
@@ -46,10 +49,11 @@ class Outcome:
 
     status: Status
     metric: float | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float | str] = field(default_factory=dict)
     error: str | None = None
-    details: dict[str, Any] = field(default_factory=dict)
+    details: TrialDetails = field(default_factory=TrialDetails)
     out_of_memory: bool = False
+    """Whether it failed for lack of memory, so that it may succeed with a GPU to itself."""
     spoils_worker: bool = False
     """Whether the process that ran it should run no other."""
     used_gpu: bool = False
@@ -66,7 +70,7 @@ class Started:
     """A worker has begun the trial. If it has begun before, the earlier intermediate results are void."""
 
     trial_id: int
-    details: dict[str, Any] = field(default_factory=dict)
+    details: TrialDetails = field(default_factory=TrialDetails)
 
 
 @dataclass(frozen=True)
@@ -138,15 +142,24 @@ class Setup:
     space: SearchSpace
     """With the evaluator."""
     directory: Path
+    """The run's folder."""
     concurrency: int
     gpus_per_trial: int | None
+    """`None` if the user did not say: trials then use GPUs where there are some."""
     resources: Resources
     profiled: bool = False
     """Whether the config has a profiler."""
 
 
 class Engine:
-    """Runs jobs and tells `emit` what becomes of them. The loop has at most `capacity` unfinished jobs with it."""
+    """Runs jobs and tells `emit` what becomes of them. The loop has at most `capacity` unfinished jobs with it.
+
+    A job's events are `Started` (again, if it is run again), any number of `Intermediate`s, and one `Finished`.
+
+    Args:
+        setup: What every trial of the run shares.
+        emit: Takes the events.
+    """
 
     in_process = False
     """Whether `submit` runs the trial itself. Then `emit` handles each event at once; otherwise any thread may emit."""
@@ -154,7 +167,8 @@ class Engine:
     """The most bytes that one trial can reserve, if this engine places trials on GPUs."""
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
-        self.setup, self.emit = setup, emit
+        self.setup = setup
+        self.emit = emit
         self.capacity = setup.concurrency
 
     def submit(self, job: Job) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
+from typing import TextIO
 
 from .._util.state import preserved_random_state
-from ..evaluator.reporting import RunningTrial
 from ..mutators import SearchSpace
-from .base import LOG_FILE, Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
-from .execution import Abandoned, release_gpu_memory, run_trial, trial_fields
+from .base import Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
+from .execution import Abandoned, release_gpu_memory, run_trial, running_trial
 
 turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
 
@@ -27,14 +27,15 @@ class _Tee:
     """A stream that also writes to the trial's log, for as long as that is open."""
 
     def __init__(self, stream: TextIO, log: TextIO) -> None:
-        self._stream, self._log = stream, log
+        self._stream = stream
+        self._log = log
 
     def write(self, text: str) -> int:
         if not self._log.closed:
             self._log.write(text)
         return self._stream.write(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 
@@ -46,7 +47,8 @@ class InlineEngine(Engine):
     def __init__(self, setup: Setup, emit: Emit) -> None:
         super().__init__(setup, emit)
         self.capacity = 1
-        self._stop = self._in_trial = False
+        self._stop = False
+        self._in_trial = False
         self._loop_error: Exception | None = None
 
     def submit(self, job: Job) -> None:
@@ -54,8 +56,9 @@ class InlineEngine(Engine):
         self.emit(Started(job.id))
         try:
             with turn, _logged(job), preserved_random_state(), alarm(job.timeout):
-                self._stop, self._in_trial = False, True
-                trial = RunningTrial(*trial_fields(self.setup.space, job), lambda value: self._report(job, value))
+                self._stop = False
+                self._in_trial = True
+                trial = running_trial(self.setup.space, job, functools.partial(self._report, job))
                 outcome = run_trial(_with_fresh_evaluator(self.setup.space), job, trial)
         except TimeUp:
             outcome = timed_out(job)
@@ -69,6 +72,7 @@ class InlineEngine(Engine):
         self.emit(Finished(job.id, outcome))
 
     def _report(self, job: Job, value: float) -> bool:
+        """The loop handles the event, and calls `answer`, before `emit` returns."""
         try:
             self.emit(Intermediate(job.id, value))
         except Exception as error:  # the run's fault, which must not pass for the trial's
@@ -85,6 +89,7 @@ class InlineEngine(Engine):
 
 
 def _with_fresh_evaluator(space: SearchSpace) -> SearchSpace:
+    """A copy of `space`, so that what a trial does to its evaluator does not reach the next."""
     space = copy.copy(space)
     try:
         space.evaluator = copy.deepcopy(space.evaluator)
@@ -95,8 +100,9 @@ def _with_fresh_evaluator(space: SearchSpace) -> SearchSpace:
 
 @contextmanager
 def _logged(job: Job) -> Iterator[None]:
+    """Copy what is printed to the trial's log."""
     with (
-        open(job.directory / LOG_FILE, 'a', buffering=1, encoding='utf-8', errors='backslashreplace') as log,
+        open(job.log, 'a', buffering=1, encoding='utf-8', errors='backslashreplace') as log,
         redirect_stdout(_Tee(sys.stdout, log)),  # type: ignore[type-var]
         redirect_stderr(_Tee(sys.stderr, log)),  # type: ignore[type-var]
     ):

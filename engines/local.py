@@ -4,86 +4,69 @@ from __future__ import annotations
 
 import functools
 import queue
-import signal
-from typing import Any
+from collections.abc import Mapping
 
-from .base import Emit, Engine, Finished, Job, Notice, Outcome, Setup, Started
+from .base import Emit, Engine, Finished, Job, Notice, Setup
 from .gpu.cards import VISIBLE, Card, allowed_cards
-from .gpu.pool import GpuPool, Runner
-from .workers.attempt import Attempt
-from .workers.payload import Preamble, pack
+from .gpu.pool import GpuPool
+from .workers.attempt import run_job
+from .workers.payload import Payload, Preamble, pack
 from .workers.process import WorkerProcess, thread_limits
 from .workers.thread import Task, WorkerThread
 
-_SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the driver after it reached a worker
-
 
 class LocalEngine(Engine):
-    """One worker for each trial in flight."""
+    """One worker process for each trial in flight: from a `GpuPool` if trials are placed, else from a `PlainPool`."""
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
         super().__init__(setup, emit)
         cards = _cards_to_place_on(setup, emit)
         payload = Preamble.of_this_process(), pack(setup.space)
-        environment = thread_limits(self.capacity) | ({VISIBLE: ''} if setup.gpus_per_trial == 0 else {})
-        self._running: dict[int, WorkerProcess] = {}
-        self._pool: GpuPool | _PlainPool
+        environment = thread_limits(self.capacity)
+        if setup.gpus_per_trial == 0:
+            environment[VISIBLE] = ''
+        self._pool: GpuPool | PlainPool
         if cards:
-            self._pool = GpuPool(setup, cards, environment, payload, self._run, emit)
+            self._pool = GpuPool(setup, cards, environment, payload, emit)
             self.largest_gpu = self._pool.largest_gpu
         else:
-            self._pool = _PlainPool(setup, environment, payload, self._run, emit)
+            self._pool = PlainPool(setup, environment, payload, emit)
 
     def submit(self, job: Job) -> None:
         self._pool.submit(job)
 
     def answer(self, trial_id: int, stop: bool) -> None:
-        if worker := self._running.get(trial_id):
+        if worker := self._pool.running.get(trial_id):
             worker.send(stop)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _run(self, job: Job, slot: WorkerThread, details: dict[str, Any], tries: int = 3) -> Outcome | None:
-        """Run `job` on the slot's worker. `None` if the engine was closed meanwhile."""
-        self._running[job.id] = worker = slot.worker()
-        try:
-            attempt = Attempt(job, worker)
-            self.emit(Started(job.id, details))
-            while not isinstance(message := attempt.next(), Outcome):
-                self.emit(message)
-        finally:
-            del self._running[job.id]
-        if message.spoils_worker:
-            slot.discard()
-            if slot.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
-                return None
-        if worker.unheard and tries > 1:  # it died while idle, which is no fault of this trial
-            return self._run(job, slot, details, tries - 1)
-        return message
 
-
-class _PlainPool:
+class PlainPool:
     """Workers that are all alike: a job goes to the first that is free."""
 
-    def __init__(
-        self, setup: Setup, environment: dict[str, str], payload: tuple[Preamble, bytes], run: Runner, emit: Emit
-    ) -> None:
-        self._run, self._emit = run, emit
+    def __init__(self, setup: Setup, environment: Mapping[str, str], payload: Payload, emit: Emit) -> None:
+        self.running: dict[int, WorkerProcess] = {}
+        """The worker of each trial that is under way."""
+        self._emit = emit
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._slots = [
+        self._threads = [
             WorkerThread(setup.directory, environment, payload, self._tasks, emit) for _ in range(setup.concurrency)
         ]
 
     def submit(self, job: Job) -> None:
-        self._tasks.put(functools.partial(self._serve, job))
+        """Queue `job` for the next free worker."""
+        self._tasks.put(functools.partial(self._run, job))
 
     def close(self) -> None:
-        WorkerThread.close_all(self._slots)
+        """End all workers."""
+        WorkerThread.close_all(self._threads)
 
-    def _serve(self, job: Job, slot: WorkerThread) -> None:
-        if outcome := self._run(job, slot, {}):
-            slot.rest()
+    def _run(self, job: Job, thread: WorkerThread) -> None:
+        outcome = run_job(job, thread, self._emit, self.running, details={})
+        if outcome is not None:
+            thread.mark_idle()
             self._emit(Finished(job.id, outcome))
 
 
@@ -91,14 +74,15 @@ def _cards_to_place_on(setup: Setup, emit: Emit) -> list[Card]:
     """The GPUs among which trials are placed. With none, workers see what the driver sees."""
     import torch
 
-    indices = setup.resources.gpu_indices
     if setup.gpus_per_trial == 0:
         return []
+    indices = setup.resources.gpu_indices
     if setup.gpus_per_trial is None and not indices:
-        has_choices = setup.concurrency > 1 or setup.profiled or setup.resources.use_active_gpu is False
-        if not has_choices or not torch.backends.cuda.is_built():
+        placement_matters = setup.concurrency > 1 or setup.profiled or setup.resources.use_active_gpu is False
+        if not placement_matters or not torch.backends.cuda.is_built():
             return []
     cards = allowed_cards(indices, setup.gpus_per_trial)
-    if missing := sorted(set(indices or ()) - {card.index for card in cards}):
-        emit(Notice(f'Of gpu_indices, {missing} are not visible. Trials use {[card.index for card in cards]}.'))
+    found = [card.index for card in cards]
+    if missing := sorted(set(indices or ()) - set(found)):
+        emit(Notice(f'Of gpu_indices, {missing} are not visible. Trials use {found}.'))
     return cards

@@ -14,7 +14,7 @@ from ..space.decision import Sample
 from .base import Emit, Scored, Slow
 from .inline import TimeUp, alarm
 from .workers.payload import Preamble, pack
-from .workers.process import WorkerDied
+from .workers.process import WorkerDied, WorkerProcess
 from .workers.thread import Task, WorkerThread
 from .workers.worker import Worker
 
@@ -22,21 +22,23 @@ _SLOW_SECONDS = 2.0
 
 
 class InlineScorers:
-    """Scores inside `submit`."""
+    """Scores inside `submit`, for at most `timeout` seconds a candidate."""
 
     def __init__(self, scorer: Scorer, emit: Emit, timeout: float | None = None) -> None:
-        self.scorer, self._emit, self._timeout = scorer, emit, timeout
+        self.scorer = scorer
+        self._emit = emit
+        self._timeout = timeout
 
     def submit(self, ticket: int, sample: Sample) -> None:
-        """Score `sample`, and emit `Scored`."""
+        """Score `sample`, and emit `Scored` with the same `ticket`."""
         if self._timeout is not None:
             _warm_up()
         try:
             with alarm(self._timeout):
-                score = self.scorer.score(sample)
+                verdict = self.scorer.score(sample)
         except TimeUp:
-            score = self._timed_out()
-        self._emit(Scored(ticket, score))
+            verdict = self._timed_out()
+        self._emit(Scored(ticket, verdict))
 
     def _timed_out(self) -> Verdict:
         return Verdict(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
@@ -46,20 +48,28 @@ class InlineScorers:
 
 
 class ScorerProcesses(InlineScorers):
-    """One process does for a whole run. While all are slow, another starts, up to `most`."""
+    """Scores in worker processes. One does for a whole run, but while all are slow, another starts.
+
+    Args:
+        scorer: What each process gets a copy of.
+        emit: Takes `Scored` and `Slow`, from any thread.
+        directory: The run's folder, for the processes' log.
+        max_processes: How many there may be.
+        timeout: The seconds after which a candidate is refused, and its process replaced.
+    """
 
     _timeout: float
 
-    def __init__(self, scorer: Scorer, emit: Emit, directory: Path, most: int, timeout: float) -> None:
+    def __init__(self, scorer: Scorer, emit: Emit, directory: Path, max_processes: int, timeout: float) -> None:
         super().__init__(scorer, emit, timeout)
-        self._most = most
+        self._max_processes = max_processes
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         payload = Preamble.of_this_process(), pack(_WarmedUp(scorer))
-        self._new_slot = functools.partial(
+        self._new_thread = functools.partial(
             WorkerThread, directory, {'OMP_NUM_THREADS': '1'}, payload, self._tasks, emit
         )
-        self._slots = [self._new_slot()]
-        self._slow: set[int] = set()
+        self._threads = [self._new_thread()]
+        self._slow_tickets: set[int] = set()
         self._lock = threading.Lock()
 
     def submit(self, ticket: int, sample: Sample) -> None:
@@ -71,36 +81,40 @@ class ScorerProcesses(InlineScorers):
 
     def close(self) -> None:
         with self._lock:
-            self._most = 0
-        WorkerThread.close_all(self._slots)
+            self._max_processes = 0  # so that none starts while the others close
+        WorkerThread.close_all(self._threads)
 
-    def _run(self, ticket: int, sample: Sample, slot: WorkerThread) -> None:
-        worker = slot.worker()
+    def _run(self, ticket: int, sample: Sample, thread: WorkerThread) -> None:
+        worker = thread.worker()
         worker.request(_score, sample)
         try:
-            try:
-                score = worker.receive(min(_SLOW_SECONDS, self._timeout))
-            except TimeoutError:
-                self._set_aside(ticket)
-                score = worker.receive(self._timeout - _SLOW_SECONDS)
+            verdict = self._wait_for(ticket, worker)
         except TimeoutError:
-            slot.discard()
-            score = self._timed_out()
+            thread.discard()
+            verdict = self._timed_out()
         except WorkerDied as death:
-            if slot.closing.wait(_SLOW_SECONDS):  # the signal that ended the process may be on its way to the driver
+            if thread.closing.wait(_SLOW_SECONDS):  # the signal that ended the process may be on its way to the driver
                 return
-            score = Verdict(refusal=f'{worker.last_output()}\nScoring it crashed. {death}'.lstrip())
+            verdict = Verdict(refusal=f'{worker.last_output()}\nScoring it crashed. {death}'.lstrip())
         finally:
-            self._slow.discard(ticket)
-        if isinstance(score, SpaceError):
-            raise score
-        self._emit(Scored(ticket, score))
+            self._slow_tickets.discard(ticket)
+        if isinstance(verdict, SpaceError):
+            raise verdict
+        self._emit(Scored(ticket, verdict))
 
-    def _set_aside(self, ticket: int) -> None:
+    def _wait_for(self, ticket: int, worker: WorkerProcess) -> Verdict | SpaceError:
+        try:
+            return worker.receive(min(_SLOW_SECONDS, self._timeout))
+        except TimeoutError:
+            self._mark_slow(ticket)
+        return worker.receive(self._timeout - _SLOW_SECONDS)
+
+    def _mark_slow(self, ticket: int) -> None:
         with self._lock:
-            self._slow.add(ticket)
-            if len(self._slow) == len(self._slots) < self._most:
-                self._slots.append(self._new_slot())
+            self._slow_tickets.add(ticket)
+            all_are_slow = len(self._slow_tickets) == len(self._threads)
+            if all_are_slow and len(self._threads) < self._max_processes:
+                self._threads.append(self._new_thread())
         self._emit(Slow(ticket))
 
 
@@ -131,6 +145,7 @@ def _warm_up() -> None:
 
 
 def _score(worker: Worker, sample: Sample) -> Verdict | SpaceError:
+    """The request that a scoring process answers. A fault of the whole space is for the driver to raise."""
     try:
         return worker.shared.score(sample)
     except SpaceError as error:

@@ -8,68 +8,75 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+class _Switch(NamedTuple):
+    read: Callable[[], object]
+    write: Callable[[Any], object]
 
 
 def _attribute(owner: object, name: str) -> _Switch:
-    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+    return _Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
 
 
 @functools.cache
 def _switches() -> dict[str, _Switch]:
     import torch
 
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    switches: dict[str, _Switch] = {
-        'dtype': (torch.get_default_dtype, torch.set_default_dtype),
-        'device': (
+    switches = {
+        'dtype': _Switch(torch.get_default_dtype, torch.set_default_dtype),
+        'device': _Switch(
             lambda: str(torch.get_default_device()),
             lambda device: torch.set_default_device(None if device == 'cpu' else device),
         ),
-        'grad': (torch.is_grad_enabled, torch.set_grad_enabled),
-        'anomaly': (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        'deterministic': (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        'matmul': (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        'threads': (torch.get_num_threads, torch.set_num_threads),
+        'grad': _Switch(torch.is_grad_enabled, torch.set_grad_enabled),
+        'anomaly': _Switch(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        'deterministic': _Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        'matmul': _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        'threads': _Switch(torch.get_num_threads, torch.set_num_threads),
         'mkldnn': _attribute(torch.backends.mkldnn, 'enabled'),
     }
     for name in ('enabled', 'benchmark', 'deterministic', 'allow_tf32'):
-        switches[f'cudnn {name}'] = _attribute(cudnn, name)
+        switches[f'cudnn {name}'] = _attribute(torch.backends.cudnn, name)
     for name in ('flash', 'mem_efficient', 'math', 'cudnn'):
-        switches[f'{name} attention'] = getattr(cuda, f'{name}_sdp_enabled'), getattr(cuda, f'enable_{name}_sdp')
+        switches[f'{name} attention'] = _Switch(
+            getattr(torch.backends.cuda, f'{name}_sdp_enabled'), getattr(torch.backends.cuda, f'enable_{name}_sdp')
+        )
     for device in ('cpu', 'cuda'):
-        switches[f'{device} autocast'] = (
+        switches[f'{device} autocast'] = _Switch(
             functools.partial(torch.is_autocast_enabled, device),
             functools.partial(torch.set_autocast_enabled, device),
         )
     return switches
 
 
-def _read(name: str) -> Any:
+def _read(name: str) -> object:
     try:
-        return _switches()[name][0]()
+        return _switches()[name].read()
     except RuntimeError:  # torch refuses to read the TF32 flags once their newer spelling has been used
         return None
 
 
-def read_switches() -> dict[str, Any]:
+def read_switches() -> dict[str, object]:
     """Torch's global switches, as data that can go to another process."""
     return {name: _read(name) for name in _switches()}
 
 
-def set_switches(values: dict[str, Any]) -> None:
+def set_switches(values: dict[str, object]) -> None:
     """Set the switches that differ from `values`."""
     for name, value in values.items():
         if value is not None and _read(name) != value:
-            _switches()[name][1](value)
+            _switches()[name].write(value)
 
 
 @contextmanager
 def preserved_globals() -> Iterator[None]:
     """Put back torch's switches, the environment, the working directory, `sys.path` and the standard streams."""
-    switches, directory, path, streams = read_switches(), os.getcwd(), list(sys.path), (sys.stdout, sys.stderr)
+    switches = read_switches()
+    directory = os.getcwd()
+    path = list(sys.path)
+    streams = sys.stdout, sys.stderr
     environment = os.environ.copy()
     try:
         yield
@@ -77,12 +84,17 @@ def preserved_globals() -> Iterator[None]:
         set_switches(switches)
         sys.path[:] = path
         sys.stdout, sys.stderr = streams
-        with suppress(OSError):
+        with suppress(OSError):  # the trial has removed it
             os.chdir(directory)
-        now = os.environ.copy()
-        for name in now.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment.items() - now.items())
+        _restore_environment(environment)
+
+
+def _restore_environment(earlier: dict[str, str]) -> None:
+    """Touch only what differs, since other threads may be reading the rest."""
+    now = os.environ.copy()
+    for name in now.keys() - earlier.keys():
+        del os.environ[name]
+    os.environ.update(earlier.items() - now.items())
 
 
 @functools.cache

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 from ...errors import WorkerError
 
@@ -34,7 +33,8 @@ class Card:
     memory: int
     exclusive: bool = False
     """Whether its compute mode admits one process at a time."""
-    handle: Any = None
+    handle: object = None
+    """NVML's, or `None` for a card that only torch knows."""
 
     def usage(self) -> Usage:
         """A reading. A card that NVML does not know counts as empty, and one that it has lost as full."""
@@ -69,26 +69,34 @@ def visible_cards() -> list[Card]:
         return _cards_of_torch(tokens)
 
 
-def _cards_of_nvml(nvml: Any, tokens: list[str] | None) -> list[Card]:
+def _cards_of_nvml(nvml: ModuleType, tokens: list[str] | None) -> list[Card]:
     handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
     cards: dict[int, Card] = {}
-    for token in map(str, range(len(handles))) if tokens is None else tokens:
+    if tokens is None:
+        tokens = [str(index) for index in range(len(handles))]
+    for token in tokens:
         if token.startswith('MIG-'):
-            index, handle = len(cards), nvml.nvmlDeviceGetHandleByUUID(token)
+            index = len(cards)
+            handle = nvml.nvmlDeviceGetHandleByUUID(token)
         else:
             matches = [index for index, handle in enumerate(handles) if _is_named(nvml, index, handle, token)]
             if len(matches) != 1 or matches[0] in cards:
                 break  # CUDA, too, reads the list up to its first bad entry
-            index, handle = matches[0], handles[matches[0]]
-        card = Card(index, token, nvml.nvmlDeviceGetMemoryInfo(handle).total, handle=handle)
-        with suppress(nvml.NVMLError, AttributeError):
-            exclusive = nvml.nvmlDeviceGetComputeMode(handle) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-            card = dataclasses.replace(card, exclusive=exclusive)
-        cards[index] = card
+            index = matches[0]
+            handle = handles[index]
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+        cards[index] = Card(index, token, memory, _is_exclusive(nvml, handle), handle)
     return list(cards.values())
 
 
-def _is_named(nvml: Any, index: int, handle: Any, token: str) -> bool:
+def _is_exclusive(nvml: ModuleType, handle: object) -> bool:
+    try:
+        return nvml.nvmlDeviceGetComputeMode(handle) == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    except (nvml.NVMLError, AttributeError):  # the card or the bindings cannot say
+        return False
+
+
+def _is_named(nvml: ModuleType, index: int, handle: object, token: str) -> bool:
     if token.startswith('GPU-'):  # any unique beginning of a UUID will do
         return os.fsdecode(nvml.nvmlDeviceGetUUID(handle)).startswith(token)
     return token == str(index)
@@ -100,11 +108,12 @@ def _cards_of_torch(tokens: list[str] | None) -> list[Card]:
 
     if not torch.cuda.is_available():
         return []
-    return [
-        Card(int(token) if token.isdigit() else number, token, torch.cuda.get_device_properties(number).total_memory)
-        for number in range(torch.cuda.device_count())
-        for token in [tokens[number] if tokens else str(number)]
-    ]
+    cards = []
+    for number in range(torch.cuda.device_count()):
+        token = tokens[number] if tokens else str(number)
+        index = int(token) if token.isdigit() else number
+        cards.append(Card(index, token, torch.cuda.get_device_properties(number).total_memory))
+    return cards
 
 
 def allowed_cards(indices: Sequence[int] | None, per_trial: int | None) -> list[Card]:

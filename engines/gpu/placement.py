@@ -10,7 +10,7 @@ CONTEXT_BYTES = 512 * 1024**2
 """What a process takes from a GPU outside torch's allocator."""
 
 _NEARLY = 0.95  # cards of one model differ by a few MiB, and so do readings of one card
-_BLIND_ROOM = 0.25  # the free part of a GPU below which a trial of unknown cost stays away
+_ROOM_FOR_UNKNOWN_COST = 0.25  # the free part of a GPU below which a trial of unknown cost stays away
 
 
 @dataclass(frozen=True)
@@ -54,72 +54,80 @@ class PlacementRules:
     """The user's settings."""
 
     use_active: bool | None = None
+    """Whether trials may join other programs on a GPU. With `None`, they may where there is ample room."""
     most_per_gpu: int | None = None
+    """How many trials share a GPU at most, whatever their cost."""
     blind_per_gpu: int = 1
     """How many trials of unknown cost share a GPU."""
     optional: bool = False
     """Whether trials never asked for a GPU. Then one of unknown cost does not wait for other programs' memory."""
 
 
-def claim(demand: Demand, device: Device, policy: PlacementRules) -> int:
+def claim(demand: Demand, device: Device, rules: PlacementRules) -> int:
     """The bytes of `device` that are set aside for a trial."""
     if demand.whole:
         return device.available
     if demand.reserved is None:
-        return device.available // policy.blind_per_gpu
+        return device.available // rules.blind_per_gpu
     return demand.reserved + CONTEXT_BYTES
 
 
-def unclaimed(device: Device, policy: PlacementRules) -> int:
+def unclaimed(device: Device, rules: PlacementRules) -> int:
     """The bytes of `device` that are left for more trials."""
-    return device.available - sum(claim(each, device, policy) for each in device.running)
+    return device.available - sum(claim(each, device, rules) for each in device.running)
 
 
-def hosts(demand: Demand, devices: Sequence[Device], policy: PlacementRules) -> list[Device]:
+def possible_devices(demand: Demand, devices: Sequence[Device], rules: PlacementRules) -> list[Device]:
     """The devices that could take a trial once this run's other trials have left them."""
-    allowed = [device for device in devices if policy.use_active is not False or not device.active]
+    allowed = [device for device in devices if rules.use_active is not False or not device.active]
     if len(allowed) < demand.gpus:
         return []
+    # For a trial on several GPUs, the least roomy of its best choice is what counts.
     roomiest = sorted(device.available for device in allowed)[-demand.gpus]
     if demand.alone:
         allowed = [device for device in allowed if device.available >= _NEARLY * roomiest]
     if demand.reserved is None:
-        if policy.use_active:
+        if rules.use_active:
             return [device for device in allowed if device.available >= min(2 * CONTEXT_BYTES, device.memory // 2)]
-        roomy = [device for device in allowed if device.available >= _BLIND_ROOM * device.memory]
-        return roomy or [device for device in allowed if policy.optional and device.available == roomiest]
+        roomy = [device for device in allowed if device.available >= _ROOM_FOR_UNKNOWN_COST * device.memory]
+        return roomy or [device for device in allowed if rules.optional and device.available == roomiest]
     # An unused GPU never has more room than it has now, and a trial that finds it short gives up its cache first.
     need = demand.reserved + CONTEXT_BYTES
     size = min(need, _NEARLY * sorted(device.memory for device in devices)[-demand.gpus])
     return [device for device in allowed if device.available >= need or (not device.active and device.memory >= size)]
 
 
-def place(waiting: Sequence[Demand], devices: Sequence[Device], policy: PlacementRules) -> list[tuple[int, ...]]:
+def place(waiting: Sequence[Demand], devices: Sequence[Device], rules: PlacementRules) -> list[tuple[int, ...]]:
     """For each waiting trial, oldest first, the indices of the GPUs on which it starts now: none if it must wait.
 
     Trials spread before they stack. The oldest trial that has to wait for others of this run keeps later ones off the
     GPUs that are nearest to having room for it, so small candidates cannot starve a large one.
     """
     state = {device.index: device for device in devices}
-    kept: set[int] = set()
+    held_back: set[int] = set()
     places = []
     for demand in waiting:
-        possible = hosts(demand, list(state.values()), policy)
-        ready = [device for device in possible if device.index not in kept and _has_room(device, demand, policy)]
-        ready.sort(key=lambda device: (len(device.running), device.active, not device.warm, -unclaimed(device, policy)))
+        possible = possible_devices(demand, list(state.values()), rules)
+        ready = [device for device in possible if device.index not in held_back and _has_room(device, demand, rules)]
+        ready.sort(key=lambda device: _preference(device, rules))
         chosen = ready[: demand.gpus] if len(ready) >= demand.gpus else []
         for device in chosen:
             state[device.index] = dataclasses.replace(device, running=(*device.running, demand))
-        if not chosen and not kept and len(possible) >= demand.gpus:
-            possible.sort(key=lambda device: len(device.running) if demand.whole else -unclaimed(device, policy))
-            kept = {device.index for device in possible[: demand.gpus]}
+        if not chosen and not held_back and len(possible) >= demand.gpus:
+            possible.sort(key=lambda device: len(device.running) if demand.whole else -unclaimed(device, rules))
+            held_back = {device.index for device in possible[: demand.gpus]}
         places.append(tuple(sorted(device.index for device in chosen)))
     return places
 
 
-def _has_room(device: Device, demand: Demand, policy: PlacementRules) -> bool:
+def _preference(device: Device, rules: PlacementRules) -> tuple[int, bool, bool, int]:
+    """Sorts first the device with the fewest trials, then one with no other program, a warm worker, the most room."""
+    return len(device.running), device.active, not device.warm, -unclaimed(device, rules)
+
+
+def _has_room(device: Device, demand: Demand, rules: PlacementRules) -> bool:
     if not device.running:
         return True
-    if demand.whole or any(each.whole for each in device.running) or len(device.running) == policy.most_per_gpu:
+    if demand.whole or any(each.whole for each in device.running) or len(device.running) == rules.most_per_gpu:
         return False
-    return claim(demand, device, policy) <= unclaimed(device, policy)
+    return claim(demand, device, rules) <= unclaimed(device, rules)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -18,36 +19,40 @@ from ..base import Broken, Emit, Job, Outcome, Started
 from ..gpu.placement import Demand
 from .cluster import Share, library_loader
 from .folders import Sender, receive
-from .host import Brief, Update
+from .host import HostFacts, HostSetup, Update
 
 _LOOK_SECONDS = 0.25
 _FAREWELL_SECONDS = 10.0
 
+_logger = logging.getLogger(__name__)
+
 
 @dataclass(eq=False)
-class Ticket:
+class PendingJob:
     """A job, until it has an outcome."""
 
     job: Job
     demand: Demand
     share: Share
     since: float = field(default_factory=time.monotonic)
+    """When it began to wait."""
     losses: int = 0
+    """How often it has lost its worker or its node."""
 
 
-class Owner(Protocol):
-    """What a member tells its engine, from its own thread."""
+class ActorListener(Protocol):
+    """What an `ActorHandle` tells its engine, from its own thread."""
 
     emit: Emit
 
-    def look_again(self) -> None:
-        """A member has changed its state, or is still waiting for resources."""
+    def dispatch(self) -> None:
+        """An actor has changed its state, or is still waiting for resources."""
 
-    def finished(self, member: ActorHandle, outcome: Outcome, killed: bool) -> None:
-        """The member's job has ended, perhaps because its worker was `killed`."""
+    def finished(self, actor: ActorHandle, outcome: Outcome, killed: bool) -> None:
+        """The actor's job has ended, perhaps because its worker was `killed`."""
 
-    def lost(self, member: ActorHandle, cause: str) -> None:
-        """The member's actor is gone."""
+    def lost(self, actor: ActorHandle, cause: str) -> None:
+        """The actor is gone."""
 
 
 def actor_class() -> Any:
@@ -58,138 +63,165 @@ def actor_class() -> Any:
         def placed(self) -> None:
             load()
 
-        def open(self, brief: Brief) -> None:
+        def open(self, host_setup: HostSetup) -> None:
             from retiarii_py.engines.ray.host import Host
 
-            self.host = Host(brief)
+            self.host = Host(host_setup)
 
-        def call(self, method: str, *arguments: Any) -> Any:
+        def call(self, method: str, *arguments: object) -> object:
             return getattr(self.host, method)(*arguments)
 
     # Task events would send the cluster's head a record of every call.
     return ray.remote(enable_task_events=False)(RetiariiWorker)  # type: ignore[call-overload]
 
 
-class _Retired(Exception):
-    pass
+class _ActorRetired(Exception):
+    """Ends the thread of an actor that is no longer wanted."""
 
 
 class ActorHandle:
-    """One actor with a fixed share of the cluster. The engine's lock guards `ticket`."""
+    """One actor with a fixed share of the cluster. The engine's lock guards `pending`."""
 
-    def __init__(self, owner: Owner, create: Callable[[], Any], brief: Brief, share: Share) -> None:
-        self._owner, self._create, self._brief, self.share = owner, create, brief, share
+    def __init__(self, listener: ActorListener, create: Callable[[], Any], host_setup: HostSetup, share: Share) -> None:
+        self._listener = listener
+        self._create = create
+        self._host_setup = host_setup
+        self.share = share
         self.placed = False
         """Whether Ray has found room for it."""
         self.ready = False
         """Whether its worker is warm."""
-        self.ticket: Ticket | None = None
+        self.pending: PendingJob | None = None
         self.answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[PendingJob | None] = queue.SimpleQueue()
         self._retired = threading.Event()
         self._actor: Any = None
         self.thread = threading.Thread(target=self._serve, name='retiarii actor', daemon=True)
         self.thread.start()
 
-    def assign(self, ticket: Ticket) -> None:
-        """Run a job. The member must be ready and idle."""
-        self.ticket = ticket
-        self._tickets.put(ticket)
+    def assign(self, pending: PendingJob) -> None:
+        """Run a job. The actor must be ready and idle."""
+        self.pending = pending
+        self._jobs.put(pending)
 
     def retire(self) -> None:
         """Begin to end the actor. The files of a trial under way are still brought back."""
         self._retired.set()
-        self._tickets.put(None)
+        self._jobs.put(None)
         self.answers.put(False)
 
     def _serve(self) -> None:
         try:
             self._actor = self._create()
-            self._get(self._actor.placed.remote(), meanwhile=self._owner.look_again)
+            self._get(self._actor.placed.remote(), meanwhile=self._listener.dispatch)
             self.placed = True
-            self._get(self._actor.open.remote(self._brief))
-            while True:
-                details, shares_files = self._get(self._actor.call.remote('prepare'))
-                self.ready = True
-                self._owner.look_again()
-                while self.ready:
-                    if (ticket := self._tickets.get()) is None or self._retired.is_set():
-                        self._last_call('close')
-                        return
-                    update = self._run(ticket, details, shares_files)
-                    assert update.outcome is not None
-                    self.ready = not update.outcome.spoils_worker
-                    self._owner.finished(self, update.outcome, update.killed)
-        except _Retired:
+            self._get(self._actor.open.remote(self._host_setup))
+            self._run_jobs()
+        except _ActorRetired:
             pass
-        except RayTaskError as error:
-            if isinstance(error.cause, (WorkerError, ImportError)):
-                self._owner.emit(Broken(WorkerError(str(error.cause))))
-            elif isinstance(error.cause, (OSError, RayError)):  # that node's trouble, such as a full disk
-                self._owner.lost(self, f'{type(error.cause).__name__}: {error.cause}')
-            else:
-                self._owner.emit(Broken(error))
-        except RayError as error:
-            self._owner.lost(self, str(error))
         except Exception as error:
-            self._owner.emit(Broken(error))
+            self._report(error)
         finally:
-            if self._actor is not None:
-                with suppress(Exception):
-                    ray.kill(self._actor)
+            self._kill()
 
-    def _get(self, reference: Any, meanwhile: Callable[[], None] | None = None) -> Any:
+    def _run_jobs(self) -> NoReturn:
+        while True:
+            if not self.ready:
+                facts: HostFacts = self._get(self._call('prepare'))
+                self.ready = True
+                self._listener.dispatch()
+            pending = self._jobs.get()
+            if pending is None or self._retired.is_set():
+                self._close()
+            update = self._run(pending, facts)
+            assert update.outcome is not None
+            self.ready = not update.outcome.spoils_worker
+            self._listener.finished(self, update.outcome, update.killed)
+
+    def _run(self, pending: PendingJob, facts: HostFacts) -> Update:
+        """Run a job, and return the update that has its outcome."""
+        job = pending.job
+        if not facts.shares_files:  # what an earlier attempt left, such as a checkpoint
+            for pieces in Sender(job.directory).batches():
+                self._get(self._call('receive_files', job.id, pieces))
+        details = facts.details.copy()
+        if self.share.gpus:
+            details['gpu_share'] = self.share.gpus
+        if pending.demand.alone:
+            details['retried_alone'] = True
+        self._listener.emit(Started(job.id, details))
+        self.answers = queue.SimpleQueue()
+        reference = self._call('begin', job)
+        while True:
+            try:
+                update: Update = self._get(reference)
+            except _ActorRetired:
+                self._abandon(job, self._get_last(reference))
+            self._pass_on(job, update)
+            if update.outcome is not None:
+                return update
+            needs_answer = update.points and job.awaits_answers and not self._retired.is_set()
+            reference = self._call('update', self.answers.get() if needs_answer else None)
+
+    def _pass_on(self, job: Job, update: Update) -> None:
+        if update.pieces:
+            receive(job.directory, update.pieces)
+        for point in update.points:
+            self._listener.emit(point)
+
+    def _abandon(self, job: Job, update: Update) -> NoReturn:
+        """Bring back the files of a trial that is being stopped, and its outcome if it ended by itself."""
+        self._pass_on(job, update)
+        while update.outcome is None:
+            update = self._get_last(self._call('abandon'))
+            self._pass_on(job, update)
+        if not update.killed:
+            self._listener.finished(self, update.outcome, killed=False)
+        self._close()
+
+    def _close(self) -> NoReturn:
+        self._get_last(self._call('close'))
+        raise _ActorRetired
+
+    def _report(self, error: Exception) -> None:
+        """Tell the engine whether only this actor is lost, or the run cannot go on."""
+        if isinstance(error, RayTaskError):
+            if isinstance(error.cause, WorkerError | ImportError):
+                self._listener.emit(Broken(WorkerError(str(error.cause))))
+            elif isinstance(error.cause, OSError | RayError):  # that node's trouble, such as a full disk
+                self._listener.lost(self, f'{type(error.cause).__name__}: {error.cause}')
+            else:
+                self._listener.emit(Broken(error))
+        elif isinstance(error, RayError):
+            self._listener.lost(self, str(error))
+        else:
+            self._listener.emit(Broken(error))
+
+    def _kill(self) -> None:
+        if self._actor is None:
+            return
+        try:
+            ray.kill(self._actor)
+        except Exception:  # the cluster or the connection to it is gone, which Ray says in many ways
+            _logger.debug('A Ray actor could not be killed.', exc_info=True)
+
+    def _call(self, method: str, *arguments: object) -> ray.ObjectRef:
+        """Begin a call of that method of the actor's `Host`."""
+        return self._actor.call.remote(method, *arguments)
+
+    def _get(self, reference: ray.ObjectRef, meanwhile: Callable[[], None] | None = None) -> Any:
+        """Wait for the result of a call, unless the actor is retired first."""
         while not self._retired.is_set():
             with suppress(GetTimeoutError):
                 return ray.get(reference, timeout=_LOOK_SECONDS)
             if meanwhile:
                 meanwhile()
-        raise _Retired
-
-    def _last_call(self, method: str) -> Any:
-        return self._last(self._actor.call.remote(method))
+        raise _ActorRetired
 
     @staticmethod
-    def _last(reference: Any) -> Any:
+    def _get_last(reference: ray.ObjectRef) -> Any:
+        """The result of a call to an actor that is retiring, and is not waited for long."""
         try:
             return ray.get(reference, timeout=_FAREWELL_SECONDS)
         except RayError:
-            raise _Retired from None
-
-    def _run(self, ticket: Ticket, details: dict[str, Any], shares_files: bool) -> Update:
-        job, call = ticket.job, self._actor.call.remote
-        for pieces in () if shares_files else Sender(job.directory).batches():
-            self._get(call('take', job.id, pieces))
-        if self.share.gpus:
-            details = {**details, 'gpu_share': self.share.gpus}
-        self._owner.emit(Started(job.id, {**details, **({'retried_alone': True} if ticket.demand.alone else {})}))
-        self.answers = queue.SimpleQueue()
-        reference = call('begin', job)
-        while True:
-            try:
-                update = self._get(reference)
-            except _Retired:
-                return self._abandon(job, self._last(reference))
-            self._take(job, update)
-            if update.outcome is not None:
-                return update
-            asks = update.points and job.awaits_answers and not self._retired.is_set()
-            reference = call('update', self.answers.get() if asks else None)
-
-    def _take(self, job: Job, update: Update) -> None:
-        if update.pieces:
-            receive(job.directory, update.pieces)
-        for point in update.points:
-            self._owner.emit(point)
-
-    def _abandon(self, job: Job, update: Update) -> Update:
-        """Bring back the files of a trial that is being stopped, and its outcome if it ended by itself."""
-        self._take(job, update)
-        while update.outcome is None:
-            self._take(job, update := self._last_call('abandon'))
-        if update.killed:
-            self._last_call('close')
-            raise _Retired
-        self._owner.finished(self, update.outcome, killed=False)
-        self._last_call('close')
-        raise _Retired
+            raise _ActorRetired from None

@@ -22,13 +22,14 @@ try:
 except ImportError as error:
     raise ImportError("RetiariiExeConfig('ray') needs Ray: install this package with its 'ray' extra.") from error
 
-_KIND = 'ray.io/accelerator-type'
+_GPU_KIND_LABEL = 'ray.io/accelerator-type'
 _HOW = (
     'Start one with `ray start --head`, and give its address as config.training_service.address or RAY_ADDRESS; or '
     'call ray.init() before the search.'
 )
 _CONNECT_SECONDS = 10
 _SURVEY_SECONDS = 60
+_logger = logging.getLogger(__name__)
 _connecting = threading.Lock()
 _users = 0  # the searches that share a connection of our making
 
@@ -40,19 +41,23 @@ def connected(address: str | None) -> Iterator[None]:
     with _connecting:
         ours = _users > 0 or not ray.is_initialized()
         if ours and not _users:
-            _connect(address if address not in (None, '', 'auto') else os.environ.get('RAY_ADDRESS') or 'auto')
-        _users += ours
+            if not address or address == 'auto':
+                address = os.environ.get('RAY_ADDRESS') or 'auto'
+            _connect(address)
+        if ours:
+            _users += 1
     try:
         yield
     finally:
         with _connecting:
-            _users -= ours
+            if ours:
+                _users -= 1
             if ours and not _users:
                 with _keeping_handlers():
                     ray.shutdown()
 
 
-def _connect(address: Any) -> None:
+def _connect(address: str) -> None:
     if address == 'local':
         raise WorkerError(f"The Ray address 'local' would start a cluster, and a search only connects to one. {_HOW}")
     try:
@@ -82,7 +87,8 @@ def _keeping_handlers() -> Iterator[None]:
 def library_loader() -> Callable[[], None]:
     """A function that travels by value, and on a node makes sure that this version of this package imports."""
     package = sys.modules['retiarii_py']
-    home, version = os.path.dirname(package.__path__[0]), package.__version__
+    home = os.path.dirname(package.__path__[0])
+    version = package.__version__
 
     def load() -> None:
         if home not in sys.path:
@@ -113,16 +119,23 @@ class Share:
         """Whether a trial that wants `wanted` may use an actor with this share. Some waste beats a cold start."""
         return wanted.gpus <= self.gpus <= 1.5 * wanted.gpus and self.too_small == wanted.too_small
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """As keywords of a Ray actor."""
-        selector = {'label_selector': {_KIND: f'!in({",".join(self.too_small)})'}} if self.too_small else {}
-        return {'num_gpus': self.gpus, **selector}
+        options: dict[str, object] = {'num_gpus': self.gpus}
+        if self.too_small:
+            options['label_selector'] = {_GPU_KIND_LABEL: f'!in({",".join(self.too_small)})'}
+        return options
 
 
 def share_for(demand: Demand, sizes: Mapping[str, int], most_per_gpu: int | None, blind_per_gpu: int) -> Share:
     """A trial's share, given the bytes of each kind of GPU. A fraction is of the smallest kind that holds the trial."""
     largest = max(sizes.values(), default=0)
-    need = largest if demand.alone else 0 if demand.reserved is None else min(demand.reserved + CONTEXT_BYTES, largest)
+    if demand.alone:
+        need = largest
+    elif demand.reserved is None:
+        need = 0
+    else:
+        need = min(demand.reserved + CONTEXT_BYTES, largest)
     too_small = tuple(sorted(kind for kind, size in sizes.items() if kind and size < need))
     if demand.whole:
         return Share(demand.gpus, too_small)
@@ -144,17 +157,26 @@ def live_nodes() -> list[dict[str, Any]]:
 def check_some_node_has(resources: Mapping[str, float]) -> None:
     """Refuse a trial that no node could hold, unless an autoscaler may bring one."""
     nodes = [node['Resources'] for node in live_nodes()]
-    if any(all(node.get(name, 0) >= amount for name, amount in resources.items()) for node in nodes):
+    if any(_holds(node, resources) for node in nodes) or _holds(_autoscaler_limits(), resources):
         return
-    with suppress(Exception):  # Ray has no public way to ask this
-        possible = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-        if all(possible.get(name, 0) >= amount for name, amount in resources.items()):
-            return
     most = {name: max(node.get(name, 0) for node in nodes) for name in resources}
     raise WorkerError(
         f'A trial needs {describe(resources)} on one node, and the nodes of this Ray cluster have at most '
         f'{describe(most)}. See config.trial_gpu_number and config.training_service.trial_cpu_number.'
     )
+
+
+def _holds(offered: Mapping[str, float], wanted: Mapping[str, float]) -> bool:
+    return all(offered.get(name, 0) >= amount for name, amount in wanted.items())
+
+
+def _autoscaler_limits() -> Mapping[str, float]:
+    """The most of each resource that an autoscaler may bring. Empty if there is none."""
+    try:
+        return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+    except Exception:  # Ray has no public way to ask this, so any version may fail in its own way
+        _logger.debug("The limits of the cluster's autoscaler are unknown.", exc_info=True)
+        return {}
 
 
 def describe(resources: Mapping[str, float]) -> str:
@@ -181,9 +203,13 @@ def gpu_sizes() -> dict[str, int]:
     for node in live_nodes():
         if node['Resources'].get('GPU'):
             there = NodeAffinitySchedulingStrategy(node['NodeID'], soft=False)
-            kinds[survey.options(scheduling_strategy=there).remote()] = node.get('Labels', {}).get(_KIND, '')
+            reference = survey.options(scheduling_strategy=there).remote()
+            kinds[reference] = node.get('Labels', {}).get(_GPU_KIND_LABEL, '')
+    if not kinds:
+        return {}
+    answered, _ = ray.wait(list(kinds), num_returns=len(kinds), timeout=_SURVEY_SECONDS)
     sizes: dict[str, int] = {}
-    for reference in ray.wait(list(kinds), num_returns=len(kinds), timeout=_SURVEY_SECONDS)[0] if kinds else ():
+    for reference in answered:
         with suppress(ray.exceptions.RayError):  # the node is gone, or an actor there will tell what is wrong
             size = ray.get(reference)
             sizes[kinds[reference]] = min(size, sizes.get(kinds[reference], size))

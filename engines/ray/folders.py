@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from ..base import LOG_FILE
+from ...trial import LOG_FILE
 
 _BATCH_BYTES = 16 * 1024**2
 _SETTLED_SECONDS = 1.0
-_Stamp = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -30,16 +29,25 @@ class Piece:
     mode: int = 0o644
 
 
+class _Stamp(NamedTuple):
+    """What changes when a file does. All folders have the default."""
+
+    inode: int = 0
+    size: int = 0
+    modified: int = 0
+
+
 def _stamp(status: os.stat_result) -> _Stamp:
-    return (0, 0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
+    return _Stamp() if stat.S_ISDIR(status.st_mode) else _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _entries(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Everything under `root`, parents first. Links are not followed."""
     for parent, folders, files in os.walk(root):
         for name in (*folders, *files):
-            with suppress(OSError):
-                yield os.path.relpath(path := os.path.join(parent, name), root), os.lstat(path)
+            path = os.path.join(parent, name)
+            with suppress(OSError):  # the trial has just removed it
+                yield os.path.relpath(path, root), os.lstat(path)
 
 
 class Sender:
@@ -55,9 +63,11 @@ class Sender:
         size = 0
         for piece in self._changes(settled_only):
             batch.append(piece)
-            if (size := size + len(piece.data)) >= _BATCH_BYTES:
+            size += len(piece.data)
+            if size >= _BATCH_BYTES:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch
 
@@ -86,20 +96,23 @@ class Sender:
             inside = os.path.isabs(target) and Path(target).is_relative_to(self._root)
             yield Piece('link', name, os.fsencode(os.path.relpath(target, path.parent) if inside else target))
         elif stat.S_ISREG(status.st_mode):
-            had = self._sent.get(name, (0, 0, 0))[1]
-            appends = name == LOG_FILE and had <= status.st_size
-            start = had if appends else 0
-            with path.open('rb') as file:
-                file.seek(start)
-                for offset in range(start, max(status.st_size, start + 1), _BATCH_BYTES):
-                    data = file.read(min(_BATCH_BYTES, status.st_size - offset))
-                    yield Piece('log' if appends else 'chunk', name, data, offset)
-            if not appends:
-                if _stamp(path.lstat()) != _stamp(status):
+            sent_bytes = self._sent.get(name, _Stamp()).size
+            if name == LOG_FILE and sent_bytes <= status.st_size:  # a log grows, so only its end is news
+                yield from self._chunks('log', name, sent_bytes, status.st_size)
+            else:
+                yield from self._chunks('chunk', name, 0, status.st_size)
+                if _stamp(path.lstat()) != _stamp(status):  # it changed on the way, and goes again next time
                     yield Piece('gone', _partial(Path(name)).as_posix())
                     return
                 yield Piece('file', name, mode=stat.S_IMODE(status.st_mode))
         self._sent[name] = _stamp(status)
+
+    def _chunks(self, kind: Literal['chunk', 'log'], name: str, start: int, end: int) -> Iterator[Piece]:
+        """That range of a file, in at least one piece, so that an empty file arrives too."""
+        with (self._root / name).open('rb') as file:
+            file.seek(start)
+            for offset in range(start, max(end, start + 1), _BATCH_BYTES):
+                yield Piece(kind, name, file.read(min(_BATCH_BYTES, end - offset)), offset)
 
 
 def _partial(path: Path) -> Path:

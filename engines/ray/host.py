@@ -14,17 +14,21 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import WorkerError
+from ...trial import TrialDetails
 from ..base import Intermediate, Job, Outcome
+from ..gpu.cards import VISIBLE
 from ..workers.attempt import Attempt
 from ..workers.process import WorkerDied, WorkerProcess
 from .folders import Piece, Sender, receive
 from .shipping import install
+
+if TYPE_CHECKING:
+    import ray
 
 TOKEN_FILE = 'ray.token'
 
@@ -38,16 +42,25 @@ _SHIELD = ('sh', '-c', '"$@"; exit $?', 'sh')
 
 
 @dataclass(frozen=True)
-class Brief:
+class HostSetup:
     """What every actor of a run is told."""
 
-    payload: Any
+    payload: ray.ObjectRef
     """The object store's reference to the preamble, the user's modules and the packed space."""
     directory: Path
     token: str
     """What `TOKEN_FILE` holds. A node that reads it there shares the run's file system."""
     working_directory: str
     environment: dict[str, str]
+
+
+class HostFacts(NamedTuple):
+    """What the driver learns of an actor whose worker is ready."""
+
+    details: TrialDetails
+    """Those of each trial that runs there."""
+    shares_files: bool
+    """Whether it sees the run's folder. If not, trials' files are mirrored."""
 
 
 @dataclass
@@ -64,48 +77,50 @@ class Update:
 class Host:
     """Runs one job at a time for the driver, which calls `begin` and then `update` until it has the outcome."""
 
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+    def __init__(self, setup: HostSetup) -> None:
+        self._setup = setup
         self._scratch = Path(tempfile.mkdtemp(prefix='retiarii-'))
         self._janitor = subprocess.Popen(
             ['sh', '-c', _JANITOR, self._scratch], stdin=subprocess.PIPE, start_new_session=True
         )
-        self._shares_files = False
-        with suppress(OSError):
-            same = (brief.directory / TOKEN_FILE).read_text() == brief.token
-            self._shares_files = same and os.access(brief.directory, os.W_OK)
-        os.chdir(brief.working_directory if os.path.isdir(brief.working_directory) else self._scratch)
+        self._shares_files = _can_write_to_run(setup)
+        os.chdir(setup.working_directory if os.path.isdir(setup.working_directory) else self._scratch)
         self._worker: WorkerProcess | None = None
         self._path: list[str] | None = None
         self._updates: Iterator[Update] = iter(())
 
-    def prepare(self) -> tuple[dict[str, Any], bool]:
-        """Have a worker ready. Returns the details of its trials, and whether it sees the run's folder."""
+    def prepare(self) -> HostFacts:
+        """Have a worker ready."""
         import ray
 
         if self._worker is None or not self._worker.is_alive():
-            self._discard()
-            preamble, modules, payload = ray.get(self._brief.payload)
-            if self._path is None:
-                self._path = install(modules, self._scratch / 'modules')
-            logs = self._brief.directory if self._shares_files else self._scratch
-            self._worker = WorkerProcess(logs, self._brief.environment, self._path, _SHIELD)
-            try:
-                self._worker.load(preamble, payload.data)
-            except WorkerDied as death:
-                raise ChildProcessError(f'{death}\n{self._worker.last_output()}') from None
-            except WorkerError as error:
-                raise WorkerError(f'{error}\nThis was on the Ray node {socket.gethostname()}.') from None
+            self._start_worker()
         context = ray.get_runtime_context()
-        details: dict[str, Any] = {'node': socket.gethostname(), 'node_id': context.get_node_id()}
+        details: TrialDetails = {'node': socket.gethostname(), 'node_id': context.get_node_id()}
         if gpus := context.get_accelerator_ids().get('GPU'):
             details['gpus'] = [int(gpu) if gpu.isdigit() else gpu for gpu in gpus]
-        return details, self._shares_files
+        return HostFacts(details, self._shares_files)
+
+    def _start_worker(self) -> None:
+        import ray
+
+        self._discard()
+        preamble, modules, packed_space = ray.get(self._setup.payload)
+        if self._path is None:
+            self._path = install(modules, self._scratch / 'modules')
+        logs = self._setup.directory if self._shares_files else self._scratch
+        self._worker = WorkerProcess(logs, self._setup.environment, self._path, _SHIELD)
+        try:
+            self._worker.load(preamble, packed_space.data)
+        except WorkerDied as death:
+            raise ChildProcessError(f'{death}\n{self._worker.last_output()}') from None
+        except WorkerError as error:
+            raise WorkerError(f'{error}\nThis was on the Ray node {socket.gethostname()}.') from None
 
     def _folder(self, trial_id: int) -> Path:
         return self._scratch / 'trials' / str(trial_id)
 
-    def take(self, trial_id: int, pieces: list[Piece]) -> None:
+    def receive_files(self, trial_id: int, pieces: list[Piece]) -> None:
         """Receive files that an earlier attempt at a trial left."""
         receive(self._folder(trial_id), pieces)
 
@@ -150,17 +165,26 @@ class Host:
                 yield from (Update(pieces=batch) for batch in sender.batches(settled_only=True))
                 synced = time.monotonic()
             yield update
-        if update.outcome.spoils_worker or (update.outcome.used_gpu and ',' in os.getenv('CUDA_VISIBLE_DEVICES', '')):
+        has_several_gpus = ',' in os.getenv(VISIBLE, '')  # a process that has used CUDA cannot fork the next ranks
+        if update.outcome.spoils_worker or (update.outcome.used_gpu and has_several_gpus):
             update.outcome = dataclasses.replace(update.outcome, spoils_worker=True)
             attempt.worker.kill()
             self._discard()
         if sender:
-            for batch in sender.batches():
+            for batch in sender.batches():  # the last one travels with the outcome
                 if update.pieces:
                     yield Update(pieces=update.pieces)
                 update.pieces = batch
             shutil.rmtree(attempt.job.directory, ignore_errors=True)
         yield update
+
+
+def _can_write_to_run(setup: HostSetup) -> bool:
+    try:
+        is_same_folder = (setup.directory / TOKEN_FILE).read_text() == setup.token
+    except OSError:
+        return False
+    return is_same_folder and os.access(setup.directory, os.W_OK)
 
 
 def _listen(attempt: Attempt) -> Update:
@@ -172,5 +196,6 @@ def _listen(attempt: Attempt) -> Update:
         if attempt.job.awaits_answers or len(update.points) == _MOST_POINTS:
             return update
         message = attempt.next(0)
-    update.outcome, update.killed = message, attempt.signal_number in (signal.SIGKILL, signal.SIGTERM)
+    update.outcome = message
+    update.killed = attempt.signal_number in (signal.SIGKILL, signal.SIGTERM)
     return update

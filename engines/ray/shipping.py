@@ -16,6 +16,8 @@ Modules: TypeAlias = list[tuple[Path, dict[str, bytes]]]
 _DATA_FILE_BYTES = 1024**2
 _ALL_DATA_BYTES = 32 * 1024**2
 _COMPILED = ('.so', '.pyd', '.dylib')
+_MOST_RESOURCE_FILES = 100  # a folder in a package with more is taken for a data set
+_OWN_FOLDERS = {Path(__file__).parents[2] / name for name in ('retiarii_py', 'engines', 'mutators')}
 
 
 def local_modules() -> Modules:
@@ -26,28 +28,43 @@ def local_modules() -> Modules:
     files = {Path(file) for file in map(_file_of, list(sys.modules.values())) if file and not _is_installed(file)}
     in_use = {folder for file in files for folder in file.parents}
     roots = [Path(entry) for entry in dict.fromkeys(map(os.path.abspath, sys.path)) if not _is_installed(entry)]
-    groups = [(root, _listing(root)) for root in roots]
-    for name, module in list(sys.modules.items()):  # an editable install is found without sys.path
-        if (file := _file_of(module)) and (path := Path(file)) in files and name.isidentifier():
-            top = path.parent if path.name == '__init__.py' else path
-            if top.stem == name and top.parent not in roots:
-                groups.append((top.parent, [top]))
-    own = {Path(__file__).parents[2] / name for name in ('retiarii_py', 'engines', 'mutators')}
+    groups = [(root, _listing(root)) for root in roots] + _editable_installs(files, roots)
 
     modules: Modules = []
     room = _ALL_DATA_BYTES
     for root, tops in groups:
         shipped = {}
         for top in tops:
-            found = [] if top in own or top.name == 'retiarii_py' else list(_sources(top, in_use, in_package=False))
-            for path in () if any(path.suffix in _COMPILED for path in found) else found:
-                with suppress(OSError):
-                    size = 0 if path.suffix == '.py' else path.stat().st_size
-                    if size <= min(_DATA_FILE_BYTES, room):
+            for path in _files_to_ship(top, in_use):
+                with suppress(OSError):  # what cannot be read here cannot be imported here either
+                    data_bytes = 0 if path.suffix == '.py' else path.stat().st_size
+                    if data_bytes <= min(_DATA_FILE_BYTES, room):
                         shipped[path.relative_to(root).as_posix()] = path.read_bytes()
-                        room -= size
+                        room -= data_bytes
         modules.append((root, shipped))
     return modules
+
+
+def _editable_installs(files: set[Path], roots: list[Path]) -> list[tuple[Path, list[Path]]]:
+    """The top-level modules among `files` that were found without `sys.path`, each with the folder that holds it."""
+    groups = []
+    for name, module in list(sys.modules.items()):
+        file = _file_of(module)
+        if file is None or Path(file) not in files or not name.isidentifier():
+            continue
+        path = Path(file)
+        top = path.parent if path.name == '__init__.py' else path
+        if top.stem == name and top.parent not in roots:
+            groups.append((top.parent, [top]))
+    return groups
+
+
+def _files_to_ship(top: Path, in_use: set[Path]) -> list[Path]:
+    """The files of one top-level module or package. There are none for this library, or for one with compiled code."""
+    if top in _OWN_FOLDERS or top.name == 'retiarii_py':
+        return []
+    files = list(_sources(top, in_use, in_package=False))
+    return [] if any(path.suffix in _COMPILED for path in files) else files
 
 
 def install(modules: Modules, directory: Path) -> list[str]:
@@ -56,7 +73,8 @@ def install(modules: Modules, directory: Path) -> list[str]:
     for number, (root, files) in enumerate(modules):
         if not _holds(root, files):  # where it does, the code also finds whatever lies beside it
             for name, data in files.items():
-                (file := directory / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+                file = directory / str(number) / name
+                file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(data)
             path.append(str(directory / str(number)))
         path.append(str(root))
@@ -98,5 +116,5 @@ def _sources(path: Path, in_use: set[Path], in_package: bool) -> Iterator[Path]:
     if path in in_use or any(each.suffix == '.py' for each in inside):
         for each in inside:
             yield from _sources(each, in_use, in_package or path / '__init__.py' in inside)
-    elif in_package and len(inside) <= 100:  # a package's templates or settings
+    elif in_package and len(inside) <= _MOST_RESOURCE_FILES:  # a package's templates or settings
         yield from filter(os.path.isfile, inside)

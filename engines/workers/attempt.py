@@ -1,43 +1,95 @@
-"""One job in one worker process, as seen from outside that process."""
+"""Running one job in a worker process, as seen from outside that process. `worker.train` is the other end."""
 
 from __future__ import annotations
 
 import math
+import signal
 import time
 
-from ..base import LOG_FILE, Intermediate, Job, Outcome, timed_out
+from ...trial import TrialDetails
+from ..base import Emit, Intermediate, Job, Outcome, Started, timed_out
 from .process import WorkerDied, WorkerProcess, tail
+from .thread import WorkerThread
 from .worker import train
+
+_MOST_ATTEMPTS = 3
+_SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the driver after it reached a worker
+
+
+def run_job(
+    job: Job, thread: WorkerThread, emit: Emit, running: dict[int, WorkerProcess], details: TrialDetails
+) -> Outcome | None:
+    """Run a job to its end in a local worker.
+
+    Args:
+        job: The trial to run.
+        thread: The calling thread, whose worker runs it.
+        emit: Takes `Started` and each `Intermediate`. `Finished` is left to the caller, which may run the job again.
+        running: Holds the worker under the trial's id meanwhile, so that answers can find it.
+        details: Where the trial runs, for `Started`.
+
+    Returns:
+        The outcome, or `None` if the engine was closed meanwhile.
+    """
+    for _ in range(_MOST_ATTEMPTS):
+        worker = thread.worker()
+        running[job.id] = worker
+        try:
+            attempt = Attempt(job, worker)
+            emit(Started(job.id, details))
+            outcome = attempt.follow(emit)
+        finally:
+            del running[job.id]
+        if outcome.spoils_worker:
+            thread.discard()
+            if thread.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
+                return None
+        if not worker.missed_request:  # one that died while idle is no fault of this trial
+            break
+    return outcome
 
 
 class Attempt:
     """Starts `job` in a ready worker. A timeout and a crash become outcomes like any other."""
 
     def __init__(self, job: Job, worker: WorkerProcess) -> None:
-        self.job, self.worker = job, worker
+        self.job = job
+        self.worker = worker
         self.signal_number: int | None = None
         """What killed the worker, if anything did."""
         worker.request(train, job)
         self._deadline = time.monotonic() + (job.timeout or math.inf)
 
+    def follow(self, emit: Emit) -> Outcome:
+        """Emit the trial's intermediate results until it ends."""
+        while True:
+            message = self.next()
+            if isinstance(message, Outcome):
+                return message
+            if message is not None:
+                emit(message)
+
     def next(self, patience: float = math.inf) -> Intermediate | Outcome | None:
         """The trial's next message, or `None` if there is none within `patience` seconds."""
-        left = self._deadline - time.monotonic()
+        time_left = self._deadline - time.monotonic()
+        wait = min(time_left, patience)
         try:
-            message = self.worker.receive(None if min(left, patience) == math.inf else min(left, patience))
-            if left > 0 or isinstance(message, Outcome):
-                return message
+            message: Intermediate | Outcome = self.worker.receive(None if wait == math.inf else wait)
         except TimeoutError:
-            if patience < left:
-                return None
+            return None if patience < time_left else self._time_out()
         except WorkerDied as death:
             self.signal_number = death.signal_number
             return self._failure(str(death))
+        if time_left <= 0 and isinstance(message, Intermediate):  # reporting must not keep a trial alive
+            return self._time_out()
+        return message
+
+    def _time_out(self) -> Outcome:
         self.worker.kill()
         self.worker.close()
         return self._failure(str(timed_out(self.job).error))
 
     def _failure(self, cause: str) -> Outcome:
         """A failure that left no traceback of its own: the end of the log says where it was."""
-        log = tail(self.job.directory / LOG_FILE)
+        log = tail(self.job.log)
         return Outcome('failed', error=f'The end of its log:\n{log}\n{cause}' if log else cause, spoils_worker=True)

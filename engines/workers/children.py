@@ -16,95 +16,110 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import IO, Any
+from pathlib import Path
+from typing import IO
 
-from ...evaluator.reporting import RunningTrial, current_trial, running
+from ...evaluator.reporting import ReportedMetric, RunningTrial, current_trial, running
+from ...space.decision import Sample
 from ...space.fixing import fixed_arch
-from .payload import Preamble, pack, unpack
+from .payload import Preamble, Reducers, pack, unpack
 
-_for_life = ExitStack()  # what a spawned process stays inside
+_until_exit = ExitStack()  # the contexts that a spawned process stays inside
 
 
 class Relay:
-    """The worker's end: a thread that takes what the trial's processes report."""
+    """Carries reports from any process of a trial to the worker, where a thread takes them.
+
+    The worker makes one. Forks inherit it, and spawned processes are sent it.
+    """
 
     def __init__(self) -> None:
-        self._inside, self.door = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._owner: int | None = os.getpid()
+        self._receiver, self._sender = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._worker_pid: int | None = os.getpid()
         self._trial: SharedTrial | None = None
-        self._report: Callable[[float], bool]
+        self._on_intermediate: Callable[[float], bool]
         threading.Thread(target=self._serve, name='retiarii relay', daemon=True).start()
         reduction.dump = functools.partial(_dump, self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {'door': self.door, '_owner': None}
+    def __getstate__(self) -> dict[str, object]:
+        return {'_sender': self._sender, '_worker_pid': None}
 
     @contextmanager
-    def trial(self, *fields: Any, report: Callable[[float], bool]) -> Iterator[SharedTrial]:
-        """A trial with these fields of `RunningTrial`, whose processes may all report while the block lasts."""
-        self._report, self._trial = report, SharedTrial(self, *fields)
+    def sharing(self, trial: RunningTrial) -> Iterator[SharedTrial]:
+        """A stand-in for `trial`, to which all its processes may report while the block lasts."""
+        self._on_intermediate = trial._on_intermediate
+        self._trial = SharedTrial(self, trial.id, trial.sample, trial.directory, trial.seed, trial.run_id)
         try:
             yield self._trial
         finally:
             self._trial = None
 
-    def tell(self, trial_id: int, kind: str, value: Any) -> bool:
-        """Pass a report on, from whichever process. Returns whether the trial is to stop."""
-        if self._owner == os.getpid():
-            return self._take(trial_id, kind, value)
-        distributed = sys.modules.get('torch.distributed')
-        if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
-            return False  # rank 0 speaks for all
+    def send(self, trial_id: int, result: float | ReportedMetric) -> bool:
+        """Pass on an intermediate result (a float) or the final one. Returns whether the trial is to stop."""
+        if self._worker_pid == os.getpid():
+            return self._take(trial_id, result)
+        if _distributed_rank() != 0:  # rank 0 speaks for all
+            return False
         ours, theirs = Pipe()  # a line of its own, so that no other process can take the answer
         with ours:
             with theirs:
-                socket.send_fds(self.door, [b'.'], [theirs.fileno()])
-            ours.send((trial_id, kind, value))
+                socket.send_fds(self._sender, [b'.'], [theirs.fileno()])
+            ours.send((trial_id, result))
             return bool(ours.recv())
 
-    def _take(self, trial_id: int, kind: str, value: Any) -> bool:
-        if (trial := self._trial) is None or trial.id != trial_id:  # from something that an earlier trial left running
+    def _take(self, trial_id: int, result: float | ReportedMetric) -> bool:
+        trial = self._trial
+        if trial is None or trial.id != trial_id:  # from something that an earlier trial left running
             return True
-        if kind == 'final':
-            vars(trial)['_final'] = value
+        if isinstance(result, ReportedMetric):
+            trial._final = result
             return False
-        stop = self._report(value)
+        stop = self._on_intermediate(result)
         trial.told_to_stop |= stop
         return stop
 
     def _serve(self) -> None:
         while True:
-            for descriptor in socket.recv_fds(self._inside, 1, 1)[1]:
-                with Connection(descriptor) as line, suppress(EOFError, OSError):
+            _, descriptors, _, _ = socket.recv_fds(self._receiver, bufsize=1, maxfds=1)
+            for descriptor in descriptors:
+                with Connection(descriptor) as line, suppress(EOFError, OSError):  # its sender has died
                     line.send(self._take(*line.recv()))
+
+
+def _distributed_rank() -> int:
+    distributed = sys.modules.get('torch.distributed')
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    return 0
 
 
 class SharedTrial(RunningTrial):
     """A running trial whose reports reach the worker from any of its processes."""
 
-    told_to_stop = False
+    def __init__(self, relay: Relay, id: int, sample: Sample, directory: Path, seed: int, run_id: str) -> None:
+        super().__init__(id, sample, directory, seed, run_id, functools.partial(relay.send, id))
+        self._relay = relay
+        self.told_to_stop = False
+        """In the worker: whether any process of the trial has had that answer."""
 
-    def __init__(self, relay: Relay, *fields: Any) -> None:
-        self._relay, self._fields = relay, fields
-        super().__init__(*fields, functools.partial(relay.tell, fields[0], 'intermediate'))  # type: ignore[call-arg]
+    def _report_final(self, result: ReportedMetric) -> None:
+        super()._report_final(result)
+        self._relay.send(self.id, result)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == '_final' and value is not None:
-            self._relay.tell(self.id, 'final', value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedTrial, (self._relay, *self._fields)
+    def __reduce__(self) -> tuple[object, ...]:
+        return SharedTrial, (self._relay, self.id, self.sample, self.directory, self.seed, self.run_id)
 
 
-class _Call:
-    """Unpickles as what `function(*arguments)` returns."""
+class _PackedProcess:
+    """Unpickles as `process`, in an interpreter that has been made like this one and is inside the same trial."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._call = function, arguments
+    def __init__(self, relay: Relay, process: BaseProcess, reducers: Reducers) -> None:
+        self._preamble = Preamble.of_this_process()
+        self._context = pack((relay, current_trial()), reducers)
+        self._process = pack(process, reducers)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
+    def __reduce__(self) -> tuple[object, ...]:
+        return _start, (self._preamble, self._context, self._process)
 
 
 def _dump(relay: Relay, value: object, file: IO[bytes], protocol: int | None = None) -> None:
@@ -112,12 +127,8 @@ def _dump(relay: Relay, value: object, file: IO[bytes], protocol: int | None = N
     pickler = reduction.ForkingPickler(file, protocol)
     if isinstance(value, BaseProcess):
         reducers = dict(pickler.dispatch_table)  # for queues, sockets and tensors in shared memory
-        start = _Call(
-            _start, Preamble.of_this_process(), pack((relay, current_trial()), reducers), pack(value, reducers)
-        )
-        pickler.dump(start)
-    else:
-        pickler.dump(value)
+        value = _PackedProcess(relay, value, reducers)
+    pickler.dump(value)
 
 
 def _start(preamble: Preamble, context: bytes, process: bytes) -> BaseProcess:
@@ -125,6 +136,6 @@ def _start(preamble: Preamble, context: bytes, process: bytes) -> BaseProcess:
     relay, trial = unpack(context)
     reduction.dump = functools.partial(_dump, relay)
     if trial is not None:
-        _for_life.enter_context(running(trial))
-        _for_life.enter_context(fixed_arch(trial.sample, verbose=False))
+        _until_exit.enter_context(running(trial))
+        _until_exit.enter_context(fixed_arch(trial.sample, verbose=False))
     return unpack(process)

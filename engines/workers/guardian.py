@@ -13,7 +13,8 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 SIGNALLED = 128
 """The guardian's exit code is the worker's, or this plus the signal that killed the worker."""
 
@@ -37,6 +38,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _guard(worker: int, lifeline: int) -> NoReturn:
+    """Wait for the worker to end, or kill it when the lifeline closes. Then end all that it started."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
@@ -46,17 +48,18 @@ def _guard(worker: int, lifeline: int) -> NoReturn:
             os.kill(worker, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-    while (ended := os.wait())[0] != worker:
-        pass
+    ended, status = os.wait()
+    while ended != worker:  # an orphan that came to us
+        ended, status = os.wait()
     _kill_descendants()
-    code = os.waitstatus_to_exitcode(ended[1])
+    code = os.waitstatus_to_exitcode(status)
     os._exit(code if code >= 0 else SIGNALLED - code)
 
 
 def _kill_descendants() -> None:
     with suppress(ChildProcessError):  # none is left
         while True:
-            os.waitpid(-1, os.WNOHANG)
+            os.waitpid(-1, os.WNOHANG)  # usually raises, which saves the import
             import psutil
 
             for process in psutil.Process().children(recursive=True):

@@ -14,7 +14,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 
@@ -25,8 +25,8 @@ worker_hooks: list[Callable[[], object]] = []
 """Importable functions that each worker calls before it loads the user's objects."""
 
 _CachedFunction = type(functools.cache(len))
-_cached_functions: dict[str, Any] = {}
-_registry = threading.Lock()  # cloudpickle's list of modules that go by value is global
+_cached_functions: dict[str, Callable[..., object]] = {}
+_registry_lock = threading.Lock()  # cloudpickle's list of modules that go by value is global
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Preamble:
 
     argv: list[str]
     hooks: list[Callable[[], object]]
-    switches: dict[str, Any]
+    switches: dict[str, object]
     sources: dict[str, Any]
     """The lines of code that has no file, such as a notebook's cells, for tracebacks."""
 
@@ -43,6 +43,7 @@ class Preamble:
     def of_this_process(cls) -> Preamble:
         """Read the driver's state. Its thread count is left out, since workers divide the cores."""
         switches = {name: value for name, value in read_switches().items() if name != 'threads'}
+        # An entry is (size, mtime, lines, name), and one that no file backs has no mtime.
         sources = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
         return cls(list(sys.argv), list(worker_hooks), switches, sources)
 
@@ -53,6 +54,13 @@ class Preamble:
         set_switches(self.switches)
         for hook in self.hooks:
             hook()
+
+
+Payload: TypeAlias = tuple[Preamble, bytes]
+"""What a worker loads: the driver's state, and an object from `pack`."""
+
+Reducers: TypeAlias = Mapping[type, Callable[[Any], Any]]
+"""How to pickle the objects of some types, as in a pickler's `dispatch_table`."""
 
 
 def _importable(module: ModuleType) -> bool:
@@ -70,6 +78,7 @@ def _importable(module: ModuleType) -> bool:
 
 
 def _found(module: ModuleType) -> bool:
+    """Whether the import system, asked for the names of `module` and its parents, arrives at their files."""
     parent = sys.modules.get(module.__name__.rpartition('.')[0])
     for finder in sys.meta_path:
         find = getattr(finder, 'find_spec', None)
@@ -78,15 +87,18 @@ def _found(module: ModuleType) -> bool:
     return False
 
 
-def _cached_function(token: str, function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    """One `lru_cache` per worker, so that what a script caches, such as its data, is loaded once there."""
+def _cached_function(token: str, function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    """One `lru_cache` per worker, so that what a script caches, such as its data, is loaded once there.
+
+    Stored configs name this function, so it must keep its name.
+    """
     return _cached_functions.setdefault(token, functools.lru_cache(**parameters)(function))
 
 
 class _Pickler(cloudpickle.Pickler):
     """Sends by value whatever a worker could not import."""
 
-    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, reducers: Reducers | None) -> None:
         if reducers:
             self.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(reducers))
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -119,11 +131,11 @@ class _Pickler(cloudpickle.Pickler):
         return self.by_value[name]
 
 
-def pack(value: object, reducers: Mapping[type, Any] | None = None) -> bytes:
+def pack(value: object, reducers: Reducers | None = None) -> bytes:
     """`value` for `unpack`, with any class or function of a script or a notebook that it needs."""
     file = io.BytesIO()
     pickler = _Pickler(file, reducers)
-    with _registry:
+    with _registry_lock:
         try:
             pickler.dump(value)
             pickler.dump(dict(pickler.script_names))

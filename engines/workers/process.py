@@ -29,7 +29,8 @@ _PROGRAM = (
 THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'OPENBLAS_NUM_THREADS')
 _EXIT_SECONDS = 3
 _TAIL_BYTES = 3000
-_lifelines: set[int] = set()
+_TAIL_LINES = 25
+_lifelines: set[int] = set()  # the writing ends of the pipes that guardians watch
 
 
 def _drop_lifelines() -> None:
@@ -61,7 +62,7 @@ def tail(path: Path) -> str:
     except OSError:
         return ''
     lines = [line for line in text.splitlines() if line and not line.startswith('Extension modules:')]
-    return '\n'.join(lines[-25:])[-_TAIL_BYTES:]
+    return '\n'.join(lines[-_TAIL_LINES:])[-_TAIL_BYTES:]
 
 
 def thread_limits(workers: int) -> dict[str, str]:
@@ -72,13 +73,20 @@ def thread_limits(workers: int) -> dict[str, str]:
     with suppress(OSError, ValueError):  # a container's quota
         quota, period = Path('/sys/fs/cgroup/cpu.max').read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    return dict.fromkeys(THREAD_VARIABLES, str(max(1, min(torch.get_num_threads(), cores // workers))))
+    threads = max(1, min(torch.get_num_threads(), cores // workers))
+    return dict.fromkeys(THREAD_VARIABLES, str(threads))
 
 
 class WorkerProcess:
     """A warm Python process with the driver's working directory and `sys.path`.
 
     One thread talks to it. Any thread may `kill` it, and then that thread's calls raise `WorkerDied`.
+
+    Args:
+        directory: Where its output outside trials is logged.
+        environment: Variables that it has on top of this process's.
+        first_on_path: Folders that go before this process's `sys.path`.
+        launcher: A command that its own is appended to.
     """
 
     def __init__(
@@ -89,15 +97,19 @@ class WorkerProcess:
         launcher: Sequence[str] = (),
     ) -> None:
         self._log = directory / WORKERS_LOG
-        self._closing = threading.Lock()
+        self._kill_lock = threading.Lock()
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
-        self._cut = self._replied = self.has_worked = False
-        self.unheard = False
+        self._killed = False
+        self._replied = False
+        self.has_worked = False
+        """Whether it has had a request."""
+        self.missed_request = False
         """Whether the worker died before it had read the last request."""
         self._connection = Connection(ours.detach())
-        path = [*first_on_path, *map(str, sys.path), str(Path(sys.modules['retiarii_py'].__path__[0]).parent)]
+        library_home = Path(sys.modules['retiarii_py'].__path__[0]).parent
+        path = [*first_on_path, *map(str, sys.path), str(library_home)]
         try:
             with theirs, self._log.open('ab') as log:
                 self._process = subprocess.Popen(
@@ -118,18 +130,18 @@ class WorkerProcess:
     def load(self, preamble: Preamble, payload: bytes | memoryview) -> None:
         """Hand over the user's objects, and wait until the worker is ready."""
         self.send(preamble)
-        with suppress(OSError):
+        with suppress(OSError):  # it is dead, as `receive` will say
             self._connection.send_bytes(payload)
         if (error := self.receive()) is not None:
             raise WorkerError(f'A worker could not load the space and the evaluator:\n{error}')
 
-    def request(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def request(self, function: Callable[..., object], *arguments: object) -> None:
         """Have the worker call `function(worker, *arguments)`. `receive` gives the result."""
         self.has_worked, self._replied = True, False
         try:
             self._connection.send((function, arguments))
         except OSError:
-            self.unheard = True
+            self.missed_request = True
 
     def send(self, message: object) -> None:
         """Send a message. If the worker is dead, the next `receive` says so."""
@@ -144,14 +156,14 @@ class WorkerProcess:
             message = self._connection.recv()
         except (EOFError, OSError) as error:
             # A socket that closes with data unread resets its peer.
-            self.unheard |= isinstance(error, ConnectionResetError) and not self._replied
+            self.missed_request |= isinstance(error, ConnectionResetError) and not self._replied
             raise WorkerDied(self.close()) from None
         self._replied = True
         return message
 
     def is_alive(self) -> bool:
         """Whether an idle worker is still there."""
-        return not self._cut and self._process.poll() is None
+        return not self._killed and self._process.poll() is None
 
     def last_output(self) -> str:
         """The end of what workers have printed outside trials."""
@@ -159,9 +171,9 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """End the worker and its descendants, without waiting."""
-        with self._closing:
-            if not self._cut:
-                self._cut = True
+        with self._kill_lock:
+            if not self._killed:
+                self._killed = True
                 _lifelines.discard(self._lifeline)
                 os.close(self._lifeline)
 

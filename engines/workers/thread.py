@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import threading
 from collections.abc import Callable, Mapping
@@ -10,31 +11,45 @@ from typing import TypeAlias
 
 from ...errors import WorkerError
 from ..base import Broken, Emit
-from .payload import Preamble
+from .payload import Payload
 from .process import WorkerDied, WorkerProcess
 
 Task: TypeAlias = Callable[['WorkerThread'], None]
+"""Work for a worker. It is called in a `WorkerThread`, and gets the process from that thread's `worker()`."""
 
 _START_ATTEMPTS = 5
 
+_logger = logging.getLogger(__name__)
 
-class _Closed(Exception):
-    pass
+
+class _ThreadClosed(Exception):
+    """Ends a task that asks for a worker while its thread is closing."""
 
 
 class WorkerThread:
-    """Runs the tasks of a queue, which several slots may share, one at a time."""
+    """Starts a worker process at once, and runs tasks with it one at a time.
+
+    Args:
+        directory: The run's folder, for the worker's log.
+        environment: Variables that the worker has on top of the driver's.
+        payload: What the worker loads.
+        tasks: Where tasks come from. Several threads may share one queue.
+        emit: Takes `Broken` if no worker starts or a task raises. The thread then ends.
+    """
 
     def __init__(
         self,
         directory: Path,
         environment: Mapping[str, str],
-        payload: tuple[Preamble, bytes],
+        payload: Payload,
         tasks: queue.SimpleQueue[Task | None],
         emit: Emit,
     ) -> None:
-        self._directory, self._environment, self._payload = directory, environment, payload
-        self.tasks, self._emit = tasks, emit
+        self.tasks = tasks
+        self._directory = directory
+        self._environment = environment
+        self._payload = payload
+        self._emit = emit
         self._process: WorkerProcess | None = None
         self._busy = True
         self._lock = threading.Lock()
@@ -50,8 +65,9 @@ class WorkerThread:
             self.discard()
             with self._lock:
                 if self.closing.is_set():
-                    raise _Closed
-                self._process = process = WorkerProcess(self._directory, self._environment)
+                    raise _ThreadClosed
+                process = WorkerProcess(self._directory, self._environment)
+                self._process = process
             try:
                 process.load(*self._payload)
                 return process
@@ -75,7 +91,8 @@ class WorkerThread:
     @property
     def has_worked(self) -> bool:
         """Whether there is a worker that has had a request."""
-        return (process := self._process) is not None and process.has_worked and process.is_alive()
+        process = self._process  # read once, since its own thread may discard it
+        return process is not None and process.has_worked and process.is_alive()
 
     def evict(self) -> None:
         """Kill the worker if it is idle, from any thread. The next task gets a new one."""
@@ -86,23 +103,33 @@ class WorkerThread:
     def _serve(self) -> None:
         try:
             self.worker()
-            while self._become(busy=False) and (task := self.tasks.get()) and self._become(busy=True):
+            while task := self._next_task():
                 task(self)
         except Exception as error:
-            if not self.closing.is_set():
+            if self.closing.is_set():
+                _logger.debug('A task ended because its worker was closed.', exc_info=True)
+            else:
                 self._emit(Broken(error))
         finally:
             if self._process is not None:
                 self._process.close()
 
-    def _become(self, busy: bool) -> bool:
+    def _next_task(self) -> Task | None:
+        """Wait for a task. `None` once the thread is closing."""
+        self.mark_idle()
+        if self.closing.is_set():
+            return None
+        task = self.tasks.get()
         with self._lock:
-            self._busy = busy
-            return not self.closing.is_set()
+            if task is None or self.closing.is_set():
+                return None
+            self._busy = True
+        return task
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         """Say that the task is done with the worker, which then gets to exit in peace. For tasks to call."""
-        self._become(busy=False)
+        with self._lock:
+            self._busy = False
 
     def stop(self) -> None:
         """Begin to close: a worker that is busy is killed."""
@@ -112,11 +139,11 @@ class WorkerThread:
                 process.kill()
 
     @staticmethod
-    def close_all(slots: list[WorkerThread]) -> None:
-        """Close `slots` together, and wait until their processes are gone."""
-        for slot in slots:
-            slot.stop()
-        for slot in slots:
-            slot.tasks.put(None)
-        for slot in slots:
-            slot._thread.join()
+    def close_all(threads: list[WorkerThread]) -> None:
+        """Close `threads` together, and wait until their processes are gone."""
+        for thread in threads:
+            thread.stop()
+        for thread in threads:
+            thread.tasks.put(None)
+        for thread in threads:
+            thread._thread.join()

@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
+from ..._util.frames import describe_error
 from ...errors import WorkerError
-from ..base import LOG_FILE, Intermediate, Job, Outcome
-from ..execution import describe_error, release_gpu_memory, run_trial, trial_fields
+from ..base import Intermediate, Job, Outcome
+from ..execution import release_gpu_memory, run_trial, running_trial
 from .children import Relay
 from .payload import unpack
 
@@ -28,7 +30,7 @@ _serving = False
 
 
 class Worker:
-    """The state of this process."""
+    """What a request finds in this process: the line to the driver, and the object that the driver packed."""
 
     def __init__(self, connection: Connection, payload: bytes) -> None:
         self.connection = connection
@@ -43,7 +45,8 @@ class Worker:
 
     def fresh(self) -> Any:
         """A copy of the driver's object that no request has touched."""
-        loaded, self._loaded = self._loaded, None
+        loaded = self._loaded
+        self._loaded = None
         return unpack(self._payload) if loaded is None else loaded
 
 
@@ -82,7 +85,7 @@ def refuse_search_on_import() -> None:
             f"A trial ran {sys.argv[0]} again to get a data-parallel process, as Lightning's strategy='ddp' does, and "
             "that would start a second search. Use strategy='ddp_spawn' or 'ddp_fork'."
         )
-    frame: Any = sys._getframe() if _serving else None
+    frame: FrameType | None = sys._getframe() if _serving else None
     while frame is not None:
         if frame.f_code.co_name == '<module>' and (file := frame.f_globals.get('__file__')):
             raise WorkerError(
@@ -94,11 +97,11 @@ def refuse_search_on_import() -> None:
 
 def train(worker: Worker, job: Job) -> Outcome:
     """The request that runs a trial. Its intermediate results go to the driver before the reply."""
-    turn = threading.Lock()
+    reporting = threading.Lock()  # the trial's threads share one connection
     over = False
 
     def report(value: float) -> bool:
-        with turn:
+        with reporting:
             if over:  # from a thread that the trial left running
                 return True
             worker.connection.send(Intermediate(job.id, value))
@@ -106,13 +109,13 @@ def train(worker: Worker, job: Job) -> Outcome:
 
     try:
         job.directory.mkdir(parents=True, exist_ok=True)
-        with _output_to(job.directory / LOG_FILE), _traceback_before(job.timeout):
+        with _output_to(job.log), _traceback_before(job.timeout):
             outcome = _run(worker, job, report)
     except OSError as error:
         outcome = Outcome('failed', error=f'The trial could not start: {error}')
     except KeyboardInterrupt as error:  # the trial's own, since Ctrl-C reaches only the driver
         outcome = Outcome('failed', error=describe_error(error))
-    with turn:
+    with reporting:
         over = True
     release_gpu_memory()
     return outcome
@@ -120,7 +123,7 @@ def train(worker: Worker, job: Job) -> Outcome:
 
 def _run(worker: Worker, job: Job, report: Callable[[float], bool]) -> Outcome:
     space = worker.fresh()
-    with worker.relay.trial(*trial_fields(space, job), report=report) as trial:
+    with worker.relay.sharing(running_trial(space, job, report)) as trial:
         outcome = run_trial(space, job, trial)
     if trial.told_to_stop and outcome.status == 'failed':  # a rank that is stopped early takes the others down
         return Outcome('pruned', spoils_worker=True)

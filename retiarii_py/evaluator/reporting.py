@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._util.files import replacing
 from ..errors import MetricError
 from ..space.decision import Sample
+from ..trial import WEIGHTS_FILE
 
 if TYPE_CHECKING:
     import torch
 
-WEIGHTS_FILE = 'weights.pt'
+_LONGEST_SHOWN = 80
 
 _logger = logging.getLogger('retiarii_py')
 
@@ -28,18 +29,44 @@ class TrialPruned(BaseException):
     """Raised by `report_intermediate_result` to stop a trial early. `except Exception` lets it through."""
 
 
+class ReportedMetric(NamedTuple):
+    """A result that has been checked."""
+
+    number: float
+    """What is optimized."""
+    entries: dict[str, float | str]
+    """Of a dict result, all entries. What is not a finite number is kept as text, since JSON must hold it."""
+
+
 @dataclass
 class RunningTrial:
-    """The trial that an evaluator is running."""
+    """The trial that an evaluator is running, as `current_trial` returns it.
+
+    Attributes:
+        id: Its number in the run.
+        sample: The value that each label has in this candidate.
+        directory: For the trial's files. A trial that runs again after an interruption gets the same one.
+        seed: What the generators of Python, NumPy and torch were seeded with.
+        run_id: The name of the run's folder.
+    """
 
     id: int
     sample: Sample
     directory: Path
-    """For the trial's files. A trial that runs again after an interruption gets the same one."""
     seed: int
     run_id: str
     _on_intermediate: Callable[[float], bool] = field(repr=False)
-    _final: tuple[float, dict[str, Any]] | None = field(default=None, repr=False)
+    _final: ReportedMetric | None = field(default=None, repr=False)
+
+    def _report_intermediate(self, value: float) -> None:
+        """Pass a point of the learning curve to the engine, and end the trial if that is the answer."""
+        should_stop = self._on_intermediate(value)
+        if should_stop:
+            raise TrialPruned
+
+    def _report_final(self, result: ReportedMetric) -> None:
+        """Keep the result, which the engine reads when the evaluator has returned."""
+        self._final = result
 
 
 _current: ContextVar[RunningTrial | None] = ContextVar('retiarii_py.trial', default=None)
@@ -64,60 +91,94 @@ def running(trial: RunningTrial) -> Iterator[None]:
 
 
 def _number(value: Any) -> float | None:
-    if hasattr(value, 'item') and math.prod(getattr(value, 'shape', (0,))) == 1:
+    """A real number, or an array or tensor with one element, as a float. `None` for anything else."""
+    if hasattr(value, 'item') and hasattr(value, 'shape') and math.prod(value.shape) == 1:
         value = value.item()
     return float(value) if isinstance(value, Real) else None
 
 
-def read_metric(metric: Any) -> tuple[float, dict[str, Any]]:
-    """The number to optimize and, of a dict, all entries as JSON."""
+def _entry(value: object) -> float | str:
+    number = _number(value)
+    return number if number is not None and math.isfinite(number) else str(value)
+
+
+def read_metric(metric: object) -> ReportedMetric:
+    """Check what an evaluator has reported or returned. Raises `MetricError` if it is no result."""
     entries = {}
     if isinstance(metric, Mapping):
         if 'default' not in metric:
             raise MetricError(f"A dict result needs a 'default' key, which is optimized. It has {list(metric)}.")
-        for key, value in metric.items():
-            number = _number(value)
-            entries[str(key)] = number if number is not None and math.isfinite(number) else str(value)
+        entries = {str(key): _entry(value) for key, value in metric.items()}
         metric = metric['default']
-    if (number := _number(metric)) is None:
-        shown = repr(metric) if len(repr(metric)) < 80 else f'a {type(metric).__name__}'
+    number = _number(metric)
+    if number is None:
+        shown = repr(metric) if len(repr(metric)) < _LONGEST_SHOWN else f'a {type(metric).__name__}'
         raise MetricError(f"A result must be a number, a 0-dim tensor or a dict with a 'default' key, not {shown}.")
-    return number, entries
+    return ReportedMetric(number, entries)
 
 
-def report_intermediate_result(metric: Any) -> None:
-    """Record a point of the learning curve. If an early-stopping rule ends the trial, this call does not return."""
-    number, _ = read_metric(metric)
-    if (trial := current_trial()) is None:
-        _logger.info('Intermediate result: %s', metric)
-    elif trial._on_intermediate(number):
-        raise TrialPruned
+def report_intermediate_result(metric: object) -> None:
+    """Record a point of the learning curve. If an early-stopping rule ends the trial, this call does not return.
 
+    Args:
+        metric: A number, a 0-dim tensor, or a dict whose `default` entry is one.
 
-def report_final_result(metric: Any) -> None:
-    """Set the trial's result: a number, a 0-dim tensor, or a dict whose `default` entry is optimized."""
+    Raises:
+        MetricError: If `metric` is none of these.
+    """
     result = read_metric(metric)
-    if (trial := current_trial()) is None:
+    trial = current_trial()
+    if trial is None:
+        _logger.info('Intermediate result: %s', metric)
+    else:
+        trial._report_intermediate(result.number)
+
+
+def report_final_result(metric: object) -> None:
+    """Set the trial's result. The last call counts, and goes before what the evaluator returns.
+
+    Args:
+        metric: A number, a 0-dim tensor, or a dict whose `default` entry is optimized. The dict's entries become
+            the trial's `metrics`.
+
+    Raises:
+        MetricError: If `metric` is none of these.
+
+    Example:
+        >>> report_final_result({'default': 0.93, 'recall': 0.88})
+    """
+    result = read_metric(metric)
+    trial = current_trial()
+    if trial is None:
         _logger.info('Final result: %s', metric)
     else:
-        trial._final = result
+        trial._report_final(result)
 
 
 def save_weights(model: torch.nn.Module | Mapping[str, Any]) -> None:
-    """Keep a trained candidate, or its `state_dict`, for `export_top_models(formatter='instance')`."""
+    """Keep trained weights for `export_top_models(formatter='instance')`. Outside a trial, this does nothing.
+
+    Args:
+        model: The trained candidate, or its `state_dict`. It may be compiled or wrapped for data parallelism.
+    """
     import torch
 
-    if (trial := current_trial()) is None:
+    trial = current_trial()
+    if trial is None:
         return
-    wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-    while isinstance(model, wrappers) or hasattr(model, '_orig_mod'):  # the latter comes from torch.compile
-        model = model.module if isinstance(model, wrappers) else model._orig_mod  # type: ignore[union-attr, assignment]
-    partial = trial.directory / f'{WEIGHTS_FILE}.{os.getpid()}.partial'
-    try:
-        with partial.open('wb') as file:
-            torch.save(dict(model) if isinstance(model, Mapping) else model.state_dict(), file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(trial.directory / WEIGHTS_FILE)
-    finally:
-        partial.unlink(missing_ok=True)
+    state = dict(model) if isinstance(model, Mapping) else _unwrapped(model).state_dict()
+    with replacing(trial.directory / WEIGHTS_FILE) as partial, partial.open('wb') as file:
+        torch.save(state, file)
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside any wrappers, which would put a prefix on the keys of its `state_dict`."""
+    import torch
+
+    from .._util.torch_compat import COMPILED_CHILD
+
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if hasattr(model, COMPILED_CHILD):
+        return _unwrapped(getattr(model, COMPILED_CHILD))
+    return model

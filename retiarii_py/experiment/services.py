@@ -12,7 +12,9 @@ from ..strategy import Strategy
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, limits_of, seconds
 
-_SCORING_SECONDS = 10.0, 120.0  # by default a trial's own time limit, kept within these
+# By default, scoring a candidate may take as long as a trial may, within these bounds.
+_LEAST_SCORING_SECONDS = 10.0
+_MOST_SCORING_SECONDS = 120.0
 
 
 def engine_class(config: RetiariiExeConfig) -> type[Engine]:
@@ -71,10 +73,15 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None) -> Scorer | None:
 
 def start_scorers(run: ActiveRun, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
     """Scorers to go with `engine`."""
-    least, most = _SCORING_SECONDS
-    default = min(max(least, seconds(run.config.max_trial_duration) or most), most)
-    timeout = seconds(run.config.max_scoring_duration) or default
+    timeout = _scoring_timeout(run.config)
     if engine.in_process:  # where someone may be sitting in a debugger, only a limit that they set applies
         is_limited = run.config.max_scoring_duration or run.config.max_trial_duration
         return InlineScorers(scorer, emit, timeout if is_limited else None)
     return ScorerProcesses(scorer, emit, run.store.directory, engine.capacity + 1, timeout)
+
+
+def _scoring_timeout(config: RetiariiExeConfig) -> float:
+    if chosen := seconds(config.max_scoring_duration):
+        return chosen
+    trial_timeout = seconds(config.max_trial_duration) or _MOST_SCORING_SECONDS
+    return min(max(_LEAST_SCORING_SECONDS, trial_timeout), _MOST_SCORING_SECONDS)

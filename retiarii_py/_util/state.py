@@ -113,13 +113,14 @@ class ModuleState:
     def restore(self) -> None:
         """Put everything back."""
         for _, now, then in self._filled:
-            if _same(now, then):  # it may be one that refuses writes
+            # Refilling is quicker than comparing, but a subclass may refuse writes.
+            if type(now) not in _COMMON_CONTAINERS and _same(now, then):
                 continue
             now.clear()
-            if isinstance(now, list | deque):
-                now.extend(then)
-            else:
+            if isinstance(now, (dict, set)):
                 now.update(then)
+            else:
+                now.extend(then)
         for _, now in self._empty:
             if now:
                 now.clear()

@@ -50,6 +50,7 @@ NAMES = {
     'oneshot.supernet.Supernet': 'oneshot.supernet.supernet.Supernet',
     'profiler.log.Kind': 'profiler.recording.log.MemoryKind',
     'profiler.replay.Replay': 'profiler.cuda.replay.AllocatorTrace',
+    'profiler.support.UnsupportedOperation': 'errors.UnsupportedOperation',
     'space.context.NoContextError': 'errors.NoContextError',
 }
 """Names that were renamed, or that left their module. If that module still exists, it must define no `__getattr__`."""

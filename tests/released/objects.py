@@ -1,12 +1,17 @@
 """What a user may have pickled. The release made each object for `stored/objects/`; the tests make it again."""
 
+import contextlib
+import tempfile
+
 import torch
 
 import retiarii_py
 import retiarii_py.nn as nn
 from retiarii_py import checkpoint, fixed_arch, model_wrapper, profiler, strategy
 from retiarii_py.evaluator import Classification
+from retiarii_py.mutators import SearchSpace
 from retiarii_py.oneshot import Supernet
+from tests.released import search
 
 SAMPLE = {
     'width': 4,
@@ -53,6 +58,42 @@ class Choices(nn.Module):
         return self.cell([self.skip([x, y])])
 
 
+@model_wrapper
+class LooseEnds(nn.Module):
+    """Its supernet has a cell whose output width varies, and has a layer that follows that width."""
+
+    def __init__(self):
+        super().__init__()
+        width = nn.ValueChoice([2, 4], label='width')
+        self.first = nn.Linear(4, width)
+        self.second = nn.Linear(width, 4)
+        operations = {'tanh': nn.Tanh(), 'linear': nn.Linear(4, 4)}
+        self.cell = nn.Cell(operations, 2, merge_op='loose_end', label='cell')
+        self.last = nn.LazyLinear(2)
+
+    def forward(self, x):
+        return self.last(self.cell([self.second(self.first(x))]))
+
+
+def searched():
+    """A one-shot strategy with its trained supernet."""
+    evaluator = search.one_shot('DARTS', epochs=1).evaluator
+    experiment = retiarii_py.RetiariiExperiment(
+        LooseEnds(), evaluator, strategy=strategy.RandomOneShot(num_candidates=2)
+    )
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        experiment.run(retiarii_py.RetiariiExeConfig('inline'))
+    return experiment.strategy
+
+
+def ready_made_cells():
+    return nn.Sequential(
+        nn.AutoActivation(label='activation'),
+        nn.NasBench201Cell([torch.nn.Linear], 4, 4, num_tensors=3, label='201'),
+        nn.NasBench101Cell([torch.nn.PReLU], 4, 4, torch.nn.Linear, 3, 3, label='101'),
+    )
+
+
 def planned(cls):
     inputs = torch.empty(2**18, 4)
     model = cls()
@@ -86,7 +127,11 @@ def config():
 
 def errors():
     names = ('SpaceError', 'SampleError', 'InvalidMutation', 'NoContextError', 'StoreError', 'WorkerError')
-    return [*(getattr(retiarii_py, name)('why') for name in names), checkpoint.LimitTooLow(1, 2)]
+    return [
+        *(getattr(retiarii_py, name)('why') for name in names),
+        checkpoint.LimitTooLow(1, 2),
+        profiler.UnsupportedOperation('why'),
+    ]
 
 
 def strategies():
@@ -116,6 +161,10 @@ MAKERS = {
     'strategies': strategies,
     'one-shot-strategies': one_shot_strategies,
     'lightning-module': lightning,
+    'lightning-evaluator': lambda: search.one_shot('DARTS', epochs=1).evaluator,
+    'searched': searched,
+    'cells': ready_made_cells,
+    'model': lambda: SearchSpace(Choices()).mutate(SAMPLE)[1],
 }
 
 

@@ -84,7 +84,7 @@ def test_a_planned_model_recomputes_and_has_the_same_gradients(name, cls):
     assert_close([each.grad for each in planned.parameters()], [each.grad for each in reference.parameters()])
 
 
-@pytest.mark.parametrize('name', ['fixed', 'space'])
+@pytest.mark.parametrize('name', ['fixed', 'space', 'cells'])
 def test_a_model_with_choices_computes_the_same(name):
     old = load(name)
     new = objects.make(name)
@@ -112,6 +112,23 @@ def test_a_supernet_runs_and_gives_a_candidate_its_weights():
     old.select(objects.SAMPLE)
     inputs = torch.randn(8, 4)
     assert_close(old(inputs), candidate(inputs))
+
+
+def test_a_strategy_keeps_its_trained_supernet():
+    trained = load('searched')
+    inputs = torch.randn(8, 4)
+    space = SearchSpace(objects.LooseEnds())
+    for second_input in (0, 1):  # the cell has two loose ends, then one
+        sample = space.nearest({'width': 2, 'cell/op_1_0': 'linear', 'cell/input_2_0': second_input})
+        trained.model.select(sample)
+        assert_close(trained.model(inputs), trained.model.inherit(sample, [inputs])(inputs))
+
+
+def test_a_model_keeps_its_history():
+    old = load('model')
+    new = objects.make('model')
+    assert [(each.label, each.samples) for each in old.history] == [(each.label, each.samples) for each in new.history]
+    assert repr(old) == repr(new)
 
 
 def test_a_profile_has_its_figures():
@@ -151,7 +168,7 @@ def test_strategies_search(make_config):
 
 @pytest.mark.parametrize('index', range(5))
 def test_one_shot_strategies_search(index, make_config):
-    evaluator = search.one_shot('DARTS', epochs=1).evaluator
+    evaluator = load('lightning-evaluator')
     experiment = RetiariiExperiment(search.Space(), evaluator, strategy=load('one-shot-strategies')[index])
     experiment.run(make_config())
     assert experiment.export_top_models()[0].keys() == {'width', 'activation'}

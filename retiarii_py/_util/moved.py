@@ -48,6 +48,8 @@ NAMES = {
     'oneshot.following.Follower': 'oneshot.supernet.adaptive_width.AdaptiveWidth',
     'oneshot.slicing.Kind': 'oneshot.supernet.slicing.LayerSizes',
     'oneshot.supernet.Supernet': 'oneshot.supernet.supernet.Supernet',
+    'profiler.allocator.Block': 'profiler.cuda.allocator.MemoryBlock',
+    'profiler.allocator.Segment': 'profiler.cuda.allocator.MemorySegment',
     'profiler.log.Kind': 'profiler.recording.log.MemoryKind',
     'profiler.replay.Replay': 'profiler.cuda.replay.AllocatorTrace',
     'profiler.support.UnsupportedOperation': 'errors.UnsupportedOperation',

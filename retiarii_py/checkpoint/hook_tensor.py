@@ -5,15 +5,27 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-Before = Callable[[Callable[..., Any], tuple, dict], object]
-After = Callable[[Callable[..., Any], tuple, dict, Any], object]
+from .._util.torch_compat import (
+    BASE_PROPERTY,
+    GRAD_PROPERTIES,
+    base_of,
+    is_alias_of,
+    is_view,
+    make_subclass,
+    no_subclass_torch_function,
+    swap_tensor_contents,
+    tree_leaves,
+    tree_map_only,
+)
+
+Before = Callable[[Callable[..., object], tuple, dict], object]
+After = Callable[[Callable[..., object], tuple, dict, Any], object]
 
 _OPERATORS = ('add', 'sub', 'mul', 'div', 'truediv', 'floordiv', 'mod', 'pow', 'and', 'or', 'xor', 'lshift', 'rshift')
 _WRITING_OPERATORS = {'__setitem__', *(f'__i{name}__' for name in _OPERATORS)}
@@ -29,9 +41,8 @@ _BOOKKEEPING = {
     'register_post_accumulate_grad_hook',
     'share_memory_',
 }
-_PLAIN_ATTRIBUTES = {'data', 'grad', '_grad'}
+_PLAIN_ATTRIBUTES = {'data', *GRAD_PROPERTIES}
 
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _hooks: OrderedDict[int, tuple[Before | None, After | None]] = OrderedDict()
 
 
@@ -40,6 +51,9 @@ class HookTensor(torch.Tensor):
 
     In-place calls leave the wrapped storage alone: they run on a copy, which the same Python object then stands for.
     Where another live `HookTensor` views the written elements and would miss the write, they raise `RuntimeError`.
+
+    Args:
+        tensor: The tensor to wrap. It shares its storage and its place in autograd.
 
     >>> calls = []
     >>> with HookTensor.register_hooks(before=lambda func, args, kwargs: calls.append(func.__name__)):
@@ -55,13 +69,18 @@ class HookTensor(torch.Tensor):
     def __new__(cls, tensor: torch.Tensor) -> HookTensor:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f'HookTensor wraps a tensor, not {type(tensor).__name__}')
-        return _wrap(_plain(tensor), cls=cls)
+        return _wrap(unwrapped(tensor), cls=cls)
 
     @staticmethod
     def register_hooks(before: Before | None = None, after: After | None = None) -> RemovableHandle:
-        """Calls `before(func, args, kwargs)` and `after(func, args, kwargs, result)` for every `HookTensor`.
+        """Calls two functions around each torch function on any `HookTensor`. They see plain tensors.
 
-        The hooks see plain tensors. Remove them with the handle's `remove()`, or use it in a `with` statement.
+        Args:
+            before: Called as `before(func, args, kwargs)`.
+            after: Called as `after(func, args, kwargs, result)`.
+
+        Returns:
+            A handle. Remove the hooks with its `remove()`, or use it in a `with` statement.
         """
         for hook in (before, after):
             if hook is not None and not callable(hook):
@@ -71,7 +90,9 @@ class HookTensor(torch.Tensor):
         return handle
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, '__name__', '').partition('.')[0]
         if name == '__get__':
@@ -84,17 +105,10 @@ class HookTensor(torch.Tensor):
         written = _written(name, args, kwargs)
         stand_ins = {id(tensor): _writable(tensor, name) for tensor in written if isinstance(tensor, HookTensor)}
         sources = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, HookTensor)}
-        plain = {key: _plain(tensor) for key, tensor in sources.items()} | stand_ins
+        plain = {key: unwrapped(tensor) for key, tensor in sources.items()} | stand_ins
         args, kwargs = tree_map_only(HookTensor, lambda tensor: plain[id(tensor)], (args, kwargs))
 
-        hooks = list(_hooks.values())
-        for before, _ in hooks:
-            if before:
-                before(func, args, kwargs)
-        result = func(*args, **kwargs)
-        for _, after in reversed(hooks):
-            if after:
-                after(func, args, kwargs, result)
+        result = _call_with_hooks(func, args, kwargs)
 
         for key, stand_in in stand_ins.items():
             _become(sources[key], stand_in, keep_views=name in _RESHAPING)
@@ -105,7 +119,7 @@ class HookTensor(torch.Tensor):
                 return unchanged[id(tensor)]
             if tensor.layout != torch.strided:
                 return tensor
-            viewed = (source for key, source in sources.items() if _is_alias_of(tensor, plain[key]))
+            viewed = (source for key, source in sources.items() if is_alias_of(tensor, plain[key]))
             return _wrap(tensor, next(viewed, None), cls)
 
         return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, wrap, result)
@@ -116,33 +130,46 @@ class HookTensor(torch.Tensor):
             copy.grad = self.grad.clone()
         return copy
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         return type(self), (self._detached().requires_grad_(self.requires_grad),)
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f'{type(self).__name__}({self._detached()!r})'
 
     def _detached(self) -> torch.Tensor:
-        return _plain(self).detach()
+        return unwrapped(self).detach()
+
+
+def _call_with_hooks(func: Callable[..., object], args: tuple, kwargs: dict) -> object:
+    hooks = list(_hooks.values())  # a hook may remove itself
+    for before, _ in hooks:
+        if before:
+            before(func, args, kwargs)
+    result = func(*args, **kwargs)
+    for _, after in reversed(hooks):
+        if after:
+            after(func, args, kwargs, result)
+    return result
 
 
 def _alias(tensor: torch.Tensor, cls: type) -> Any:
-    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-        return tensor.as_subclass(cls) if tensor.requires_grad else torch.Tensor._make_subclass(cls, tensor)
+    with no_subclass_torch_function(), torch.enable_grad():
+        return tensor.as_subclass(cls) if tensor.requires_grad else make_subclass(cls, tensor)
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd is handed aliases, so that a `HookTensor` lives no longer than the code that can read it."""
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain alias. Autograd gets these, so a `HookTensor` lives no longer than the code that can read it."""
     if not isinstance(tensor, HookTensor):
         return tensor
-    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+    with no_subclass_torch_function(), torch.enable_grad():
         return tensor.as_subclass(torch.Tensor)
 
 
 def _wrap(tensor: torch.Tensor, viewed: HookTensor | None = None, cls: type[HookTensor] = HookTensor) -> HookTensor:
     wrapper = _alias(tensor, cls)
-    wrapper._leaf = tensor if tensor.is_leaf and tensor.requires_grad and not tensor._is_view() else None
-    wrapper._viewed = None if tensor._base is None else _plain(tensor._base)
+    base = base_of(tensor)
+    wrapper._leaf = tensor if tensor.is_leaf and tensor.requires_grad and not is_view(tensor) else None
+    wrapper._viewed = None if base is None else unwrapped(base)
     wrapper._views = weakref.WeakValueDictionary() if viewed is None else _views_of(viewed)
     wrapper._views[id(wrapper)] = wrapper
     return wrapper
@@ -155,37 +182,41 @@ def _views_of(tensor: HookTensor) -> weakref.WeakValueDictionary[int, HookTensor
 
 
 def _attribute(tensor: HookTensor, getter: Any) -> Any:
-    name, leaf = getattr(getter.__self__, '__name__', ''), vars(tensor).get('_leaf')
-    if name == '_base':
+    """Reads a property of `tensor`, such as `grad` or `T`."""
+    name = getattr(getter.__self__, '__name__', '')
+    leaf = vars(tensor).get('_leaf')
+    if name == BASE_PROPERTY:
         return vars(tensor).get('_viewed')
-    with torch._C.DisableTorchFunctionSubclass():
-        value = getter(leaf if leaf is not None and name in ('grad', '_grad', 'is_leaf') else tensor)
+    with no_subclass_torch_function():
+        value = getter(leaf if leaf is not None and name in (*GRAD_PROPERTIES, 'is_leaf') else tensor)
     if not isinstance(value, torch.Tensor) or value is tensor:
         return value
-    return _plain(value) if name in _PLAIN_ATTRIBUTES else _wrap(_plain(value), tensor, type(tensor))
+    return unwrapped(value) if name in _PLAIN_ATTRIBUTES else _wrap(unwrapped(value), tensor, type(tensor))
 
 
 def _bookkeeping(func: Any, name: str, args: tuple, kwargs: dict) -> Any:
+    """Makes one of the `_BOOKKEEPING` calls, on the wrapped leaf where it concerns that."""
     tensor, *rest = args
-    rest = tree_map_only(HookTensor, _plain, rest)
+    rest = tree_map_only(HookTensor, unwrapped, rest)
     leaf = vars(tensor).get('_leaf')
     attribute = func.__self__.__name__ if name in ('__set__', '__delete__') else name
     if leaf is not None and attribute in ('requires_grad', 'requires_grad_'):
-        if not next(iter([*rest, *kwargs.values()]), True):
+        requires_grad = next(iter([*rest, *kwargs.values()]), True)
+        if not requires_grad:
             _become(tensor, leaf.detach(), keep_views=True)
             tensor._leaf = None
         return tensor
-    on_leaf = leaf is not None and attribute in ('grad', '_grad', 'register_post_accumulate_grad_hook')
-    with torch._C.DisableTorchFunctionSubclass():
+    on_leaf = leaf is not None and attribute in (*GRAD_PROPERTIES, 'register_post_accumulate_grad_hook')
+    with no_subclass_torch_function():
         return func(leaf if on_leaf else tensor, *rest, **kwargs)
 
 
-def _differentiate(func: Any, args: tuple, kwargs: dict) -> Any:
+def _differentiate(func: Callable[..., object], args: tuple, kwargs: dict) -> object:
     """Runs backward with subclasses still enabled, or the forward that a checkpoint repeats would pass unseen."""
 
-    def edge(tensor: HookTensor) -> Any:
+    def edge(tensor: HookTensor) -> object:
         leaf = vars(tensor).get('_leaf')
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_torch_function():
             return get_gradient_edge(tensor) if leaf is None else leaf
 
     if func is torch.autograd.grad:
@@ -193,11 +224,12 @@ def _differentiate(func: Any, args: tuple, kwargs: dict) -> Any:
     elif kwargs.get('inputs') is not None:
         inputs = kwargs['inputs']
         kwargs = {**kwargs, 'inputs': tree_map_only(HookTensor, edge, [inputs] if torch.is_tensor(inputs) else inputs)}
-    args, kwargs = tree_map_only(HookTensor, _plain, (args, kwargs))
+    args, kwargs = tree_map_only(HookTensor, unwrapped, (args, kwargs))
     return func(*args, **kwargs)
 
 
 def _written(name: str, args: tuple, kwargs: dict) -> list[torch.Tensor]:
+    """The tensors that a call of the torch function `name` writes to."""
     targets = [kwargs.get('out')]
     if (name.endswith('_') and not name.endswith('__')) or name in _WRITING_OPERATORS or kwargs.get('inplace'):
         targets.append(args[0] if args else next(iter(kwargs.values())))
@@ -206,10 +238,10 @@ def _written(name: str, args: tuple, kwargs: dict) -> list[torch.Tensor]:
 
 def _writable(tensor: HookTensor, name: str) -> torch.Tensor:
     """What an in-place call gets in place of `tensor`."""
-    plain = _plain(tensor)
+    plain = unwrapped(tensor)
     if name in _RESHAPING:
         return plain.detach() if name == 'detach_' else plain
-    if any(other is not tensor and _overlap(plain, _plain(other)) for other in _views_of(tensor).values()):
+    if any(other is not tensor and _overlap(plain, unwrapped(other)) for other in _views_of(tensor).values()):
         raise RuntimeError(
             f'{name} writes to a HookTensor that shares its elements with another live tensor, which would not see '
             'the write. Use the out-of-place form, clone one of the two, or delete the other first.'
@@ -223,7 +255,8 @@ def _writable(tensor: HookTensor, name: str) -> torch.Tensor:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if not _is_alias_of(first, second):
+    """Whether two tensors may share an element."""
+    if not is_alias_of(first, second):
         return False
     if first.element_size() != second.element_size():
         return True
@@ -235,10 +268,12 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _become(tensor: HookTensor, value: torch.Tensor, keep_views: bool) -> None:
     """Makes `tensor` stand for `value`, for C++ too. Whoever saved it before, such as a checkpoint, has the old one."""
     other = _wrap(value, cls=type(tensor))
-    views, leaf = _views_of(tensor), vars(tensor).get('_leaf')
-    torch._C._swap_tensor_impl(tensor, other)
+    views = _views_of(tensor)
+    leaf = vars(tensor).get('_leaf')
+    swap_tensor_contents(tensor, other)
     tensor._leaf = other._leaf if other._leaf is not None or not value.requires_grad else leaf
-    tensor._viewed, other._leaf = other._viewed, leaf
+    tensor._viewed = other._viewed
+    other._leaf = leaf
     if not keep_views:
         views.pop(id(tensor), None)
         tensor._views = weakref.WeakValueDictionary({id(tensor): tensor})

@@ -29,14 +29,24 @@ class Segment:
 
 @dataclass(frozen=True)
 class Plan:
-    """What to recompute, and what training then costs. A plan without segments leaves the model as it is."""
+    """What to recompute, and what training then costs. `find_plan` makes one, and `apply_plan` uses it.
+
+    Attributes:
+        peak_allocated: The most bytes that tensors take in a training step under the plan.
+        peak_reserved: The most that the allocator holds for them.
+
+    Example:
+        >>> plan = Plan(1024, 2048, 0.25, (Segment('layer1', 'layer2'),))
+        >>> Plan.from_json(plan.to_json()) == plan
+        True
+    """
 
     peak_allocated: int
     peak_reserved: int
     extra_flops: float
     """The recomputation, as a fraction of the FLOPs of the unplanned training step."""
     segments: tuple[Segment, ...] = ()
-    """An outer segment precedes those nested in it."""
+    """An outer segment precedes those nested in it. Without any, the plan leaves the model as it is."""
     over: Literal['graph', 'modules'] = 'graph'
     """Whether the segments cut the traced graph or group submodules."""
 
@@ -46,7 +56,14 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Plan:
-        """The plan that `to_json` described."""
+        """The plan that `to_json` described.
+
+        Args:
+            data: What `to_json` returned.
+
+        Raises:
+            ValueError: It is no plan, or one of another format.
+        """
         if not isinstance(data, Mapping) or data.get('format') != _FORMAT:
             raise ValueError(f'Not a checkpointing plan of format {_FORMAT}: {data!r:.200}')
         try:
@@ -73,7 +90,8 @@ class LimitTooLow(RetiariiError, ValueError):
 
     def __init__(self, limit: int, smallest: int) -> None:
         super().__init__(limit, smallest)
-        self.limit, self.smallest = limit, smallest
+        self.limit = limit
+        self.smallest = smallest
 
     def __str__(self) -> str:
         return (
@@ -89,15 +107,15 @@ class CallNames:
         self._seen: Counter[str] = Counter()
 
     def next(self, name: str) -> str:
-        """The label of one more call of `name`."""
+        """The name of one more call of `name`."""
         count = self._seen[name]
         self._seen[name] += 1
         return f'{name}@{count}' if count else name
 
 
-def module_path(label: str) -> str:
-    """The path of the module that a labelled call belongs to."""
-    return label.partition('@')[0].partition(':')[0]
+def module_path(call_name: str) -> str:
+    """The path of the module that a named call belongs to."""
+    return call_name.partition('@')[0].partition(':')[0]
 
 
 @dataclass
@@ -114,10 +132,12 @@ def nest(length: int, ranges: Iterable[tuple[int, int, bool]]) -> Span:
     """Arranges checkpointed ranges into a tree. Empty ones, repeats and any that straddle another are left out."""
     stack = [Span(0, length, {})]
     for start, stop, copies_input in sorted(set(ranges), key=lambda entry: (entry[0], -entry[1])):
-        if start < stop:
-            while stack[-1].stop <= start:
-                stack.pop()
-            if stop <= stack[-1].stop:
-                stack[-1].inner[start] = Span(start, stop, {}, copies_input)
-                stack.append(stack[-1].inner[start])
+        if start >= stop:
+            continue
+        while stack[-1].stop <= start:
+            stack.pop()
+        outer = stack[-1]
+        if stop <= outer.stop:
+            outer.inner[start] = Span(start, stop, {}, copies_input)
+            stack.append(outer.inner[start])
     return stack[0]

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import warnings
 import weakref
 from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils._pytree import tree_leaves
 
+from .._util.state import patched
+from .._util.tensors import map_tensors
+from .._util.torch_compat import REPLICATE_METHOD, never_compiled, tree_leaves
 from .plan import Plan, module_path
 from .runtime.program import Program, trace
-from .runtime.recomputation import map_tensors
 from .runtime.submodules import run_submodules
-from .runtime.trace_key import situation, sizes
+from .runtime.trace_key import input_sizes, trace_key
 
 Model = TypeVar('Model', bound=nn.Module)
+
+_logger = logging.getLogger(__name__)
 
 _MOST_PROGRAMS = 16
 _planned_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
@@ -34,14 +38,16 @@ class Programs:
 
     def get(self, model: nn.Module, args: tuple, kwargs: dict) -> Program | None:
         """The program for this call, or `None` after a warning if it cannot be traced."""
-        general, known = situation(model, args, kwargs), self._known
-        for key in (general, (general, sizes(args, kwargs))):
+        any_size_key = trace_key(model, args, kwargs)
+        known = self._known
+        for key in (any_size_key, (any_size_key, input_sizes(args, kwargs))):
             if key in known:
                 return known[key]
         program = None
         try:
             program = Program(trace(model, args, kwargs))
-        except Exception as error:
+        except Exception as error:  # tracing runs the user's code, which may raise anything
+            _logger.debug('%s cannot be traced.', type(model).__name__, exc_info=True)
             warnings.warn(
                 f'This call of {type(model).__name__} runs without its checkpointing plan, because it cannot be '
                 f'traced: {error}',
@@ -52,10 +58,11 @@ class Programs:
 
     def add(self, model: nn.Module, args: tuple, kwargs: dict, program: Program | None) -> None:
         """Remembers the program for calls like this one."""
-        key = situation(model, args, kwargs)
+        key = trace_key(model, args, kwargs)
         if program is None or program.depends_on_sizes:
-            key = (key, sizes(args, kwargs))
-        self._known = dict([*list(self._known.items())[1 - _MOST_PROGRAMS :], (key, program)])
+            key = (key, input_sizes(args, kwargs))
+        latest = list(self._known.items())[1 - _MOST_PROGRAMS :]
+        self._known = dict([*latest, (key, program)])  # a new dict, since data-parallel threads may be reading
 
     def hide_blocks(self) -> bool:
         """Whether a trace had to call as a whole some module that a plan over submodules could look into."""
@@ -64,17 +71,11 @@ class Programs:
 
 def initialize_lazy_layers(model: nn.Module, args: tuple, kwargs: dict) -> None:
     """Gives lazy layers their weights in a pass of their own, since a checkpoint would repeat that first call."""
-    if any(isinstance(module, LazyModuleMixin) and module.has_uninitialized_params() for module in model.modules()):
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            for module, _ in modes:
-                module.training = False
-            args, kwargs = map_tensors(torch.clone, (args, kwargs))
-            with torch.no_grad():
-                model.forward(*args, **kwargs)
-        finally:
-            for module, training in modes:
-                module.training = training
+    if not any(isinstance(module, LazyModuleMixin) and module.has_uninitialized_params() for module in model.modules()):
+        return
+    args, kwargs = map_tensors(torch.clone, (args, kwargs))
+    with patched((module, 'training', False) for module in model.modules()), torch.no_grad():
+        model.forward(*args, **kwargs)
 
 
 def apply_plan(model: Model, plan: Plan) -> Model:
@@ -82,6 +83,10 @@ def apply_plan(model: Model, plan: Plan) -> Model:
 
     It is an instance of the model's class and shares all its state, so training one trains both. `model` itself
     goes on running without the plan, and is what comes back if the plan recomputes nothing.
+
+    Args:
+        model: A module of the architecture that was planned. Any plan that it has is replaced.
+        plan: From `find_plan` or `Plan.from_json`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f'apply_plan takes a torch.nn.Module, not {type(model).__name__}')
@@ -96,7 +101,7 @@ def apply_plan(model: Model, plan: Plan) -> Model:
 
 
 def follow(model: Model, plan: Plan, programs: Programs | None = None) -> Model:
-    """`apply_plan` without its checks."""
+    """`apply_plan` without its checks. Pickles of planned models name this function."""
     cls = _planned_classes.get(type(model)) or _planned_class(type(model))
     _planned_classes[type(model)] = cls
     planned = _sharing_state(cls, model)
@@ -120,8 +125,8 @@ def _is_being_captured(args: tuple, kwargs: dict) -> bool:
     return symbolic or torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
-@torch._disable_dynamo
-def _run(model: nn.Module, plan: Plan, programs: Programs, args: tuple, kwargs: dict) -> Any:
+@never_compiled
+def _run(model: nn.Module, plan: Plan, programs: Programs, args: tuple, kwargs: dict) -> object:
     initialize_lazy_layers(model, args, kwargs)
     if plan.over == 'modules':
         return run_submodules(model, plan.segments, args, kwargs)
@@ -130,11 +135,13 @@ def _run(model: nn.Module, plan: Plan, programs: Programs, args: tuple, kwargs: 
 
 
 def _planned_class(base: Any) -> type:
+    """A subclass of `base` that goes by its name, and whose `forward` follows a plan."""
+
     class Planned(base):
         __slots__ = ('_checkpointing',)  # outside `__dict__`, which belongs to the unplanned model too
 
         @functools.wraps(base.forward)
-        def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self, /, *args: object, **kwargs: object) -> object:
             checkpointing = getattr(self, '_checkpointing', None)  # a slice of a Sequential has none
             if checkpointing is None or not torch.is_grad_enabled() or _is_being_captured(args, kwargs):
                 return super().forward(*args, **kwargs)
@@ -144,17 +151,18 @@ def _planned_class(base: Any) -> type:
         def _unplanned(self) -> tuple[nn.Module, Plan, Programs]:
             return getattr(self, '_checkpointing', None) or (_sharing_state(base, self), Plan(0, 0, 0), Programs())
 
-        def __reduce_ex__(self, protocol: Any) -> tuple:
+        def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
             return follow, self._unplanned()[:2]
 
         def __deepcopy__(self, memo: dict) -> nn.Module:
             model, plan, programs = self._unplanned()
             return follow(copy.deepcopy(model, memo), plan, programs)
 
-        def _replicate_for_data_parallel(self) -> nn.Module:
+        def _planned_replica(self) -> nn.Module:
             model, plan, programs = self._unplanned()
-            return follow(model._replicate_for_data_parallel(), plan, programs)
+            return follow(getattr(model, REPLICATE_METHOD)(), plan, programs)
 
+    setattr(Planned, REPLICATE_METHOD, Planned._planned_replica)
     for name in ('__name__', '__qualname__', '__module__', '__doc__'):
         setattr(Planned, name, getattr(base, name))
     return Planned

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from itertools import accumulate, compress, pairwise
-from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Node
 from torch.fx.proxy import TraceError
-from torch.utils._pytree import tree_leaves
 
+from ..._util.tensors import tensors_in
+from ..._util.torch_compat import TO_COPY_NAME, children_of, tree_leaves, version_of
 from ...profiler.fx import MetaInfoProp
 from ...profiler.fx.meter import Meter
 from ...profiler.fx.trace import graph_module
@@ -20,26 +21,31 @@ from ...profiler.recording.log import Operator, Storage
 from ..plan import CallNames
 from ..planned import Programs
 from ..runtime.program import Program, storages, trace
-from ..runtime.recomputation import tensors_in
-from ..runtime.submodules import Members, Step, find_runs, intercepted, is_unit
+from ..runtime.submodules import Forward, NamedModules, find_sequences, intercepted, is_block
 from .stages import Call, Chain
 from .training_step import TrainingStep
 
-_SHORT_BLOCK, _LONG_BLOCK = 12, 32  # calls: a skip over more than a quarter of the model, within these bounds, is long
+_logger = logging.getLogger(__name__)
+
+# A skip connection is long if it spans more than a quarter of the model's calls, within these bounds.
+_SHORT_BLOCK = 12
+_LONG_BLOCK = 32
 
 
-def _loss(meter: Meter, rest_of_step: Callable[[Any], torch.Tensor], output: Any) -> tuple[Call, set[Storage]]:
+def _loss(meter: Meter, rest_of_step: Callable[[object], torch.Tensor], output: object) -> tuple[Call, set[Storage]]:
+    """Measures the rest of the step as a last call. Also gives the storages of the loss."""
     loss, usage = meter.forward(rest_of_step, (output,), {})
     return Call('loss', usage, joined=False, recomputable=False), meter.storages(loss)
 
 
-def graph_chain(subject: TrainingStep, programs: Programs) -> Chain | None:
+def graph_chain(training_step: TrainingStep, programs: Programs) -> Chain | None:
     """The chain of the traced graph, whose program joins `programs`. `None` if no graph can stand in for the model."""
-    model = subject.model
-    with subject.recording() as (recorder, (args, kwargs), rest_of_step):
+    model = training_step.model
+    with training_step.recording() as (recorder, (args, kwargs), rest_of_step):
         try:
             tracer = trace(model, args, kwargs)
-            program, meter = Program(tracer), Meter(recorder)
+            program = Program(tracer)
+            meter = Meter(recorder)
             tensors = tuple(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
             programs.add(model, args, kwargs, program)
             output, usages = MetaInfoProp(graph_module(tracer)).forward_pass(meter, tensors)
@@ -50,22 +56,29 @@ def graph_chain(subject: TrainingStep, programs: Programs) -> Chain | None:
             if _work(traced) != _work(recorder.log.operators[first:]):
                 raise TraceError('The graph does not run the operators that the model runs.')
         except Exception:  # the model has been profiled, so whatever went wrong is down to tracing
+            _logger.debug('No graph stands in for %s.', type(model).__name__, exc_info=True)
             return None
         loss, wanted = _loss(meter, rest_of_step, output)
         meter.backward(wanted)
-        given = meter.storages(tensors)
+        inputs = meter.storages(tensors)
 
-    starts, first_start = _stage_starts(program, tracer), program.can_start.index(True)
+    starts = _stage_starts(program, tracer)
+    first_start = program.can_start.index(True)
     calls = [
-        Call(program.labels[index], usages[node], starts[index] or index == first_start, True, index >= first_start)
+        Call(
+            program.call_names[index],
+            usages[node],
+            starts_stage=starts[index] or index == first_start,
+            recomputable=index >= first_start,
+        )
         for index, node in enumerate(program.steps)
     ]
-    return Chain([*calls, loss], given)
+    return Chain([*calls, loss], inputs)
 
 
 def _work(operators: list[Operator]) -> list[tuple[str, int]]:
     """Casts are left out, since calls that are measured apart share no autocast cache."""
-    return [(operator.name, operator.flops) for operator in operators if operator.name != 'aten._to_copy']
+    return [(operator.name, operator.flops) for operator in operators if operator.name != TO_COPY_NAME]
 
 
 def _stage_starts(program: Program, tracer: MetaTracer) -> list[bool]:
@@ -74,10 +87,12 @@ def _stage_starts(program: Program, tracer: MetaTracer) -> list[bool]:
     Blocks that read several earlier ones, as in a DenseNet or a stack of cells, are also cut from one another. So is
     what lies under a long skip connection, as in a U-Net.
     """
-    count, lifetimes = len(program.steps), _lifetimes(program, tracer)
+    count = len(program.steps)
+    lifetimes = _lifetimes(program, tracer)
     crossing = _crossing(lifetimes, count)
     modules = dict(tracer.root.named_modules())
-    starts, seen = [], set[str]()
+    starts = []
+    seen = set[str]()
     for index, node in enumerate(program.steps):
         blocks = _repeated_blocks(node, modules) - seen
         seen |= blocks
@@ -115,44 +130,50 @@ def _repeated_blocks(node: Node, modules: dict[str, nn.Module]) -> set[str]:
     """The modules around `node` that are blocks of the model's own, with a sibling of the same class."""
     found = set()
     for path in accumulate(node.meta['module'].split('.'), '{}.{}'.format):
-        block, parent = modules[path], modules[path.rpartition('.')[0]]
-        composite = path and block._modules and not isinstance(block, nn.Sequential)
+        block = modules[path]
+        parent = modules[path.rpartition('.')[0]]
+        composite = path and children_of(block) and not isinstance(block, nn.Sequential)
         if composite and sum(type(sibling) is type(block) for sibling in parent.children()) > 1:
             found.add(path)
     return found
 
 
-def submodule_chain(subject: TrainingStep) -> Chain:
+def submodule_chain(training_step: TrainingStep) -> Chain:
     """The chain of the blocks that the model's own `forward` calls. Only neighbours in a `Sequential` are joined."""
     calls: list[Call] = []
-    watched: list[list[tuple[torch.Tensor, int]]] = []
-    labels, measuring = CallNames(), False
+    input_versions: list[list[tuple[torch.Tensor, int]]] = []  # of each call, to see which inputs are written to
+    call_names = CallNames()
+    measuring = False
 
-    def handler(members: Members, steps: list[Step], args: tuple, kwargs: dict) -> Any:
+    def handler(members: NamedModules, forwards: list[Forward], args: tuple, kwargs: dict) -> object:
         nonlocal measuring
         joined = False
-        for (path, member), step in zip(members, steps, strict=True):
+        for (path, member), forward in zip(members, forwards, strict=True):
             if measuring or not torch.is_grad_enabled():
-                result = step(*args, **kwargs)
-            elif is_unit(member):
-                watched.append([(tensor, tensor._version) for tensor in tensors_in((args, kwargs))])
+                result = forward(*args, **kwargs)
+            elif is_block(member):
+                input_versions.append([(tensor, version_of(tensor)) for tensor in tensors_in((args, kwargs))])
                 measuring = True
-                result, usage = meter.forward(step, args, kwargs)
-                calls.append(Call(labels.next(path), usage, joined=joined))
-                measuring, joined = False, True
+                result, usage = meter.forward(forward, args, kwargs)
+                calls.append(Call(call_names.next(path), usage, joined=joined))
+                measuring = False
+                joined = True
             else:
-                result, joined = step(*args, **kwargs), False
-            args, kwargs = (result,), {}
+                result = forward(*args, **kwargs)
+                joined = False
+            args = (result,)
+            kwargs = {}
         return args[0]
 
-    model = subject.model
-    with subject.recording() as (recorder, (args, kwargs), rest_of_step):
+    model = training_step.model
+    with training_step.recording() as (recorder, (args, kwargs), rest_of_step):
         meter = Meter(recorder)
-        with intercepted(find_runs(model), handler), recorder.autocast():
+        with intercepted(find_sequences(model), handler), recorder.autocast():
             output = model.forward(*args, **kwargs)
         written: set[Storage] = set()
-        for call, tensors in zip(reversed(calls), reversed(watched), strict=True):
-            written |= call.usage.writes | meter.storages([t for t, version in tensors if t._version != version])
+        for call, tensors in zip(reversed(calls), reversed(input_versions), strict=True):
+            changed = [tensor for tensor, version in tensors if version_of(tensor) != version]
+            written |= call.usage.writes | meter.storages(changed)
             call.input_overwritten = bool(call.usage.reads & written)
         loss, _ = _loss(meter, rest_of_step, output)
         meter.backward(None)

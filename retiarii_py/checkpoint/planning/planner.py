@@ -31,7 +31,7 @@ _ROOMY = 1.75  # times the solver's least budget: well above the smallest limit
 
 def find_plan(
     model: nn.Module,
-    inputs: Any,
+    inputs: object,
     limit: int | float | str,
     *,
     cost: Literal['flops', 'time'] = 'flops',
@@ -62,11 +62,27 @@ def find_plan(
 
 
 def fit_to_memory(
-    model: Model, inputs: Any, limit: int | float | str, *, cost: Literal['flops', 'time'] = 'flops', **keywords: Any
+    model: Model, inputs: object, limit: int | float | str, *, cost: Literal['flops', 'time'] = 'flops', **keywords: Any
 ) -> Model:
-    """A module that trains as `model` does, within `limit`: `apply_plan` of what `find_plan` gives for these arguments.
+    """A module that trains as `model` does, within `limit`: `apply_plan` of what `find_plan` gives.
 
     It shares the model's weights and has the same `state_dict` keys. A model that fits already comes back unchanged.
+
+    Args:
+        model: A real or meta module. It goes on running without the plan.
+        inputs: As for `profile`: a tensor, a tuple of arguments or a dict of keyword arguments.
+        limit: Bytes, or a size such as '8GiB'.
+        cost: What to minimize, as for `find_plan`.
+        **keywords: Those of `profile`.
+
+    Raises:
+        LimitTooLow: No plan fits.
+
+    Example:
+        >>> import torch
+        >>> model = nn.Linear(8, 2)
+        >>> fit_to_memory(model, torch.empty(4, 8), '1GiB') is model
+        True
     """
     return apply_plan(model, find_plan(model, inputs, limit, cost=cost, submodule=None, **keywords))
 
@@ -75,7 +91,9 @@ class _Frontier:
     """The solver's trade-offs for one chain, cheapest first, each profiled when it is first asked for."""
 
     def __init__(self, planner: _Planner, chain: Chain, over: Literal['graph', 'modules']) -> None:
-        self._planner, self._chain, self._over = planner, chain, over
+        self._planner = planner
+        self._chain = chain
+        self._over = over
         stages = chain.stages(planner.seconds(over))
         self._rotor = Rotor(stages)
         self._options = self._rotor.options
@@ -88,9 +106,10 @@ class _Frontier:
         )
 
     def _segments(self, index: int) -> tuple[Segment, ...]:
-        calls, cuts = self._chain.calls, self._chain.cuts
+        calls = self._chain.calls
+        cuts = self._chain.cuts
         return tuple(
-            Segment(calls[cuts[start]].label, calls[cuts[stop] - 1].label, calls[cuts[start]].input_overwritten)
+            Segment(calls[cuts[start]].call_name, calls[cuts[stop] - 1].call_name, calls[cuts[start]].input_overwritten)
             for start, stop in self._rotor.schedule(self._options[index])
         )
 
@@ -112,15 +131,21 @@ class _Frontier:
 
     def plan(self, cap: int) -> Plan | None:
         """The cheapest option that the allocator fits under `cap`, as far as a few profiles can tell."""
-        known = len(self._profiles)
-        best = self._any_fitting(cap)
-        left = max(self._tries - (len(self._profiles) - known), 1)
-        if best is None or not self._reaches(cap):
+        profiled_before = len(self._profiles)
+        fitting = self._any_fitting(cap)
+        tries_left = max(self._tries - (len(self._profiles) - profiled_before), 1)
+        if fitting is None or not self._reaches(cap):
             return None
-        options, spare = self._options, cap - self.profile(best).peak_allocated
+        best = self._cheapest_fitting(cap, fitting, tries_left)
+        return self._planner.describe(self.profile(best), self._segments(best), self._over)
+
+    def _cheapest_fitting(self, cap: int, best: int, tries_left: int) -> int:
+        """Looks for an option under `cap` that is cheaper than `best`, which fits."""
+        options = self._options
+        spare = cap - self.profile(best).peak_allocated
         cheaper = range(self._within(max(cap - self._fixed, options[best].budget + spare)), best)
         untried = [index for index in cheaper if index not in self._profiles or self.profile(index).fits(cap)]
-        for tries in range(left, 0, -1):
+        for tries in range(tries_left, 0, -1):
             untried = [index for index in untried if options[index].cost < options[best].cost - self._close_enough]
             if not untried:
                 break
@@ -130,7 +155,7 @@ class _Frontier:
                 best = untried[position]
             else:
                 untried = untried[position + 1 :]
-        return self._planner.describe(self.profile(best), self._segments(best), self._over)
+        return best
 
     def _any_fitting(self, cap: int) -> int | None:
         """Starts where the solver expects the answer, and takes ever longer strides to tighter options."""
@@ -153,19 +178,23 @@ class _Frontier:
 class _Planner:
     """Plans one model for any number of limits."""
 
-    def __init__(self, subject: TrainingStep, cost: str) -> None:
-        self.baseline = subject.baseline
-        self._subject, self._cost, self._programs = subject, cost, Programs()
+    def __init__(self, training_step: TrainingStep, cost: str) -> None:
+        self.baseline = training_step.baseline
+        self._training_step = training_step
+        self._cost = cost
+        self._programs = Programs()
 
     def seconds(self, over: str) -> dict[str, float] | None:
         """Measured times, if those are the cost."""
-        return time_calls(self._subject, over) if self._cost == 'time' else None
+        return time_calls(self._training_step, over) if self._cost == 'time' else None
 
     def profile(self, segments: tuple[Segment, ...], over: Literal['graph', 'modules']) -> Profile:
         """The profile of the model with `segments` checkpointed."""
         if not segments:
             return self.baseline
-        return self._subject.profile(follow(self._subject.model, Plan(0, 0, 0, segments, over), self._programs))
+        return self._training_step.profile(
+            follow(self._training_step.model, Plan(0, 0, 0, segments, over), self._programs)
+        )
 
     def describe(self, result: Profile, segments: tuple[Segment, ...], over: Literal['graph', 'modules']) -> Plan:
         """The plan with its figures."""
@@ -175,13 +204,16 @@ class _Planner:
 
     @cached_property
     def _frontiers(self) -> list[_Frontier]:
+        """One for the traced graph, and one for the submodules if there is no graph or it hides some."""
+        if not self._training_step.settings.training:
+            return []
         frontiers = []
-        if self._subject.settings.training:
-            with suppress(NeverCalled):
-                if chain := graph_chain(self._subject, self._programs):
-                    frontiers.append(_Frontier(self, chain, 'graph'))
-                if not chain or self._programs.hide_blocks():
-                    frontiers.append(_Frontier(self, submodule_chain(self._subject), 'modules'))
+        with suppress(NeverCalled):
+            chain = graph_chain(self._training_step, self._programs)
+            if chain:
+                frontiers.append(_Frontier(self, chain, 'graph'))
+            if not chain or self._programs.hide_blocks():
+                frontiers.append(_Frontier(self, submodule_chain(self._training_step), 'modules'))
         return frontiers
 
     def plan(self, limit: int) -> Plan | None:
@@ -202,5 +234,6 @@ class _Planner:
 
 
 def _least_cap(result: Profile) -> int:
+    """The smallest multiple of the allocator's grain that the profiled step fits in."""
     caps = range(_GRAIN, result.peak_reserved + _GRAIN, _GRAIN)
     return caps[min(bisect_left(caps, True, key=result.fits), len(caps) - 1)] if caps else _GRAIN

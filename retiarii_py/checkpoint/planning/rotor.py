@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,8 @@ Schedule = tuple[tuple[int, int], ...]
 """The checkpointed ranges of stages, each `(start, stop)`. Ranges nest, and an outer one precedes those it holds."""
 
 _WORK = 1.5e8  # table cells combined in one solve, which sets how finely memory is divided
-_FEWEST_SLOTS, _MOST_SLOTS = 512, 4096
+_FEWEST_SLOTS = 512
+_MOST_SLOTS = 4096
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,14 @@ class Stage:
 
     def in_slots(self, slot: float) -> Stage:
         """The stage with its sizes counted in units of `slot` bytes."""
-        sizes = ('output', 'kept', 'forward_peak', 'bare_peak', 'backward_peak')
         return replace(
             self,
+            output=round(self.output / slot),
             carried=tuple((round(size / slot), last) for size, last in self.carried),
-            **{name: round(getattr(self, name) / slot) for name in sizes},  # type: ignore[arg-type]
+            kept=round(self.kept / slot),
+            forward_peak=round(self.forward_peak / slot),
+            bare_peak=round(self.bare_peak / slot),
+            backward_peak=round(self.backward_peak / slot),
         )
 
 
@@ -70,6 +75,16 @@ class Option:
     cost: float
 
 
+class _Subchain(NamedTuple):
+    """Stages `start..stop`, to be differentiated in `budget` slots."""
+
+    start: int
+    stop: int
+    held: bool
+    """Whether an earlier stage pays for the input."""
+    budget: int
+
+
 def _gradients(stages: Sequence[Stage]) -> list[int]:
     """For each cut, the gradients that are live when backward has come down to it."""
     piled = [*accumulate((stage.parameter_gradients for stage in reversed(stages)), initial=0)][::-1]
@@ -77,6 +92,7 @@ def _gradients(stages: Sequence[Stage]) -> list[int]:
 
 
 def _resident(stage: Stage, own_input: int) -> int:
+    """What stays allocated between the stage's forward and its backward."""
     carried = sum(size for size, _ in stage.carried)
     return stage.kept + carried + own_input * stage.keeps_input + stage.output * stage.keeps_output
 
@@ -93,7 +109,10 @@ def _unplanned(stages: Sequence[Stage], gradients: Sequence[int]) -> int:
 
 def _in_slots(stages: Sequence[Stage], slot: float) -> list[Stage]:
     """Each stage passes its rounding error to the next, or a chain of equal stages would multiply it."""
-    rounded, error, exact_input, own_input = [], 0.0, 0, 0
+    rounded = []
+    error = 0.0
+    exact_input = 0
+    own_input = 0
     for exact in stages:
         stage = exact.in_slots(slot)
         error += _resident(exact, exact_input) / slot - _resident(stage, own_input)
@@ -113,7 +132,8 @@ class Rotor:
     """Solves a chain for all budgets at once. `options` lists the trade-offs, from the most memory to the least."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
-        count, peak = len(stages), unplanned_peak(stages)
+        count = len(stages)
+        peak = unplanned_peak(stages)
         slots = min(max(int(6 * _WORK / count**3), _FEWEST_SLOTS), _MOST_SLOTS)
         self._slot = max(peak / slots, 1)
         self._stages = _in_slots(stages, self._slot)
@@ -132,29 +152,45 @@ class Rotor:
         self.options = [Option(round(slot * self._slot), float(costs[slot])) for slot in drops[::-1].tolist()]
 
     def schedule(self, option: Option) -> Schedule:
-        """The schedule behind one of `options`."""
+        """The schedule behind one of `options`, read back from the tables."""
         segments = []
-        pending = [(0, len(self._stages), True, round(option.budget / self._slot))]
+        pending = [_Subchain(0, len(self._stages), True, round(option.budget / self._slot))]
         while pending:
-            start, stop, held, budget = pending.pop()
+            subchain = pending.pop()
+            start, stop, held, budget = subchain
             if stop - start == 1:
                 continue
-            stage, own_input = self._stages[start], 0 if held else self._inputs[start]
-            best = self._keeping(start, held)[stop - start - 1, budget]
-            following = [(start + 1, stop, stage.keeps_output, budget - _resident(stage, own_input))]
-            if best > self._least[held][start][stop - start - 1, budget]:
-                left = budget - own_input
-                for cut, carried in self._cuts(start):
-                    if cut < stop and carried <= left:
-                        cost = self._least[True][start][cut - start - 1, left] + self._repeat(start, cut)
-                        cost += self._least[False][cut][stop - cut - 1, left - carried]
-                        if cost < best:
-                            best, following = cost, [(cut, stop, False, left - carried), (start, cut, True, left)]
-                segments.append(following[1][:2])
-            pending += following
+            own_input = 0 if held else self._inputs[start]
+            if cut := self._best_cut(subchain):
+                position, carried = cut
+                segments.append((start, position))
+                pending.append(_Subchain(position, stop, False, budget - own_input - carried))
+                pending.append(_Subchain(start, position, True, budget - own_input))
+            else:
+                stage = self._stages[start]
+                pending.append(_Subchain(start + 1, stop, stage.keeps_output, budget - _resident(stage, own_input)))
         return tuple(segments)
 
+    def _best_cut(self, subchain: _Subchain) -> tuple[int, int] | None:
+        """The one of `_cuts` that ends the subchain's first checkpoint. `None` if it is best to begin with none."""
+        start, stop, held, budget = subchain
+        least = self._keeping(start, held)[stop - start - 1, budget]
+        if least <= self._least[held][start][stop - start - 1, budget]:
+            return None
+        left = budget - (0 if held else self._inputs[start])
+        best = None
+        for cut, carried in self._cuts(start):
+            if cut >= stop or carried > left:
+                continue
+            cost = self._least[True][start][cut - start - 1, left] + self._repeat(start, cut)
+            cost += self._least[False][cut][stop - cut - 1, left - carried]
+            if cost < least:
+                least = cost
+                best = cut, carried
+        return best
+
     def _repeat(self, start: int, stop: int) -> np.float32:
+        """The cost of running stages `start..stop` once more."""
         return np.float32(self._elapsed[stop] - self._elapsed[start] - self._stages[stop - 1].skipped)
 
     def _cuts(self, start: int) -> list[tuple[int, int]]:
@@ -171,7 +207,8 @@ class Rotor:
 
     def _keeping(self, start: int, held: bool) -> np.ndarray:
         """The least recomputation for each stop and budget if stage `start` keeps what its backward needs."""
-        stage, own_input = self._stages[start], 0 if held else self._inputs[start]
+        stage = self._stages[start]
+        own_input = 0 if held else self._inputs[start]
         resident = _resident(stage, own_input)
         costs = np.full((len(self._stages) - start, self._width), math.inf, np.float32)
         costs[0] = 0
@@ -183,8 +220,11 @@ class Rotor:
         return costs
 
     def _fill(self, start: int) -> None:
-        width, own_input = self._width, self._inputs[start]
-        held, unheld = self._keeping(start, True), self._keeping(start, False)
+        """Fills the tables for the subchains that begin at `start`. Those that begin later are filled already."""
+        width = self._width
+        own_input = self._inputs[start]
+        held = self._keeping(start, True)
+        unheld = self._keeping(start, False)
         split = np.full_like(held, math.inf)  # the best that begins with a checkpoint
         scratch = np.empty_like(held)
         cuts = dict(self._cuts(start))
@@ -202,4 +242,5 @@ class Rotor:
                 np.minimum(longer, total, out=longer)
         if own_input < width:
             np.minimum(unheld[:, own_input:], split[:, : width - own_input], out=unheld[:, own_input:])
-        self._least[True][start], self._least[False][start] = held, unheld
+        self._least[True][start] = held
+        self._least[False][start] = unheld

@@ -10,7 +10,7 @@ from ...profiler.fx.meter import CallMemory, size
 from ...profiler.recording.log import Storage
 from .rotor import Stage
 
-MOST_STAGES = 120  # the solver's time is cubic in this, and nested checkpoints use Python's stack
+MOST_STAGES = 120  # the solver'storage time is cubic in this, and nested checkpoints use Python'storage stack
 _FLOPS_PER_BYTE = 0.01  # only breaks ties: norms and activations have no FLOPs, but repeating them is not free
 
 
@@ -18,20 +18,22 @@ _FLOPS_PER_BYTE = 0.01  # only breaks ties: norms and activations have no FLOPs,
 class Call:
     """A measured call, and how it may be grouped with its neighbours."""
 
-    label: str
+    call_name: str
     usage: CallMemory
     starts_stage: bool = True
     joined: bool = True
+    """Whether a checkpoint may cover this call together with the one before."""
     recomputable: bool = True
     input_overwritten: bool = False
+    """Whether this call or a later one writes to what it reads."""
 
 
 class Chain:
     """Calls grouped into stages. The last call is the loss; stage `i` is `calls[cuts[i] : cuts[i + 1]]`."""
 
-    def __init__(self, calls: list[Call], given: set[Storage]) -> None:
+    def __init__(self, calls: list[Call], inputs: set[Storage]) -> None:
         self.calls = calls
-        self._made_by: dict[Storage, int] = dict.fromkeys(given, -1)
+        self._made_by: dict[Storage, int] = dict.fromkeys(inputs, -1)
         self._last_read: dict[Storage, int] = {}
         for index, call in enumerate(calls):
             for storage in call.usage.reads:
@@ -47,6 +49,7 @@ class Chain:
         self.cuts = self._cut()
 
     def _cut(self) -> list[int]:
+        """Where each stage begins, and where the last one ends. The smallest neighbours merge if there are too many."""
         calls = self.calls
         cuts = [0, *(index for index in range(1, len(calls) - 1) if calls[index].starts_stage), len(calls) - 1]
 
@@ -70,25 +73,31 @@ class Chain:
         return [*cuts, len(calls)]
 
     def stages(self, seconds: Mapping[str, float] | None = None) -> list[Stage]:
-        """The chain for the solver, with each call's cost in FLOPs, or in `seconds` by label."""
+        """The chain for the solver, with each call'storage cost in FLOPs, or in `seconds` by its name."""
         stages = []
         incoming: set[Storage] = set()
         for start, stop in pairwise(self.cuts):
             made = set().union(*self._makes[start:stop])
             leaving = {storage for storage in made if self._last_read.get(storage, -1) >= stop}
-            following = next((cut for cut in self.cuts if cut > stop), stop)
-            output = {storage for storage in leaving if self._last_read[storage] < following}
+            next_stop = next((cut for cut in self.cuts if cut > stop), stop)
+            output = {storage for storage in leaving if self._last_read[storage] < next_stop}
             usages = [call.usage for call in self.calls[start:stop]]
             keeps = set().union(*(usage.keeps for usage in usages))
             intermediates = sum(size(usage.intermediates) for usage in usages)
             cost, skipped = _cost(self.calls[start:stop], seconds)
-            crossing = [s for s in self._gradient if self._made_by.get(s, stop) < stop <= self._last_read[s]]
+            crossing = [
+                storage
+                for storage in self._gradient
+                if self._made_by.get(storage, stop) < stop <= self._last_read[storage]
+            ]
             stages.append(
                 Stage(
                     cost=cost + (0 if seconds else _FLOPS_PER_BYTE * (size(made) + intermediates)),
                     skipped=skipped,
                     output=size(output),
-                    carried=tuple((s.nbytes, self._stage_of(self._last_read[s])) for s in leaving - output),
+                    carried=tuple(
+                        (storage.nbytes, self._stage_of(self._last_read[storage])) for storage in leaving - output
+                    ),
                     kept=intermediates + size((keeps & made) - leaving),
                     keeps_input=bool(keeps & incoming),
                     keeps_output=bool(keeps & output),
@@ -108,6 +117,7 @@ class Chain:
         return sum(cut <= index for cut in self.cuts) - 1
 
     def _forward_peak(self, start: int, stop: int, keeping: bool) -> int:
+        """The most that calls `start..stop` add to their input, with or without `keeping` what backward needs."""
         peak = intermediates = 0
         live: set[Storage] = set()
         keeps: set[Storage] = set()
@@ -120,18 +130,24 @@ class Chain:
             if keeping:
                 intermediates += size(usage.intermediates)
                 keeps |= usage.keeps
-            live = {s for s in live | self._makes[index] if s in keeps or self._last_read.get(s, -1) > index}
+            live = {
+                storage
+                for storage in live | self._makes[index]
+                if storage in keeps or self._last_read.get(storage, -1) > index
+            }
         return peak
 
     def _backward_peak(self, start: int, stop: int, with_gradient: set[Storage], kept: set[Storage]) -> int:
+        """The most that their backward adds to the `kept` storages and to the gradients of those `with_gradient`."""
         first_keeper = {
-            s: index for index in reversed(range(start, stop)) for s in self.calls[index].usage.keeps & kept
+            storage: index for index in reversed(range(start, stop)) for storage in self.calls[index].usage.keeps & kept
         }
         level = peak = 0
         for index in reversed(range(start, stop)):
             usage = self.calls[index].usage
             peak = max(peak, level + usage.backward_peak)
-            done, begun = self._makes[index] & with_gradient, usage.gradients.keys() - with_gradient
+            done = self._makes[index] & with_gradient  # these gradients have been passed on, and are freed
+            begun = usage.gradients.keys() - with_gradient
             level += usage.parameter_gradients + sum(map(self._gradient.__getitem__, begun))
             level -= sum(map(self._gradient.__getitem__, done)) + size(usage.intermediates)
             level -= size(storage for storage in usage.keeps & kept if first_keeper[storage] == index)
@@ -144,7 +160,7 @@ def _cost(calls: Sequence[Call], seconds: Mapping[str, float] | None) -> tuple[f
     total = skipped = 0.0
     for call in calls:
         usage = call.usage
-        cost = seconds.get(call.label, 0.0) if seconds else usage.flops
+        cost = seconds.get(call.call_name, 0.0) if seconds else usage.flops
         total += cost
         if usage.last_save is None:
             skipped += cost

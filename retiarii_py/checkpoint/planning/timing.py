@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Node
 
-from ...profiler.fx.patches import ModuleState
-from ...profiler.recording.recorder import PRECISIONS, map_tensors
-from ..hook_tensor import HookTensor, _plain
+from ..._util.state import ModuleState
+from ..._util.tensors import map_tensors
+from ...profiler.recording.recorder import PRECISIONS
+from ..hook_tensor import HookTensor, unwrapped
 from ..plan import CallNames, Span
 from ..planned import initialize_lazy_layers
 from ..runtime.program import Program, ProgramPass, trace
 from ..runtime.recomputation import Snapshot
-from ..runtime.submodules import Members, Step, find_runs, intercepted, is_unit
+from ..runtime.submodules import Forward, NamedModules, find_sequences, intercepted, is_block
 from .training_step import TrainingStep
 
 _PASSES = 2  # the first also pays for choosing and loading kernels
 
+_map_tensors = partial(map_tensors, objects='skip')  # an object such as a cache must stay the one that the model made
+
 
 class _Stopwatch:
-    """Adds up, by label, the time spent in torch functions."""
+    """Adds up, by call name, the time spent in torch functions."""
 
     def __init__(self, device: torch.device) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self.label: str | None = None
+        self.call_name: str | None = None
         self._device = device
 
     def _now(self) -> float:
@@ -40,55 +41,60 @@ class _Stopwatch:
             torch.accelerator.synchronize(self._device)
         return time.perf_counter()
 
-    def before(self, *call: Any) -> None:
+    def before(self, *call: object) -> None:
         self._began = self._now()
 
-    def after(self, *call: Any) -> None:
-        if self.label is not None:
-            self.seconds[self.label] += self._now() - self._began
+    def after(self, *call: object) -> None:
+        if self.call_name is not None:
+            self.seconds[self.call_name] += self._now() - self._began
 
-    def time(self, label: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def time(self, call_name: str, function: Callable[..., object], args: tuple, kwargs: dict) -> object:
         """Each call gets fresh wrappers, so one that writes to a view cannot trouble another."""
-        args, kwargs = map_tensors(HookTensor, (args, kwargs))
-        self.label = label
+        args, kwargs = _map_tensors(HookTensor, (args, kwargs))
+        self.call_name = call_name
         result = function(*args, **kwargs)
-        self.label = None
-        return map_tensors(_plain, result)
+        self.call_name = None
+        return _map_tensors(unwrapped, result)
 
 
-class _TimedRun(ProgramPass):
-    stopwatch: _Stopwatch
+class _TimedPass(ProgramPass):
+    """A pass that times each step."""
 
-    def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> Any:
-        label = self._program.labels[self._program.position[node]]
-        return self.stopwatch.time(label, partial(super().call, node), (args, kwargs, False), {})
+    def __init__(self, program: Program, model: nn.Module, stopwatch: _Stopwatch) -> None:
+        super().__init__(program, model)
+        self._stopwatch = stopwatch
+
+    def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> object:
+        call_name = self._program.call_names[self._program.position[node]]
+        return self._stopwatch.time(call_name, partial(super().call, node), (args, kwargs, False), {})
 
 
 def _graph_pass(model: nn.Module, args: tuple, kwargs: dict, stopwatch: _Stopwatch) -> None:
-    tracer = trace(model, args, kwargs)
-    program = Program(tracer)
-    run = _TimedRun(program, {path: operator.attrgetter(path)(model) for path in tracer.targets})
-    run.stopwatch = stopwatch
-    run.forward(Span(0, len(program.steps), {}), (args, kwargs))
+    program = Program(trace(model, args, kwargs))
+    _TimedPass(program, model, stopwatch).forward(Span(0, len(program.steps), {}), (args, kwargs))
 
 
 def _submodule_pass(model: nn.Module, args: tuple, kwargs: dict, stopwatch: _Stopwatch) -> None:
-    labels = CallNames()
+    call_names = CallNames()
 
-    def handler(members: Members, steps: list[Step], args: tuple, kwargs: dict) -> Any:
-        for (path, member), step in zip(members, steps, strict=True):
-            timed = stopwatch.label is None and torch.is_grad_enabled() and is_unit(member)
-            args = (stopwatch.time(labels.next(path), step, args, kwargs) if timed else step(*args, **kwargs),)
+    def handler(members: NamedModules, forwards: list[Forward], args: tuple, kwargs: dict) -> object:
+        for (path, member), forward in zip(members, forwards, strict=True):
+            if stopwatch.call_name is None and torch.is_grad_enabled() and is_block(member):
+                args = (stopwatch.time(call_names.next(path), forward, args, kwargs),)
+            else:
+                args = (forward(*args, **kwargs),)
             kwargs = {}
         return args[0]
 
-    with intercepted(find_runs(model), handler):
+    with intercepted(find_sequences(model), handler):
         model.forward(*args, **kwargs)
 
 
-def time_calls(subject: TrainingStep, over: str) -> dict[str, float]:
-    """Seconds by label. Nothing is kept for backward, so a model that cannot train unplanned can still be timed."""
-    model, inputs, precision = subject.model, subject.arguments(), subject.settings.precision
+def time_calls(training_step: TrainingStep, over: str) -> dict[str, float]:
+    """Seconds by call name. Nothing is kept for backward, so a model too large to train unplanned can be timed."""
+    model = training_step.model
+    inputs = training_step.arguments()
+    precision = training_step.settings.precision
     devices = [tensor.device for tensor in chain(model.parameters(), model.buffers())] or [torch.device('cpu')]
     if any(device.type == 'meta' for device in devices):
         raise ValueError("cost='time' runs the model, so it needs real weights. For a model on meta use cost='flops'.")
@@ -97,10 +103,12 @@ def time_calls(subject: TrainingStep, over: str) -> dict[str, float]:
     def real(tensor: torch.Tensor) -> torch.Tensor:
         return torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device, copy=True)
 
-    initialize_lazy_layers(model, *map_tensors(real, inputs))
+    initialize_lazy_layers(model, *_map_tensors(real, inputs))
+    timed_pass = _graph_pass if over == 'graph' else _submodule_pass
     passes = []
     for _ in range(_PASSES):
-        stopwatch, state = _Stopwatch(device), ModuleState(list(model.modules()))
+        stopwatch = _Stopwatch(device)
+        state = ModuleState(list(model.modules()))
         try:
             if not model.training:
                 model.train()
@@ -112,9 +120,9 @@ def time_calls(subject: TrainingStep, over: str) -> dict[str, float]:
                 torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed),
                 HookTensor.register_hooks(stopwatch.before, stopwatch.after),
             ):
-                args, kwargs = map_tensors(real, inputs)
-                (_graph_pass if over == 'graph' else _submodule_pass)(model, args, kwargs, stopwatch)
+                args, kwargs = _map_tensors(real, inputs)
+                timed_pass(model, args, kwargs, stopwatch)
         finally:
             state.restore()
         passes.append(stopwatch.seconds)
-    return {label: min(seconds[label] for seconds in passes) for label in passes[0]}
+    return {call_name: min(seconds[call_name] for seconds in passes) for call_name in passes[0]}

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._util.torch_compat import children_of
 from ...profiler import Profile, profile
 from ...profiler.recording.log import Phase
 from ...profiler.recording.recorder import Recorder
 from ...profiler.settings import Settings, call_model, check_model
 from ..planned import initialize_lazy_layers, unplanned
-from ..runtime.submodules import Members, Step, intercepted
-from ..runtime.trace_key import sizes
+from ..runtime.submodules import Forward, NamedModules, intercepted
+from ..runtime.trace_key import input_sizes
 
 Arguments = tuple[tuple, dict]
 
@@ -24,14 +25,25 @@ class NeverCalled(Exception):
     """The step does not call the module with gradients on, so no plan for it saves anything."""
 
 
-class _Called(BaseException):
+class _StopAtCall(BaseException):
     """Stops the step where it calls the module, past any `except Exception` of the user's."""
 
 
 class TrainingStep:
-    """`model` is `whole` or a module inside it. A step calls `whole` with `inputs`, under `profile`'s `keywords`."""
+    """A training step, and the module in it that is being planned.
 
-    def __init__(self, whole: nn.Module, inputs: Any, submodule: nn.Module | None, keywords: dict[str, Any]) -> None:
+    Args:
+        whole: The module that the step calls.
+        inputs: What it is called with.
+        submodule: The part of `whole` to plan, if not all of it.
+        keywords: Those of `profile`.
+
+    Attributes:
+        model: The module to plan, without any plan that it had.
+        baseline: The profile of the step with nothing recomputed.
+    """
+
+    def __init__(self, whole: nn.Module, inputs: object, submodule: nn.Module | None, keywords: dict[str, Any]) -> None:
         check_model(whole)
         part = whole if submodule is None else submodule
         if not any(module is part for module in whole.modules()):
@@ -39,17 +51,19 @@ class TrainingStep:
         self.model = unplanned(part)
         self._whole = self.model if part is whole else whole
         self._holders = [
-            (parent._modules, name, part)
+            (children_of(parent), name, part)
             for parent in whole.modules()
-            for name, child in parent._modules.items()
+            for name, child in children_of(parent).items()
             if child is part
         ]
-        self._inputs, self._keywords = inputs, keywords
+        self._inputs = inputs
+        self._keywords = keywords
         self.baseline = self.profile(self.model)
         self.settings = Settings(**keywords)
 
     @contextmanager
-    def _with(self, model: nn.Module) -> Iterator[nn.Module]:
+    def _substituted(self, model: nn.Module) -> Iterator[nn.Module]:
+        """Puts `model` in the module's place, and gives what the step then calls."""
         try:
             for table, name, _ in self._holders:
                 table[name] = model
@@ -60,23 +74,25 @@ class TrainingStep:
 
     def profile(self, model: nn.Module) -> Profile:
         """The profile of the step, with `model` in the module's place."""
-        with self._with(model) as whole:
+        with self._substituted(model) as whole:
             return profile(whole, self._inputs, **self._keywords)
 
-    def _answered_by(self, answer: Callable[[Step, tuple, dict], Any]) -> AbstractContextManager[None]:
-        def handler(members: Members, steps: list[Step], args: tuple, kwargs: dict) -> Any:
-            return answer(steps[0], args, kwargs) if torch.is_grad_enabled() else steps[0](*args, **kwargs)
+    def _answered_by(self, answer: Callable[[Forward, tuple, dict], object]) -> AbstractContextManager[None]:
+        """Within the block, calls of the module with gradients on go to `answer(forward, args, kwargs)`."""
+
+        def handler(members: NamedModules, forwards: list[Forward], args: tuple, kwargs: dict) -> object:
+            return answer(forwards[0], args, kwargs) if torch.is_grad_enabled() else forwards[0](*args, **kwargs)
 
         return intercepted({self.model: [('', self.model)]}, handler)
 
-    def _first_call(self, whole: nn.Module, inputs: Any) -> Arguments:
-        def stop(forward: Step, args: tuple, kwargs: dict) -> None:
-            raise _Called(args, kwargs)
+    def _first_call(self, whole: nn.Module, inputs: object) -> Arguments:
+        def stop(forward: Forward, args: tuple, kwargs: dict) -> None:
+            raise _StopAtCall(args, kwargs)
 
         try:
             with self._answered_by(stop), torch.enable_grad():
                 call_model(whole, inputs)
-        except _Called as call:
+        except _StopAtCall as call:
             return call.args  # type: ignore[return-value]
         raise NeverCalled
 
@@ -88,18 +104,18 @@ class TrainingStep:
             return arguments
 
     @contextmanager
-    def recording(self) -> Iterator[tuple[Recorder, Arguments, Callable[[Any], torch.Tensor]]]:
+    def recording(self) -> Iterator[tuple[Recorder, Arguments, Callable[[object], torch.Tensor]]]:
         """Opens a recorder. Gives the module's arguments, and the rest of the step as a function of its output."""
 
-        def loss(output: Any) -> torch.Tensor:
-            def answer(forward: Step, args: tuple, kwargs: dict) -> Any:
-                return output if sizes(args, kwargs) == sizes(*arguments) else forward(*args, **kwargs)
+        def loss(output: object) -> torch.Tensor:
+            def answer(forward: Forward, args: tuple, kwargs: dict) -> object:
+                return output if input_sizes(args, kwargs) == input_sizes(*arguments) else forward(*args, **kwargs)
 
             with self._answered_by(answer):
                 return self.settings.compute_loss(call_model(whole, inputs))
 
         with (
-            self._with(self.model) as whole,
+            self._substituted(self.model) as whole,
             Recorder(self.settings.gpu, self.settings.precision) as recorder,
             recorder.borrow(whole, training=True),
         ):

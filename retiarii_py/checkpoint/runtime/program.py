@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,24 +13,27 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.fx.proxy import TraceError
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from ..._util.torch_compat import TreeSpec, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from ...profiler.fx import runtime
 from ...profiler.fx.proxy import Unknown
 from ...profiler.fx.trace import trace_with
 from ...profiler.fx.tracer import MetaTracer, thaw
 from ..plan import CallNames, Segment, Span, module_path, nest
 from .recomputation import PassSnapshots
-from .submodules import is_unit
-from .trace_key import SETTINGS
+from .submodules import is_block
+from .trace_key import PLAIN_VALUES
+
+_Values = dict[Node, Any]
+"""The live values of a pass."""
 
 
 def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     """Traces `model.forward` strictly, with one placeholder for each tensor among the arguments."""
     leaves, layout = tree_flatten((args, kwargs))
     for leaf in leaves:
-        if not isinstance(leaf, (torch.Tensor, *SETTINGS)):
+        if not isinstance(leaf, (torch.Tensor, *PLAIN_VALUES)):
             raise TraceError(f'An argument of type {type(leaf).__name__} cannot be traced.')
 
     def run(tracer: MetaTracer) -> None:
@@ -49,14 +52,33 @@ def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     return tracer
 
 
-def storages(value: Any) -> dict[int, int]:
+def storages(value: object) -> dict[int, int]:
     """The size of each storage in `value`, by an identity that holds while the storage lives."""
     found = (leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
-    return {storage._cdata: storage.nbytes() for storage in found}
+    return {storage_id(storage): storage.nbytes() for storage in found}
+
+
+def _may_change(attribute: Node, tracer: MetaTracer, written_storages: Container[int]) -> bool:
+    """Whether the forward pass may update the tensor behind a `get_attr` node."""
+    example = tracer.examples[attribute]
+    if any(storage in written_storages for storage in storages(example)):
+        return True
+    # Batch norm's kernels update their statistics without declaring it, so every vector buffer counts as changing.
+    return not isinstance(tracer.targets[str(attribute.target)], nn.Parameter) and example.dim() <= 1
 
 
 class Program:
-    """The calls of a traced forward pass, in order. It names modules by path, so it runs on any copy of the model."""
+    """The calls of a traced forward pass, in order. It names modules by path, so it runs on any copy of the model.
+
+    Attributes:
+        steps: The graph's calls. A position is an index into these, and the inputs are at -1.
+        call_names: What a `Segment` calls each step.
+        last_use: For each value, the position of the last step that reads it.
+        freed_after: For each step, the values that no later step reads.
+        can_start: For each position, whether a checkpoint may begin there.
+        hides_blocks: Whether a step calls as a whole a module that a plan over submodules could look into.
+        depends_on_sizes: Whether the trace holds only for inputs of the traced sizes.
+    """
 
     def __init__(self, tracer: MetaTracer) -> None:
         nodes = list(tracer.graph.nodes)
@@ -69,29 +91,21 @@ class Program:
             node: max((self.position[user] for user in node.users), default=index)
             for node, index in self.position.items()
         }
-        self.dying: list[list[Node]] = [[] for _ in self.steps]
+        self.freed_after: list[list[Node]] = [[] for _ in self.steps]
         for node, index in self.last_use.items():
             if 0 <= index < len(self.steps):
-                self.dying[index].append(node)
+                self.freed_after[index].append(node)
 
-        labels = CallNames()
-        self.labels = [labels.next(_name(node)) for node in self.steps]
+        call_names = CallNames()
+        self.call_names = [call_names.next(_name(node)) for node in self.steps]
         called = [target for target in tracer.targets.values() if isinstance(target, nn.Module)]
         opaque = [module for module in called if not type(module).__module__.startswith('torch.')]
-        self.hides_blocks = bool(opaque) or not all(map(is_unit, called))
+        self.hides_blocks = bool(opaque) or not all(map(is_block, called))
         self.depends_on_sizes = bool(opaque) or any(node.target is runtime.expect for node in self.steps)
 
         last_write = {key: self.position[node] for node, written in tracer.writes.items() for key in storages(written)}
         self.can_start = self._starts(tracer, last_write)
-        # Batch norm's kernels update their statistics without declaring it, so every vector counts as changing.
-        self._changing = set()
-        for node in nodes:
-            if node.op == 'get_attr':
-                written = not last_write.keys().isdisjoint(storages(tracer.examples[node]))
-                if written or not (
-                    isinstance(tracer.targets[node.target], nn.Parameter) or tracer.examples[node].dim() > 1
-                ):
-                    self._changing.add(node)
+        self._changing = {node for node in nodes if node.op == 'get_attr' and _may_change(node, tracer, last_write)}
         self._targets = list(tracer.targets)
         self._spans: dict[tuple[Segment, ...], Span] = {}
         self._borders: dict[tuple[int, int], tuple[list[Node], list[Node]]] = {}
@@ -117,14 +131,16 @@ class Program:
             self._spans[segments] = nest(len(self.steps), ranges)
         return self._spans[segments]
 
-    def _find(self, label: str) -> list[int]:
-        if label in self.labels:
-            return [self.labels.index(label)]
+    def _find(self, call_name: str) -> list[int]:
+        """The positions of the steps that stand for a call of the planned trace."""
+        if call_name in self.call_names:
+            return [self.call_names.index(call_name)]
         # The call is gone, or hidden in a module that is now called as a whole: take what is nearest in the tree.
-        path = module_path(label)
+        path = module_path(call_name)
         while path:
             near = [i for i, node in enumerate(self.steps) if f'{node.meta["module"]}.'.startswith(f'{path}.')]
-            if len(near) == 1 and self.labels[near[0]] == path and label.partition('@')[0] != path:
+            called_whole = len(near) == 1 and self.call_names[near[0]] == path
+            if called_whole and call_name.partition('@')[0] != path:
                 warnings.warn(
                     f'The checkpointing plan cuts inside {path!r}, which now has to run as a whole, as a module with '
                     'hooks does. Training may need more memory than planned: plan again with the model as it is now.',
@@ -147,10 +163,13 @@ class Program:
             )
         return self._borders[key]
 
-    def run(self, model: nn.Module, segments: tuple[Segment, ...], args: tuple, kwargs: dict) -> Any:
+    def run(self, model: nn.Module, segments: tuple[Segment, ...], args: tuple, kwargs: dict) -> object:
         """Computes `model.forward(*args, **kwargs)`, checkpointing `segments`."""
-        run = ProgramPass(self, {path: operator.attrgetter(path)(model) for path in self._targets})
-        return run.forward(self.locate(segments), (args, kwargs))
+        return ProgramPass(self, model).forward(self.locate(segments), (args, kwargs))
+
+    def targets_in(self, model: nn.Module) -> dict[str, Any]:
+        """The modules and tensors of `model` that the steps use, by path."""
+        return {path: operator.attrgetter(path)(model) for path in self._targets}
 
     def changes(self, attribute: Node) -> bool:
         """Whether the forward pass may update the buffer behind a `get_attr` node."""
@@ -160,24 +179,29 @@ class Program:
 class ProgramPass:
     """One forward pass of a program, which lives on in its checkpoints until backward is done."""
 
-    def __init__(self, program: Program, targets: dict[str, Any]) -> None:
-        self._program, self._targets, self._replay = program, targets, PassSnapshots()
+    def __init__(self, program: Program, model: nn.Module) -> None:
+        self._program = program
+        self._targets = program.targets_in(model)
+        self._snapshots = PassSnapshots()
 
-    def forward(self, whole: Span, inputs: Any) -> Any:
-        """The program's result."""
+    def forward(self, whole: Span, inputs: object) -> object:
+        """The program's result for `inputs`, which are `(args, kwargs)`, with the spans in `whole` checkpointed."""
         tensors = (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
         values = dict(zip(self._program.placeholders, tensors, strict=True))
         with torch.enable_grad():  # puts the mode back if a step raises inside a `no_grad` block
-            self._span(whole, values, checkpointed=False)
-        return self._arguments(self._program.output, values, checkpointed=False)[0][0]
+            self._run_span(whole, values, checkpointed=False)
+        args, _ = self._arguments(self._program.output, values, checkpointed=False)
+        return args[0]
 
-    def _span(self, span: Span, values: dict[Node, Any], checkpointed: bool) -> None:
-        program, index = self._program, span.start
+    def _run_span(self, span: Span, values: _Values, checkpointed: bool) -> None:
+        """Runs the span's steps, and leaves in `values` only what is read after it."""
+        program = self._program
+        index = span.start
         while index < span.stop:
             if inner := span.inner.get(index):
                 entering, leaving = program.border(inner)
                 leaves, layout = tree_flatten([values[node] for node in entering])
-                results = checkpoint(partial(self._segment, inner, layout), *leaves, use_reentrant=False)
+                results = checkpoint(partial(self._run_segment, inner, layout), *leaves, use_reentrant=False)
                 values.update(zip(leaving, results, strict=True))
                 dead: Iterable[Node] = (node for node in entering if program.last_use[node] < inner.stop)
                 index = inner.stop
@@ -185,36 +209,36 @@ class ProgramPass:
             else:
                 node = program.steps[index]
                 values[node] = self.call(node, *self._arguments(node, values, checkpointed), checkpointed)
-                dead = program.dying[index]
+                dead = program.freed_after[index]
                 index += 1
             for node in dead:
                 del values[node]
 
-    def _segment(self, span: Span, layout: TreeSpec, *leaves: Any) -> list[Any]:
+    def _run_segment(self, span: Span, layout: TreeSpec, *leaves: object) -> list[object]:
         entering, leaving = self._program.border(span)
         values = dict(zip(entering, tree_unflatten(leaves, layout), strict=True))
-        self._span(span, values, checkpointed=True)
+        self._run_span(span, values, checkpointed=True)
         return [values[node] for node in leaving]
 
-    def _arguments(self, node: Node, values: dict[Node, Any], checkpointed: bool) -> tuple[tuple, dict]:
+    def _arguments(self, node: Node, values: _Values, checkpointed: bool) -> tuple[tuple, dict]:
         sources = {}
         for source in node.all_input_nodes:
             if source.op != 'get_attr':
                 sources[source] = values[source]
             elif checkpointed and self._program.changes(source):
-                sources[source] = self._replay.read((node, source), self._targets[str(source.target)])
+                sources[source] = self._snapshots.read((node, source), self._targets[str(source.target)])
             else:
                 sources[source] = self._targets[str(source.target)]
         return thaw(map_arg((node.args, node.kwargs), sources.__getitem__))
 
-    def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> Any:
+    def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> object:
         """Runs one step."""
         if node.op == 'call_method':
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
         if node.op == 'call_function':
             return node.target(*args, **kwargs)  # type: ignore[operator]
         module = self._targets[str(node.target)]
-        return self._replay.call(node, module, module, args, kwargs) if checkpointed else module(*args, **kwargs)
+        return self._snapshots.call(node, module, module, args, kwargs) if checkpointed else module(*args, **kwargs)
 
 
 def _name(node: Node) -> str:

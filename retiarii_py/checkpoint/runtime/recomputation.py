@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
-import numpy as np
+import numpy.random
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from ...profiler.fx.patches import ModuleState
+from ..._util.state import ModuleState, RandomState
+from ..._util.torch_compat import NormBase, buffers_of
 from ...profiler.fx.tracer import has_hooks
 
 
@@ -27,49 +26,51 @@ class _PythonState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._attributes = ModuleState(modules)
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-        held = [value for module in modules for value in vars(module).values()]
-        self._torch = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
-        self._own = [(value, value.getstate()) for value in held if type(value) is random.Random]
-        self._bits = [
-            (value.bit_generator, value.bit_generator.state) for value in held if isinstance(value, np.random.Generator)
-        ]
+        self._global_generators = RandomState()
+        self._own_generators: list[Callable[[], object]] = []  # each call puts one back
+        for module in modules:
+            for value in vars(module).values():
+                if isinstance(value, torch.Generator):
+                    self._own_generators.append(partial(value.set_state, value.get_state()))
+                elif type(value) is random.Random:
+                    self._own_generators.append(partial(value.setstate, value.getstate()))
+                elif isinstance(value, numpy.random.Generator):
+                    bits = value.bit_generator
+                    self._own_generators.append(partial(setattr, bits, 'state', bits.state))
 
     def restore(self) -> None:
         self._attributes.restore()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for generator, state in self._torch:
-            generator.set_state(state)
-        for own, own_state in self._own:
-            own.setstate(own_state)
-        for bits, bits_state in self._bits:
-            bits.state = bits_state
+        # torch's checkpoint rewinds torch's generator once for a whole segment, so it must run on between calls.
+        torch_state = torch.get_rng_state()
+        self._global_generators.restore()
+        torch.set_rng_state(torch_state)
+        for restore_generator in self._own_generators:
+            restore_generator()
 
 
 class Snapshot:
     """What a call of `module` is about to read and may change."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._modules = list(module.modules())
-        self._python = None if all(map(_is_plain, self._modules)) else _PythonState(self._modules)
-        self._buffers = []
-        for owner in self._modules:
-            norm = isinstance(owner, _NormBase) and _is_plain(owner)
-            for name, buffer in owner._buffers.items():
-                if buffer is not None and (owner.training or not norm):
+        self._submodules = list(module.modules())
+        self._python = None if all(map(_is_plain, self._submodules)) else _PythonState(self._submodules)
+        self._earlier_buffers = []
+        for owner in self._submodules:
+            is_norm = isinstance(owner, NormBase) and _is_plain(owner)
+            for name, buffer in buffers_of(owner).items():
+                if buffer is not None and (owner.training or not is_norm):
                     # In training a norm only writes its statistics, so their earlier values are not needed.
-                    self._buffers.append((owner._buffers, name, buffer if norm else _copied(buffer)))
+                    self._earlier_buffers.append((buffers_of(owner), name, buffer if is_norm else _copied(buffer)))
 
     @contextmanager
     def reinstated(self) -> Iterator[None]:
         """Within the block the module is as it was. Whatever happens to it there is thrown away."""
-        present = None if self._python is None else _PythonState(self._modules)
-        buffers = [(table, name, table[name]) for table, name, _ in self._buffers]
+        present = None if self._python is None else _PythonState(self._submodules)
+        buffers = [(table, name, table[name]) for table, name, _ in self._earlier_buffers]
         try:
             if self._python is not None:
                 self._python.restore()
-            for table, name, earlier in self._buffers:
+            for table, name, earlier in self._earlier_buffers:
                 table[name] = _copied(earlier)
             yield
         finally:
@@ -87,15 +88,17 @@ class PassSnapshots:
     """The snapshots of one forward pass, each taken when its call first runs."""
 
     def __init__(self) -> None:
-        self._modules: dict[Hashable, Snapshot] = {}
+        self._snapshots: dict[Hashable, Snapshot] = {}
         self._tensors: dict[Hashable, torch.Tensor] = {}
 
-    def call(self, key: Hashable, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(
+        self, key: Hashable, module: nn.Module, function: Callable[..., object], args: tuple, kwargs: dict
+    ) -> object:
         """Calls `function`, which runs `module`. Only the first call with `key` has lasting effects."""
-        if key not in self._modules:
-            self._modules[key] = Snapshot(module)
+        if key not in self._snapshots:
+            self._snapshots[key] = Snapshot(module)
             return function(*args, **kwargs)
-        with self._modules[key].reinstated():
+        with self._snapshots[key].reinstated():
             return function(*args, **kwargs)
 
     def read(self, key: Hashable, tensor: torch.Tensor) -> torch.Tensor:
@@ -104,36 +107,3 @@ class PassSnapshots:
             return _copied(self._tensors[key])
         self._tensors[key] = _copied(tensor)
         return tensor
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any, leaf: type = torch.Tensor, depth: int = 8) -> Any:
-    """Copies the containers and plain objects in `value`, such as an attention cache, and maps the tensors in them."""
-    if isinstance(value, leaf):
-        return function(value)
-    if depth == 0 or callable(value) or isinstance(value, torch.Size):
-        return value
-    if isinstance(value, (tuple, list)):
-        items = [map_tensors(function, item, leaf, depth - 1) for item in value]
-        return type(value)(*items) if hasattr(value, '_fields') else type(value)(items)
-    if isinstance(value, dict):
-        mapping = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = map_tensors(function, item, leaf, depth - 1)
-        return mapping
-    if hasattr(value, '__dict__') and type(value).__new__ is object.__new__:
-        duplicate = copy.copy(value)
-        vars(duplicate).update(map_tensors(function, vars(value), leaf, depth - 1))
-        return duplicate
-    return value
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors that `map_tensors` visits, in its order."""
-    found: list[torch.Tensor] = []
-
-    def visit(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(visit, value)
-    return found

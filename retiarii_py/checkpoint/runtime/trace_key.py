@@ -10,80 +10,103 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from itertools import chain
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_leaves
 
+from ..._util.torch_compat import (
+    CALL_OVERRIDE,
+    buffers_of,
+    children_of,
+    no_torch_function,
+    parameters_of,
+    tree_flatten,
+    tree_leaves,
+)
 from ...profiler.fx.tracer import has_hooks
 
-SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, np.generic)
+PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, np.generic)
 _LIBRARIES = {'torch', 'numpy', *sys.stdlib_module_names} - {'__main__'}
-_BOOKKEEPING = {*vars(nn.Module()), '_compiled_call_impl'} - {'training'}
-_DEPTH, _LONGEST = 4, 256  # how far into objects, and along containers, changes are looked for
+_BOOKKEEPING = {*vars(nn.Module()), CALL_OVERRIDE} - {'training'}
+_MAX_DEPTH = 4  # how far into objects changes are looked for
+_MAX_LENGTH = 256  # of a longer container only the length counts
 
 
-def sizes(args: tuple, kwargs: dict) -> Hashable:
+def input_sizes(args: tuple, kwargs: dict) -> Hashable:
     """The shapes of the tensors among the arguments."""
     return tuple(leaf.shape for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
 
 
-def situation(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
-    """All but sizes that the model's code can depend on: the arguments, and the attributes and variables it names."""
+def trace_key(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
+    """A value that is equal for two calls of `model` if one trace serves both, tensor sizes apart.
+
+    It covers the arguments, and the attributes and variables that the model's code names.
+    """
     leaves, layout = tree_flatten((args, kwargs))
     inputs = tuple(
-        (leaf.dim(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else _value(leaf, frozenset())
+        (leaf.dim(), leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else _value_key(leaf, frozenset())
         for leaf in leaves
     )
     modules = list(model.modules())
-    attributes = (item for module in modules for item in vars(module).items())
-    held = (value for name, value in attributes if type(value) is FunctionType and name not in _BOOKKEEPING)
     classes = tuple(dict.fromkeys(map(type, modules)))
-    names, variables = _reach(classes, tuple(dict.fromkeys(held)))
-    outside: list[Any] = [cell for function in variables for cell in function.__closure__ or ()]
-    outside += [{name: function.__globals__.get(name) for name in used} for function, used in variables.items()]
+    names, globals_by_function = _reachable_code(classes, _functions_held(modules))
+
+    outside: list[object] = []  # what the code can read that no module holds
+    for function, used in globals_by_function.items():
+        outside += function.__closure__ or ()
+        outside.append({name: function.__globals__.get(name) for name in used})
     outside += [base for cls in classes for base in cls.__mro__ if not _in_library(base.__module__)]
-    with torch._C.DisableTorchFunction():
-        return layout, inputs, tuple(_module(module, names) for module in modules), *(_value(v, names) for v in outside)
+
+    with no_torch_function():
+        module_keys = tuple(_module_key(module, names) for module in modules)
+        outside_keys = tuple(_value_key(value, names) for value in outside)
+    return layout, inputs, module_keys, outside_keys
 
 
-def _module(module: nn.Module, names: frozenset[str]) -> tuple:
-    tensors = chain(module._parameters.values(), module._buffers.values())
-    any_name = 'getattr' in names
+def _functions_held(modules: list[nn.Module]) -> tuple[FunctionType, ...]:
+    """The plain functions among the modules' attributes, each once."""
+    attributes = (item for module in modules for item in vars(module).items())
+    functions = (value for name, value in attributes if type(value) is FunctionType and name not in _BOOKKEEPING)
+    return tuple(dict.fromkeys(functions))
+
+
+def _module_key(module: nn.Module, names: frozenset[str]) -> tuple:
+    tensors = chain(parameters_of(module).values(), buffers_of(module).values())
+    reads_any_name = 'getattr' in names
     return (
         type(module),
         has_hooks(module),
-        *module._modules,
+        *children_of(module),
         *(None if tensor is None else (tensor.dtype, tensor.shape, tensor.requires_grad) for tensor in tensors),
         *(
-            (name, _value(value, names))
+            (name, _value_key(value, names))
             for name, value in vars(module).items()
-            if name not in _BOOKKEEPING and (name in names or (any_name and isinstance(value, SETTINGS)))
+            if name not in _BOOKKEEPING and (name in names or (reads_any_name and isinstance(value, PLAIN_VALUES)))
         ),
     )
 
 
-def _value(value: Any, names: frozenset[str], depth: int = _DEPTH) -> Any:
-    if isinstance(value, (*SETTINGS, FunctionType, BuiltinFunctionType)):
+def _value_key(value: object, names: frozenset[str], depth: int = _MAX_DEPTH) -> object:
+    """What a trace can have frozen of `value`. Of an object's attributes only those in `names` count."""
+    if isinstance(value, (*PLAIN_VALUES, FunctionType, BuiltinFunctionType)):
         return value
     if isinstance(value, MethodType):
         return value.__func__
     if isinstance(value, CellType):
         with suppress(ValueError):  # raised by an empty one
-            return _value(value.cell_contents, names, depth)
+            return _value_key(value.cell_contents, names, depth)
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape
     if not depth or isinstance(value, nn.Module):
         return type(value)
     if isinstance(value, (list, tuple, set, dict)):
         items = chain(value, value.values()) if isinstance(value, dict) else value
-        return len(value) if len(value) > _LONGEST else tuple(_value(item, names, depth - 1) for item in items)
+        return len(value) if len(value) > _MAX_LENGTH else tuple(_value_key(item, names, depth - 1) for item in items)
     if isinstance(value, (ModuleType, type)) and _in_library(getattr(value, '__module__', value.__name__)):
         return value
     fields = getattr(value, '__dict__', {})
-    return type(value), *(_value(fields[name], names, depth - 1) for name in names.intersection(fields))
+    return type(value), *(_value_key(fields[name], names, depth - 1) for name in names.intersection(fields))
 
 
 def _in_library(module: str | None) -> bool:
@@ -98,23 +121,24 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _reach(
+def _reachable_code(
     classes: tuple[type[nn.Module], ...], held: tuple[FunctionType, ...]
 ) -> tuple[frozenset[str], dict[FunctionType, list[str]]]:
     """The names in the model's own code that `forward` can reach, and each such function with the globals it names."""
     names: set[str] = set()
-    variables: dict[FunctionType, list[str]] = {}
+    globals_by_function: dict[FunctionType, list[str]] = {}
     bases = {base for cls in classes for base in cls.__mro__}
-    pending: list[Any] = [*held, *(vars(base).get('forward') for base in bases)]
+    pending: list[object] = [*held, *(vars(base).get('forward') for base in bases)]
     while pending:
         function = pending.pop()
         function = function.fget if isinstance(function, property) else function
         if isinstance(function, (FunctionType, staticmethod, classmethod)):
             function = inspect.unwrap(function)  # type: ignore[arg-type]
-        if type(function) is FunctionType and function not in variables and not _in_library(function.__module__):
-            used = set(_names(function.__code__))
-            variables[function] = [name for name in used if name in function.__globals__]
-            pending += [function.__globals__[name] for name in variables[function]]
-            pending += [vars(base).get(name) for name in used - names for base in bases]
-            names |= used
-    return frozenset({'training', *names}), variables
+        if type(function) is not FunctionType or function in globals_by_function or _in_library(function.__module__):
+            continue
+        used = set(_names(function.__code__))
+        globals_by_function[function] = [name for name in used if name in function.__globals__]
+        pending += [function.__globals__[name] for name in globals_by_function[function]]
+        pending += [vars(base).get(name) for name in used - names for base in bases]  # methods that it may call
+        names |= used
+    return frozenset({'training', *names}), globals_by_function

@@ -32,13 +32,20 @@ class Evaluator:
         return evaluator
 
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
-        """Train `model_cls()`. Report the result with `report_final_result`, or return it."""
+        """Train one candidate. Report the result with `report_final_result`, or return it.
+
+        Args:
+            model_cls: Builds the candidate when it is called without arguments.
+        """
         raise NotImplementedError(f'{type(self).__name__} must implement evaluate(model_cls).')
 
     def profile_target(self, model: torch.nn.Module) -> tuple[torch.nn.Module, MemoryProfiler]:
         """The module and the profiler that stand for one training step of `model` under this evaluator.
 
         An evaluator that implements this needs no `config.profiler`. The module must share `model`'s parameters.
+
+        Args:
+            model: A candidate, which may be without weights.
         """
         raise NotImplementedError
 
@@ -52,7 +59,20 @@ class Evaluator:
 
 
 class FunctionalEvaluator(Evaluator):
-    """Calls `function(model_cls, **kwargs)`. `model_cls()` builds the candidate."""
+    """Trains each candidate with a plain function.
+
+    Args:
+        function: Called as `function(model_cls, **kwargs)`, where `model_cls()` builds the candidate. It returns the
+            metric, or calls `report_final_result`.
+        **kwargs: Its further arguments. Any may be a `ValueChoice`.
+
+    Example:
+        >>> import torch
+        >>> def count_weights(model_cls, scale):
+        ...     return scale * model_cls().weight.numel()
+        >>> FunctionalEvaluator(count_weights, scale=2).evaluate(lambda: torch.nn.Linear(3, 4))
+        24
+    """
 
     def __init__(self, function: Callable[..., Any], **kwargs: Any) -> None:
         if not callable(function):

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..evaluator.lightning.results import pick_metric
-from ..evaluator.lightning.step import Probe, placed, rows_of
+from ..evaluator.lightning.step import SilentSteps, placed, rows_of
 from .supernet.batch_norm import batch_statistics
 from .supernet.mixer import Mixer
 from .supernet.selection import Path
 
 
-def endless(loader: Iterable[Any]) -> Iterator[Any]:
+def endless(loader: Iterable[object]) -> Iterator[object]:
     """The batches of `loader`, over and over, without a last one of a single row, which batch norm cannot take."""
     while True:
         first = None
@@ -36,32 +38,43 @@ def first_loader(loaders: Any) -> Any:
 
 
 class LightningHeldOut:
-    """Runs the module's own steps on validation batches, on the trainer's device and in its precision."""
+    """Runs the module's own steps on validation batches, on the trainer's device and in its precision.
 
-    def __init__(self, trainer: Any, module: Any, mixer: Mixer, loader: Any, sign: int) -> None:
-        self.trainer, self.module, self.mixer, self.loader, self.sign = trainer, module, mixer, loader, sign
+    Its `sign` is 1 if the metric is to be maximized, and -1 if minimized.
+    """
+
+    def __init__(
+        self, trainer: pl.Trainer, module: pl.LightningModule, mixer: Mixer, loader: Iterable[object], sign: int
+    ) -> None:
+        self.trainer = trainer
+        self.module = module
+        self.mixer = mixer
+        self.loader = loader
+        self.sign = sign
         self.metric: str | None = None
         """What `validation_step` logs as a path's score. Without one, the score is the negated training loss."""
-        self.probe = Probe(module)
+        self.steps = SilentSteps(module)
         self.restart()
 
     def restart(self) -> None:
         """Begin the loader again."""
         self._batches = endless(self.loader)
 
-    def placed(self, batch: Any) -> Any:
+    def placed(self, batch: object) -> object:
         """`batch` as the module's steps receive it."""
         return placed(self.trainer, self.module, batch)
 
-    def batch(self) -> Any:
+    def batch(self) -> object:
+        """The next batch, placed."""
         return self.placed(next(self._batches))
 
-    def loss(self, batch: Any) -> Tensor | None:
+    def loss(self, batch: object) -> Tensor | None:
         """The training loss of a placed batch."""
         with self.trainer.precision_plugin.forward_context():
-            return self.probe.loss(batch)
+            return self.steps.loss(batch)
 
-    def gradients(self, batch: Any, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def gradients(self, batch: object, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """Those of the training loss. All are `None` if there is no loss, or if they overflow in fp16."""
         loss = self.loss(batch)
         if loss is None or not loss.requires_grad:
             return [None] * len(parameters)
@@ -74,16 +87,26 @@ class LightningHeldOut:
             return [None] * len(parameters)
         return [None if each is None else each / scale for each in gradients]
 
-    def find_metric(self, batch: Any, wanted: str | None, required: bool) -> None:
-        """Settle `metric` by what one `validation_step` logs."""
+    @contextmanager
+    def _scoring(self) -> Iterator[None]:
         with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
-            logged = self.probe.logged(batch)
-        self.metric = pick_metric(logged, wanted) if required or wanted is None or wanted in logged else None
+            yield
 
-    def scores(self, batch: Any, paths: Iterable[Path]) -> list[float]:
-        scores: list[Any] = []
-        with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
+    def find_metric(self, batch: object, wanted: str | None, required: bool) -> None:
+        """Settle `metric` by what one `validation_step` logs. If `wanted` is `required`, its absence is an error."""
+        with self._scoring():
+            logged = self.steps.logged(batch)
+        if required or wanted is None or wanted in logged:
+            self.metric = pick_metric(logged, wanted)
+        else:
+            self.metric = None
+
+    def scores(self, batch: object, paths: Iterable[Path]) -> list[float]:
+        """How well each path does on a placed batch. Larger is better."""
+        values: list[Any] = []
+        with self._scoring():
             for path in paths:
                 self.mixer.apply(path)
-                scores.append(self.probe.logged(batch)[self.metric] if self.metric else self.probe.loss(batch))
-        return [(self.sign if self.metric else -1) * float(score) for score in scores]
+                values.append(self.steps.logged(batch)[self.metric] if self.metric else self.steps.loss(batch))
+        sign = self.sign if self.metric else -1
+        return [sign * float(value) for value in values]  # only now, since each `float` waits for the GPU

@@ -16,20 +16,22 @@ from .supernet.batch_norm import norms_in, recalibrate
 from .supernet.supernet import CALIBRATION_BATCHES, Supernet
 
 if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
     from ..profiler import MemoryProfiler
 
 
 class _Recalibration:
     """A callback, so that batch norm is recalibrated on the trainer's device and in its precision."""
 
-    def __init__(self, batches: list[Any]) -> None:
+    def __init__(self, batches: list[object]) -> None:
         self.batches = batches
 
-    def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
-        from ..evaluator.lightning.step import Probe, placed
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        from ..evaluator.lightning.step import SilentSteps, placed
 
         with trainer.precision_plugin.forward_context():
-            recalibrate(module, (placed(trainer, module, batch) for batch in self.batches), Probe(module).loss)
+            recalibrate(module, (placed(trainer, module, batch) for batch in self.batches), SilentSteps(module).loss)
 
 
 class InheritedWeights(Evaluator, Branching):
@@ -41,7 +43,9 @@ class InheritedWeights(Evaluator, Branching):
         data: The batches that recalibrate batch norm. By default the first ten of the evaluator's training data.
     """
 
-    def __init__(self, supernet: Supernet | OneShotStrategy, evaluator: Any, data: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self, supernet: Supernet | OneShotStrategy, evaluator: Any, data: Iterable[object] | None = None
+    ) -> None:
         self.supernet = supernet._supernet() if isinstance(supernet, OneShotStrategy) else supernet
         if not isinstance(self.supernet, Supernet):
             raise TypeError(f'supernet must be a Supernet or a one-shot strategy that has run, not {supernet!r:.80}.')
@@ -56,7 +60,9 @@ class InheritedWeights(Evaluator, Branching):
         yield '', None, self.evaluator  # the supernet's choices are the space's, not this evaluator's
 
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> Any:
-        if (trial := current_trial()) is None:
+        """Build `model_cls()`, load its share of the supernet's weights, and return its metric."""
+        trial = current_trial()
+        if trial is None:
             raise RuntimeError('InheritedWeights runs in a trial. Outside one, call supernet.inherit(sample, data).')
         model = model_cls()
         if self._lightning:
@@ -73,10 +79,10 @@ class InheritedWeights(Evaluator, Branching):
         if self._batches is None:
             loaders = evaluator._loaders('train' if evaluator._has('train') else 'val')
             self._batches = step.first_batches(loaders, CALIBRATION_BATCHES)
-        probe = step.Probe(step.twin_of(evaluator.module, evaluator._template, model, 'cpu'))
-        self.supernet._load_into(model, sample, self._batches, probe.loss)
+        steps = step.SilentSteps(step.twin_of(evaluator.module, evaluator._template, model, 'cpu'))
+        self.supernet._load_into(model, sample, self._batches, steps.loss)
         callbacks = [evaluator._callback(_Recalibration, self._batches)] if norms_in(model) else []
-        return evaluator._run(model, False, callbacks)
+        return evaluator._run(model, train=False, callbacks=callbacks)
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
         return self.evaluator.profile_target(model)

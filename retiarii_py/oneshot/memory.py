@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -49,7 +48,7 @@ class Need:
 
 
 def need_of(policy: Policy, loader: str, module: nn.Module, profiler: MemoryProfiler) -> Need:
-    """Profile the step `module` under the heaviest settings of `policy`."""
+    """Profile the step `module` under the heaviest settings of `policy`. `loader` names where its batch is from."""
     optimizer = Settings(**profiler.keywords).build_optimizer
     keywords = {**profiler.keywords, 'optimizer': functools.partial(_WithAllState, optimizer)}
     profiler = MemoryProfiler(profiler.inputs, **keywords)
@@ -65,14 +64,19 @@ def need_of(policy: Policy, loader: str, module: nn.Module, profiler: MemoryProf
     if policy.mixes:  # a first call copies each candidate's input, to see which of them write to it
         select(widest)
         profile(module, profiler.inputs, **{**keywords, 'optimizer': 'sgd'})
-    found = [measure(widest)]
-    if policy.draws_layers:
-        layers = {label for label, decision in policy.decisions.items() if decision.kind == 'layer'}
-        paths = [{**widest, **{label: path[label] for label in layers}} for path in covering_paths(policy.mixer)]
-        found += [measure(path) for index, path in enumerate(paths) if path not in [widest, *paths[:index]]]
-        if len(layers) > 1:
-            found.append(measure({**widest, **_heaviest_layers(module, [each for each, _ in found])}))
-    heaviest, path = max(found, key=lambda entry: entry[0].peak_allocated)
+
+    # The widest path, then that with each candidate layer in turn, then with the heaviest layers together.
+    paths = [widest]
+    layers = [label for label, decision in policy.decisions.items() if policy.draws_layers and decision.kind == 'layer']
+    for covering in covering_paths(policy.mixer):
+        path = {**widest, **{label: covering[label] for label in layers}}
+        if path not in paths:
+            paths.append(path)
+    measured = [measure(path) for path in paths]
+    if len(layers) > 1:
+        measured.append(measure({**widest, **_heaviest_layers(module, [each for each, _ in measured])}))
+
+    heaviest, path = max(measured, key=lambda entry: entry[0].peak_allocated)
     return Need(loader, heaviest, functools.partial(select, path), module, profiler)
 
 
@@ -97,17 +101,20 @@ def _heaviest_layers(module: nn.Module, profiles: Iterable[Profile]) -> Path:
 class _WithAllState:
     """An optimizer as it is late in a search, when every weight has had its turn and so has state."""
 
-    def __init__(self, build: Callable[[list[nn.Parameter]], Any], parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(
+        self, build: Callable[[list[nn.Parameter]], torch.optim.Optimizer], parameters: Iterable[nn.Parameter]
+    ) -> None:
         parameters = list(parameters)
         self._optimizer = build(parameters)
         self._idle = [each for each in parameters if each.requires_grad and each.grad is None]
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Mapping[torch.Tensor, object]:
         return self._optimizer.state
 
     def step(self) -> None:
-        idle, self._idle = self._idle, []
+        idle = self._idle
+        self._idle = []
         for parameter in idle:
             parameter.grad = torch.zeros_like(parameter)
         self._optimizer.step()

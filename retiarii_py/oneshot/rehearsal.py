@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._util.state import preserved_random_state
+from .._util.torch_compat import tree_leaves, tree_map_only
+from ..space.decision import Decision
 from .policies.base import Policy, count_of
 from .policies.differentiable import uniform_weights
 from .supernet.batch_norm import batch_statistics
@@ -22,34 +22,43 @@ _ROWS = 2
 
 def covering_paths(mixer: Mixer) -> Iterator[Path]:
     """A few paths that between them take each candidate of each label."""
-    decisions = mixer.decisions
-    for turn in range(min(max((len(each.candidates) for each in decisions.values()), default=1), _MOST_PATHS)):
-        yield {
-            label: 1 << turn % len(each.candidates) if count_of(each) is None else turn % each.size
-            for label, each in decisions.items()
-        }
+    most_candidates = max((len(decision.candidates) for decision in mixer.decisions.values()), default=1)
+    for turn in range(min(most_candidates, _MOST_PATHS)):
+        yield {label: _option_in_turn(decision, turn) for label, decision in mixer.decisions.items()}
 
 
-def rehearse(policy: Policy, forward: Callable[[Any], Any], batch: Any) -> None:
+def _option_in_turn(decision: Decision, turn: int) -> int:
+    if count_of(decision) is None:  # its options are bit masks over the inputs
+        return 1 << (turn % len(decision.candidates))
+    return turn % decision.size
+
+
+def rehearse(policy: Policy, forward: Callable[[object], object], batch: object) -> None:
     """Raise a `Refusal` if the policy cannot train its supernet. Also gives lazy layers their largest size."""
     with preserved_random_state(), torch.no_grad(), batch_statistics(policy.mixer.model, training=True):
         _Rehearsal(policy, forward, batch).run()
 
 
-def _first_rows(batch: Any) -> Any:
+def _first_rows(batch: object) -> object:
+    """`batch` cut short, if it holds only tensors with the same number of rows."""
     rows = {len(leaf) if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in tree_leaves(batch)}
-    return tree_map_only(Tensor, lambda tensor: tensor[:_ROWS], batch) if len(rows) == 1 and None not in rows else batch
+    if len(rows) != 1 or None in rows:
+        return batch
+    return tree_map_only(Tensor, lambda tensor: tensor[:_ROWS], batch)
 
 
 class _Rehearsal:
-    def __init__(self, policy: Policy, forward: Callable[[Any], Any], batch: Any) -> None:
-        self.policy, self.mixer, self.forward = policy, policy.mixer, forward
-        self.batch, self.whole_batch = _first_rows(batch), batch
-        self.lazy = [follower for follower in self.mixer.followers if follower.lazy]
+    def __init__(self, policy: Policy, forward: Callable[[object], object], batch: object) -> None:
+        self.policy = policy
+        self.mixer = policy.mixer
+        self.forward = forward
+        self.batch = _first_rows(batch)
+        self.whole_batch = batch
+        self.lazy = [adaptive_width for adaptive_width in self.mixer.adaptive_widths if adaptive_width.lazy]
 
     def run(self) -> None:
-        for follower in self.lazy:
-            follower.grows = True
+        for adaptive_width in self.lazy:
+            adaptive_width.grows = True
         paths = [self.mixer.widest(), *covering_paths(self.mixer)]
         base = self._working_path(paths)
         if self.lazy:
@@ -57,19 +66,20 @@ class _Rehearsal:
         for path in paths:
             self._require(base, path, cannot_share)
         for label, decision in self.policy.decisions.items():
-            if count_of(decision) is None and any(
-                self._error({**path, label: 0}) for path in self._using(label, paths)
-            ):
+            if count_of(decision) is None and self._fails_without_inputs(label, paths):
                 self.mixer.never_empty.add(label)
         if self.policy.mixes:
             self._require(base, {**base, **uniform_weights(self.policy, self.policy.device)}, cannot_mix)
-        for follower in self.lazy:
-            follower.grows = False
+        for adaptive_width in self.lazy:
+            adaptive_width.grows = False
 
-    def _using(self, label: str, paths: list[Path]) -> list[Path]:
-        return [path for path in paths if label in self.policy.uses(path)][:1]
+    def _fails_without_inputs(self, label: str, paths: list[Path]) -> bool:
+        """Whether the first of `paths` that uses an input choice fails when that chooses nothing."""
+        path = next((path for path in paths if label in self.policy.uses(path)), None)
+        return path is not None and self._error({**path, label: 0}) is not None
 
     def _error(self, settings: Mapping[str, Setting]) -> Exception | None:
+        """What the forward pass raises under `settings`, if anything."""
         try:
             self.mixer.apply(settings)
             self.forward(tree_map_only(Tensor, Tensor.clone, self.batch))
@@ -80,9 +90,12 @@ class _Rehearsal:
         return None
 
     def _working_path(self, paths: list[Path]) -> Path:
-        for self.batch in (self.batch, self.whole_batch):  # noqa: B020 (a model may insist on its batch size)
+        """The first of `paths` that runs. If none does, the fault is the model's own, and its error is raised."""
+        for batch in (self.batch, self.whole_batch):  # a model may insist on its batch size
+            self.batch = batch
             for path in paths:
-                if (error := self._error(path)) is None:
+                error = self._error(path)
+                if error is None:
                     return path
         assert error is not None
         raise error
@@ -100,10 +113,12 @@ class _Rehearsal:
 
     def _widen_lazy_layers(self, base: Path) -> None:
         """For each lazy layer, climb toward the path that gives it the widest input."""
-        for follower in self.lazy:
-            path, most = base, 0
+        for adaptive_width in self.lazy:
+            path = base
+            most = 0
             for label in self.policy.decisions:
                 for option in dict.fromkeys(each[label] for each in [base, *covering_paths(self.mixer)]):
-                    follower.seen = 0
-                    if self._error({**path, label: option}) is None and follower.seen > most:
-                        path, most = {**path, label: option}, follower.seen
+                    adaptive_width.seen = 0
+                    if self._error({**path, label: option}) is None and adaptive_width.seen > most:
+                        path = {**path, label: option}
+                        most = adaptive_width.seen

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 from ..strategy import Strategy
 from .policies.base import Policy
@@ -16,19 +16,26 @@ from .policies.single_path import SinglePath
 from .supernet.mixer import Mixer
 from .supernet.supernet import Supernet
 
+_Number = TypeVar('_Number', bound=float | None)
 
-def _number(name: str, value: Any, least: float = 0, below: float = math.inf, whole: bool = False) -> Any:
+
+def _number(name: str, value: _Number, least: float = 0, below: float = math.inf, whole: bool = False) -> _Number:
     """`value`, if it is `None` or a number in the range."""
-    if value is not None and not (isinstance(value, Integral if whole else Real) and least <= value < below):  # type: ignore[operator]
-        upper = f' and below {below}' if below < math.inf else ''
-        raise ValueError(f'{name} must be a {"whole " * whole}number from {least}{upper}, not {value!r}.')
-    return value
+    if value is None:
+        return value
+    is_number: bool = isinstance(value, Integral if whole else Real)
+    if is_number and least <= value < below:
+        return value
+    kind = 'whole number' if whole else 'number'
+    upper = f' and below {below}' if below < math.inf else ''
+    raise ValueError(f'{name} must be a {kind} from {least}{upper}, not {value!r}.')
 
 
 class OneShotStrategy(Strategy):
     """Trains one supernet with a Lightning evaluator, in this process.
 
     Args:
+        mutation_hooks: Accepted for NNI's sake, and must be empty.
         warmup_epochs: Epochs at the start in which only the weights learn. By default none, but 30% of the epochs
             for `Proxyless` and `ENAS`.
         gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
@@ -42,7 +49,7 @@ class OneShotStrategy(Strategy):
 
     def __init__(
         self,
-        mutation_hooks: Any = None,
+        mutation_hooks: object = None,
         *,
         warmup_epochs: int | None = None,
         gradient_clip_val: float | None = None,
@@ -57,11 +64,19 @@ class OneShotStrategy(Strategy):
         self.gradient_clip_val = _number('gradient_clip_val', gradient_clip_val)
 
     def attach_model(self, base_model: Any) -> None:
-        """Make `model` an untrained supernet of a space, to load saved weights into."""
+        """Make `model` an untrained supernet, to load saved weights into.
+
+        Args:
+            base_model: An instance of the space.
+        """
         self.model = Supernet(base_model)
 
     def sub_state_dict(self, arch: Mapping[str, Any]) -> dict[str, Any]:
-        """A candidate's share of the supernet's weights, for its `load_state_dict`."""
+        """A candidate's share of the supernet's weights, for its `load_state_dict`.
+
+        Args:
+            arch: The candidate's choices, by label.
+        """
         return self._supernet().sub_state_dict(arch)
 
     def _supernet(self) -> Supernet:
@@ -78,11 +93,12 @@ class DARTS(OneShotStrategy):
 
     Args:
         arc_learning_rate: Of the architecture weights. By default 6 / the number of steps, from 3e-4 to 0.05.
+        **common: These and the other arguments are as for `OneShotStrategy`.
     """
 
     def __init__(
         self,
-        mutation_hooks: Any = None,
+        mutation_hooks: object = None,
         arc_learning_rate: float | None = None,
         gradient_clip_val: float | None = None,
         **common: Any,
@@ -95,11 +111,18 @@ class DARTS(OneShotStrategy):
 
 
 class GumbelDARTS(DARTS):
-    """`DARTS` with Gumbel noise. With `use_temp_anneal`, its temperature falls to `min_temp` over the epochs."""
+    """`DARTS` with Gumbel noise, so that each step sees something nearer to one candidate.
+
+    Args:
+        gumbel_temperature: Divides the noisy weights before the softmax. Lower is nearer to one candidate.
+        use_temp_anneal: Whether the temperature falls over the epochs.
+        min_temp: Where it then ends.
+        **common: These and the other arguments are as for `DARTS`.
+    """
 
     def __init__(
         self,
-        mutation_hooks: Any = None,
+        mutation_hooks: object = None,
         arc_learning_rate: float | None = None,
         gradient_clip_val: float | None = None,
         gumbel_temperature: float = 1.0,
@@ -109,7 +132,8 @@ class GumbelDARTS(DARTS):
     ) -> None:
         super().__init__(mutation_hooks, arc_learning_rate, gradient_clip_val, **common)
         self.gumbel_temperature = _number('gumbel_temperature', gumbel_temperature, 1e-6)
-        self.use_temp_anneal, self.min_temp = use_temp_anneal, _number('min_temp', min_temp, 1e-6)
+        self.use_temp_anneal = use_temp_anneal
+        self.min_temp = _number('min_temp', min_temp, 1e-6)
 
     def _policy(self, mixer: Mixer) -> Policy:
         last = self.min_temp if self.use_temp_anneal else self.gumbel_temperature
@@ -117,7 +141,10 @@ class GumbelDARTS(DARTS):
 
 
 class Proxyless(DARTS):
-    """`DARTS` in about the memory of one path: each `LayerChoice` keeps the activations of one drawn candidate."""
+    """`DARTS` in about the memory of one path: each `LayerChoice` keeps the activations of one drawn candidate.
+
+    It takes the arguments of `DARTS`.
+    """
 
     def _policy(self, mixer: Mixer) -> Policy:
         return BinaryGates(mixer, self.arc_learning_rate)
@@ -136,6 +163,7 @@ class ENAS(OneShotStrategy):
         ctrl_learning_rate: By default 3 / the number of updates, from 3e-4 to 0.1.
         log_prob_every_n_step: Accepted for NNI's sake. Probabilities are stored each epoch.
         reward_metric_name: What `validation_step` logs as the reward. By default the evaluator's metric.
+        **common: As for `OneShotStrategy`.
     """
 
     def __init__(
@@ -158,13 +186,13 @@ class ENAS(OneShotStrategy):
             raise TypeError(f'ctrl_kwargs has no {min(unknown)!r}. It takes {", ".join(known)}.')
         self.reward_metric_name = reward_metric_name
         self._options = Reinforcement(
-            dict(ctrl_kwargs or {}),
-            _number('entropy_weight', entropy_weight) or 0.0,
-            _number('skip_weight', skip_weight) or 0.0,
-            _number('baseline_decay', baseline_decay, below=1),
-            _number('ctrl_steps_aggregate', ctrl_steps_aggregate, 1, whole=True),
-            _number('ctrl_grad_clip', ctrl_grad_clip),
-            _number('ctrl_learning_rate', ctrl_learning_rate),
+            controller=dict(ctrl_kwargs or {}),
+            entropy_weight=_number('entropy_weight', entropy_weight) or 0.0,
+            skip_weight=_number('skip_weight', skip_weight) or 0.0,
+            baseline_decay=_number('baseline_decay', baseline_decay, below=1),
+            paths_per_update=_number('ctrl_steps_aggregate', ctrl_steps_aggregate, least=1, whole=True),
+            grad_clip=_number('ctrl_grad_clip', ctrl_grad_clip),
+            learning_rate=_number('ctrl_learning_rate', ctrl_learning_rate),
         )
 
     def _policy(self, mixer: Mixer) -> Policy:
@@ -172,9 +200,14 @@ class ENAS(OneShotStrategy):
 
 
 class RandomOneShot(OneShotStrategy):
-    """Trains one random path per batch. Then it scores `num_candidates` paths by evolution, and exports five."""
+    """Trains one random path per batch. Then it scores paths by evolution, and exports the best five.
 
-    def __init__(self, mutation_hooks: Any = None, *, num_candidates: int = 100, **common: Any) -> None:
+    Args:
+        num_candidates: How many paths it scores.
+        **common: These and the other arguments are as for `OneShotStrategy`.
+    """
+
+    def __init__(self, mutation_hooks: object = None, *, num_candidates: int = 100, **common: Any) -> None:
         super().__init__(mutation_hooks, **common)
         self.num_candidates = _number('num_candidates', num_candidates, 1, whole=True)
 

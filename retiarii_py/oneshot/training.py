@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import os
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,16 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path as FilePath
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from torch import nn
 
+from .._util.files import replacing
+from .._util.tensors import tensors_in
+from .._util.torch_compat import CHILDREN_TABLE, children_of
 from ..errors import MetricError
 from ..evaluator.lightning import Lightning
 from ..evaluator.lightning.results import logged_result
-from ..evaluator.lightning.step import Probe, first_batches, profile_target, twin_of
+from ..evaluator.lightning.step import SilentSteps, first_batches, profile_target, twin_of
 from ..evaluator.lightning.trainer import well_behaved
 from ..evaluator.reporting import RunningTrial, running
-from ..profiler.settings import tensors_in
 from ..space.decision import Sample
 from ..trial import sign_of
 from .held_out import LightningHeldOut, first_loader
@@ -35,25 +37,30 @@ from .supernet.supernet import CALIBRATION_BATCHES, Supernet
 
 CHECKPOINT_FILE = 'last.ckpt'
 _LIGHTNINGS_LIMIT = 1000  # its `max_epochs` when none is given
-_STATE = 'one-shot search'
+_CHECKPOINT_KEY = 'one-shot search'
 
 
 @contextmanager
 def borrowed(module: Any) -> Iterator[None]:
     """Take the supernet out of a Lightning module afterwards, so that its evaluator can serve another search."""
-    parts = dict(module._modules)
+    parts = dict(children_of(module))
     module.running_mode = 'oneshot'
     try:
         yield
     finally:
-        vars(module).update(running_mode='multi', _modules=parts)
+        module.running_mode = 'multi'
+        vars(module)[CHILDREN_TABLE] = parts
 
 
 class Training:
     """One supernet's training. Its `on_...` methods are a Lightning callback.
 
     Args:
+        strategy: The user's settings.
+        policy: The method, which holds the supernet.
+        evaluator: Gives the module, the trainer and the data.
         directory: For logs, and for the checkpoint that `fit` goes on from.
+        seed: The run's.
         before_batch: Says whether to end the training there. It may also raise.
         after_epoch: Called once an epoch is in `epochs` and on disk.
     """
@@ -68,15 +75,22 @@ class Training:
         before_batch: Callable[[], bool],
         after_epoch: Callable[[], None],
     ) -> None:
-        self.strategy, self.policy, self.evaluator, self.directory = strategy, policy, evaluator, directory
-        self.seed, self.before_batch, self.after_epoch = seed, before_batch, after_epoch
-        self.mixer, self.module = policy.mixer, evaluator.module
+        self.strategy = strategy
+        self.policy = policy
+        self.evaluator = evaluator
+        self.directory = directory
+        self.seed = seed
+        self.before_batch = before_batch
+        self.after_epoch = after_epoch
+        self.mixer = policy.mixer
+        self.module = evaluator.module
         self.epochs: list[dict[str, Any]] = []
-        self._shown: Path | None = None  # the path that a validation runs, if not the policy's best
+        self._validated_path: Path | None = None  # the path that a validation runs, if not the policy's best
         self._reported: list[float] = []
-        self._steps = 0  # of this epoch
+        self._steps_this_epoch = 0
         self._validated = False  # since the last step
-        self._total_epochs, self._warmup_epochs = math.inf, 0
+        self._total_epochs = math.inf
+        self._warmup_epochs = 0
 
         if not (evaluator._has('train') and evaluator._has('val')):
             raise ValueError(
@@ -91,7 +105,8 @@ class Training:
             self.trainer.gradient_clip_val = strategy.gradient_clip_val
         self.trainer.callbacks.append(self._callback())
         self.policy.device = self.trainer.strategy.root_device
-        loader, sign = first_loader(evaluator._loaders('val')), sign_of(strategy.optimize_mode)
+        loader = first_loader(evaluator._loaders('val'))
+        sign = sign_of(strategy.optimize_mode)
         self.held_out = LightningHeldOut(self.trainer, self.module, self.mixer, loader, sign)
         count = CALIBRATION_BATCHES if norms_in(self.mixer.model) else 1
         self._train_batches = first_batches(evaluator._loaders('train'), count)
@@ -99,7 +114,7 @@ class Training:
         self._validates = evaluator._overrides(self.module, 'validation_step')
         self._metric = strategy.reward_metric_name or evaluator._metric_name()
 
-    def _callback(self) -> Any:
+    def _callback(self) -> pl.Callback:
         # Lightning calls a Checkpoint last of all at the end of an epoch, when the module has done its part.
         hooks = {name: staticmethod(getattr(self, name)) for name in dir(type(self)) if name.startswith('on_')}
         return type('OneShotSearch', (self.evaluator._package.callbacks.Checkpoint,), hooks)()
@@ -133,7 +148,8 @@ class Training:
 
     def validate(self, path: Path) -> dict[str, float]:
         """The metrics of `path`, whose batch norm statistics the supernet then holds."""
-        self._shown, result = path, None
+        self._validated_path = path
+        result = None
         if self._validates:
             with self._as_a_trial():
                 evaluator = self.evaluator
@@ -141,9 +157,9 @@ class Training:
                     self.module, evaluator.val_dataloaders, datamodule=evaluator._datamodule, verbose=False
                 )
             result = self._result()
-        if result is None:
+        if result is None:  # nothing was logged, so the training loss on held-out batches stands in
             self.module.to(self.policy.device)
-            self._show(path)
+            self._prepare_to_validate(path)
             self.held_out.restart()
             scores = [self.held_out.scores(self.held_out.batch(), [path])[0] for _ in range(CALIBRATION_BATCHES)]
             result = {'default': self.held_out.sign * sum(scores) / len(scores)}
@@ -153,17 +169,19 @@ class Training:
     def inherit(self, supernet: Supernet, sample: Sample) -> nn.Module:
         """The candidate, with its weights as they are in the supernet."""
         candidate = supernet._space.build(sample)
-        probe = Probe(twin_of(self.module, self.evaluator._template, candidate, 'cpu'))
-        supernet._load_into(candidate, sample, self._train_batches, probe.loss)
+        steps = SilentSteps(twin_of(self.module, self.evaluator._template, candidate, 'cpu'))
+        supernet._load_into(candidate, sample, self._train_batches, steps.loss)
         return candidate
 
     @contextmanager
     def _as_a_trial(self) -> Iterator[None]:
-        def hear(value: float) -> bool:
+        """Let the module call `report_intermediate_result`, and note what it reports."""
+
+        def record(value: float) -> bool:
             self._reported.append(value)
             return False
 
-        trial = RunningTrial(0, {}, self.directory, self.seed, self.directory.parent.name, hear)
+        trial = RunningTrial(0, {}, self.directory, self.seed, self.directory.parent.name, record)
         with running(trial), well_behaved(quiet=True):
             warnings.filterwarnings('ignore', '.*sampler has shuffling enabled')  # the architecture trains on it
             yield
@@ -182,12 +200,14 @@ class Training:
             torch.manual_seed(seed)
         self.held_out.restart()
 
-    def _show(self, path: Path) -> None:
+    def _prepare_to_validate(self, path: Path) -> None:
+        """Select `path`, and give batch norm its statistics."""
         self.mixer.apply(path)
         if norms_in(self.mixer.model):
             recalibrate(self.module, map(self.held_out.placed, self._train_batches), self.held_out.loss)
 
-    def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
+    def on_fit_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
+        """Check that the supernet can train, and settle which metric scores a path."""
         rehearse(self.policy, self.held_out.loss, self.held_out.placed(self._train_batches[0]))
         if self._validates and self.policy.scores_paths:
             self.mixer.apply(self.policy.best())
@@ -200,63 +220,69 @@ class Training:
                 )
         self._seed(len(self.epochs))
 
-    def on_train_start(self, trainer: Any, module: nn.Module) -> None:
-        epochs = trainer.max_epochs if (trainer.max_epochs or -1) > 0 else math.inf
-        most = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
-        batches = max(trainer.num_training_batches, 1)
-        self._total_epochs = total = epochs if batches == math.inf else min(epochs, most / batches)
+    def on_train_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
+        """Work out the length of the search, which sets the warm-up and the policy's learning rate."""
+        max_epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+        max_batches = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
+        epoch_batches = max(trainer.num_training_batches, 1)
+        self._total_epochs = max_epochs if epoch_batches == math.inf else min(max_epochs, max_batches / epoch_batches)
         if self.strategy.warmup_epochs is not None:
             self._warmup_epochs = self.strategy.warmup_epochs
-        elif total < _LIGHTNINGS_LIMIT:  # otherwise something else is meant to end the search
-            self._warmup_epochs = int(self.policy.warmup_share * total)
-        self.policy.plan(min(max(total - self._warmup_epochs, 1) * batches, most))
+        elif self._total_epochs < _LIGHTNINGS_LIMIT:  # otherwise something else is meant to end the search
+            self._warmup_epochs = int(self.policy.warmup_share * self._total_epochs)
+        learning_epochs = max(self._total_epochs - self._warmup_epochs, 1)
+        self.policy.plan(min(learning_epochs * epoch_batches, max_batches))
 
-    def on_train_batch_start(self, trainer: Any, module: nn.Module, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, module: nn.Module, *args: object) -> None:
+        """Let the policy learn, and select what this batch trains."""
         if self.before_batch():
             trainer.should_stop = True
-        if self._steps == 0:
+        if self._steps_this_epoch == 0:
             self._seed(len(self.epochs))
             self.policy.start_epoch(min(len(self.epochs) / max(self._total_epochs - 1, 1), 1))
-        self._steps += 1
+        self._steps_this_epoch += 1
         self._validated = False
         if len(self.epochs) >= self._warmup_epochs:
             self.policy.learn(self.held_out)
         self.mixer.apply(self.policy.draw())
 
-    def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
-        if self._steps and not self._validated:
-            self.policy.end_epoch(self.held_out, self._steps)
+    def on_validation_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
+        """Select the path to validate."""
+        if self._steps_this_epoch and not self._validated:
+            self.policy.end_epoch(self.held_out, self._steps_this_epoch)
             self._validated = True
         self._reported.clear()
-        self._show(self._shown or self.policy.best())
+        self._prepare_to_validate(self._validated_path or self.policy.best())
 
-    def on_train_epoch_end(self, trainer: Any, module: nn.Module) -> None:
-        if not self._steps:  # Lightning ends an epoch once more when it resumes
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: nn.Module) -> None:
+        """Note the epoch, and write the checkpoint."""
+        if not self._steps_this_epoch:  # Lightning ends an epoch once more when it resumes
             return
         if not self._validated:
-            self.policy.end_epoch(self.held_out, self._steps)
-        metric = (self._result() or {}).get('default', math.nan) if self._validated else math.nan
-        found = self.policy.probabilities()
-        self.epochs.append({
-            'epoch': len(self.epochs) + 1,
-            'sample': {str(label): value for label, value in self.mixer.sample(self.policy.best()).items()},
-            'metric': metric if math.isfinite(metric) else None,
-            'probabilities': {str(label): list(map(_as_stored, each)) for label, each in found.items()},
-        })  # fmt: skip
-        self._steps = 0
-        partial = self.directory / f'{CHECKPOINT_FILE}.partial'
-        trainer.save_checkpoint(partial, weights_only=False)
-        with partial.open('rb+') as file:
-            os.fsync(file.fileno())
-        partial.replace(self.directory / CHECKPOINT_FILE)
+            self.policy.end_epoch(self.held_out, self._steps_this_epoch)
+        self.epochs.append(self._epoch_record())
+        self._steps_this_epoch = 0
+        with replacing(self.directory / CHECKPOINT_FILE) as partial:
+            trainer.save_checkpoint(partial, weights_only=False)
         self.after_epoch()
         self._seed(len(self.epochs))
 
-    def on_save_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_STATE] = {'policy': self.policy.state(), 'epochs': self.epochs}
+    def _epoch_record(self) -> dict[str, Any]:
+        result = self._result() if self._validated else None
+        metric = result['default'] if result else math.nan
+        probabilities = self.policy.probabilities()
+        return {
+            'epoch': len(self.epochs) + 1,
+            'sample': {str(label): value for label, value in self.mixer.sample(self.policy.best()).items()},
+            'metric': metric if math.isfinite(metric) else None,
+            'probabilities': {str(label): list(map(_as_stored, each)) for label, each in probabilities.items()},
+        }
 
-    def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(_STATE):
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_CHECKPOINT_KEY] = {'policy': self.policy.state(), 'epochs': self.epochs}
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(_CHECKPOINT_KEY):
             self.policy.restore(state['policy'])
             self.epochs = list(state['epochs'])
 
@@ -265,12 +291,14 @@ def _as_stored(probability: float) -> float:
     return round(min(probability, 1.0), 6) if math.isfinite(probability) else 0.0
 
 
-def _differentiable(model: nn.Module, inputs: Any, output: Any) -> Any:
+def _differentiable(model: nn.Module, inputs: object, output: object) -> torch.Tensor | None:
     """A forward hook. A path need not have a single weight, but Lightning calls `backward` all the same."""
-    if torch.is_grad_enabled() and torch.is_tensor(output) and output.is_floating_point() and not output.requires_grad:
+    if not (torch.is_grad_enabled() and isinstance(output, torch.Tensor)):
+        return None
+    if output.is_floating_point() and not output.requires_grad:
         return output + torch.zeros((), requires_grad=True)
     return None
 
 
-def _size(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(batch))
+def _size(batch: object) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch, objects=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,32 +21,42 @@ from .utils import AverageMeterGroup, replace_input_choice, replace_layer_choice
 
 _logger = logging.getLogger('nni.retiarii.oneshot')
 
+Metrics = Callable[..., Mapping[str, object]]
+"""From the output and the target to the values to log, by name."""
 
-class Trainer(BaseOneShotTrainer):
+
+class SupernetTrainer(BaseOneShotTrainer):
     """Makes `model` a supernet. `nas_modules` lists what stands in the place of each choice, with its label."""
 
     _policy: Policy
-    train_loader: Any
-    valid_loader: Any
+    train_loader: DataLoader
+    valid_loader: DataLoader
     dataset: Any
 
     def __init__(
         self,
         model: nn.Module,
         loss: Callable[..., Tensor],
-        metrics: Callable[..., dict[str, Any]],
+        metrics: Metrics,
         num_epochs: int,
         batch_size: int,
         workers: int,
-        device: Any,
+        device: torch.device | str | int | None,
         log_frequency: int | None,
         replacements: tuple[type, type],
     ) -> None:
-        self.model, self.loss, self.metrics, self.num_epochs = model, loss, metrics, num_epochs
-        self.batch_size, self.workers, self.log_frequency = batch_size, workers, log_frequency
+        self.model = model
+        self.loss = loss
+        self.metrics = metrics
+        self.num_epochs = num_epochs
+        self.batch_size = batch_size
+        self.workers = workers
+        self.log_frequency = log_frequency
         self.device = torch.device('cuda' if torch.cuda.is_available() else 'cpu') if device is None else device
         self._mixer = Mixer(model)
-        self.nas_modules = replace_input_choice(model, replacements[1], replace_layer_choice(model, replacements[0]))
+        layer_class, input_class = replacements
+        self.nas_modules = replace_layer_choice(model, layer_class)
+        self.nas_modules += replace_input_choice(model, input_class)
         if all(decision.size == 1 for decision in self._mixer.decisions.values()):
             raise SpaceError(f'{type(model).__name__} has no choice to search. Was it built inside fixed_arch?')
         model.to(self.device)
@@ -59,7 +69,7 @@ class Trainer(BaseOneShotTrainer):
             for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])
         )
 
-    def _logits_and_loss(self, X: Any, y: Any) -> tuple[Any, Tensor]:
+    def _logits_and_loss(self, X: object, y: object) -> tuple[Any, Tensor]:
         logits = self.model(X)
         return logits, self.loss(logits, y)
 
@@ -75,11 +85,13 @@ class Trainer(BaseOneShotTrainer):
     def _batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         return (to_device(batch, self.device) for batch in loader)
 
-    def _meter(self, epoch: int, loader: Any, stage: str = 'Step') -> Callable[[int, Any, Any, Tensor], None]:
+    def _meter(
+        self, epoch: int, loader: DataLoader, stage: str = 'Step'
+    ) -> Callable[[int, object, object, Tensor], None]:
         """A function that takes the outcome of each step, and logs every `log_frequency` steps."""
         meters = AverageMeterGroup()
 
-        def record(step: int, logits: Any, y: Any, loss: Tensor) -> None:
+        def record(step: int, logits: object, y: object, loss: Tensor) -> None:
             meters.update({**self.metrics(logits, y), 'loss': loss.item()})
             if self.log_frequency and step % self.log_frequency == 0:
                 position = epoch + 1, self.num_epochs, stage, step + 1, len(loader)
@@ -106,21 +118,27 @@ class Trainer(BaseOneShotTrainer):
 class ValidationData:
     """The `valid_loader` of a trainer, for a policy that scores paths."""
 
-    def __init__(self, trainer: Trainer, reward: Callable[[Any, Any], Any]) -> None:
-        self._trainer, self._reward = trainer, reward
+    def __init__(self, trainer: SupernetTrainer, reward: Callable[[Any, Any], Any]) -> None:
+        self._trainer = trainer
+        self._reward = reward
         self._rest: Iterator[Any] = iter(())
 
     def batch(self) -> Any:
+        """The next batch. A last one of a single row is skipped, since batch norm cannot take it."""
+        loader = self._trainer.valid_loader
         while True:
             for batch in self._rest:
-                if len(batch[1]) > 1 or min(self._trainer.batch_size, len(self._trainer.valid_loader)) == 1:
-                    return batch  # batch norm cannot take a last batch of one row
-            if not len(self._trainer.valid_loader):
+                if len(batch[1]) > 1 or min(self._trainer.batch_size, len(loader)) == 1:
+                    return batch
+            if not len(loader):
                 raise ValueError('The validation data is empty.')
-            self._rest = self._trainer._batches(self._trainer.valid_loader)
+            self._rest = self._trainer._batches(loader)
 
     def scores(self, batch: Sequence[Any], paths: Iterable[Path]) -> list[float]:
-        (x, y), model, scores = batch, self._trainer.model, []
+        """The reward of each path on `batch`."""
+        (x, y) = batch
+        model = self._trainer.model
+        scores = []
         with torch.no_grad(), batch_statistics(model):
             for path in paths:
                 self._trainer._mixer.apply(path)

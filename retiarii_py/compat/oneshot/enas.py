@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ...oneshot.policies.controller import Controller, Draws, Enas, Reinforcement
 from ...space.decision import Decision, InputDecision
-from ._trainer import ValidationData
+from ._trainer import Metrics, ValidationData
 from .random import PathSamplingInputChoice, PathSamplingLayerChoice, PathTrainer
 
 __all__ = ['EnasTrainer', 'PathSamplingInputChoice', 'PathSamplingLayerChoice', 'ReinforceController', 'ReinforceField']
@@ -43,7 +44,8 @@ class ReinforceController(Controller):
 
     def _draw(self) -> Draws:
         draws = self(1, torch.default_generator)
-        self.sample_log_prob, self.sample_entropy = -draws.log_probabilities.sum(), draws.entropies.sum()
+        self.sample_log_prob = -draws.log_probabilities.sum()
+        self.sample_entropy = draws.entropies.sum()
         self.sample_skip_penalty = draws.skip_penalty
         return draws
 
@@ -57,9 +59,14 @@ class ReinforceController(Controller):
 
 
 class EnasTrainer(PathTrainer):
-    """ENAS on the two halves of `dataset`. `reward_function` takes the output and the target; more is better.
+    """ENAS: the weights train on the first half of `dataset`, and the controller on the second.
 
-    The controller's settings are those of `strategy.ENAS`, where `ctrl_lr` is `ctrl_learning_rate`.
+    The controller's other settings are those of `strategy.ENAS`, and the rest are as for `DartsTrainer`.
+
+    Args:
+        reward_function: Takes the output and the target. More is better.
+        grad_clip: The greatest norm of the weights' gradient and of the controller's, or 0.
+        ctrl_lr: What `strategy.ENAS` calls `ctrl_learning_rate`.
     """
 
     _policy: Enas
@@ -68,14 +75,14 @@ class EnasTrainer(PathTrainer):
         self,
         model: nn.Module,
         loss: Callable[..., Tensor],
-        metrics: Callable[..., dict[str, Any]],
+        metrics: Metrics,
         reward_function: Callable[..., Any],
         optimizer: torch.optim.Optimizer,
         num_epochs: int,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int = 64,
         workers: int = 4,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         log_frequency: int | None = None,
         grad_clip: float = 5.0,
         entropy_weight: float = 0.1,
@@ -86,10 +93,20 @@ class EnasTrainer(PathTrainer):
         ctrl_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(model, loss, metrics, num_epochs, batch_size, workers, device, log_frequency)
-        self.reward_function, self.optimizer, self.dataset = reward_function, optimizer, dataset
-        self.grad_clip, self.entropy_weight, self.skip_weight = grad_clip, entropy_weight, skip_weight
+        self.reward_function = reward_function
+        self.optimizer = optimizer
+        self.dataset = dataset
+        self.grad_clip = grad_clip
+        self.entropy_weight = entropy_weight
+        self.skip_weight = skip_weight
         options = Reinforcement(
-            ctrl_kwargs or {}, entropy_weight, skip_weight, baseline_decay, ctrl_steps_aggregate, grad_clip, ctrl_lr
+            controller=ctrl_kwargs or {},
+            entropy_weight=entropy_weight,
+            skip_weight=skip_weight,
+            baseline_decay=baseline_decay,
+            paths_per_update=ctrl_steps_aggregate,
+            grad_clip=grad_clip,
+            learning_rate=ctrl_lr,
         )
         self._policy = Enas(self._mixer, options, ReinforceController)
         self.controller: Any = self._policy.controller
@@ -97,7 +114,8 @@ class EnasTrainer(PathTrainer):
         self.init_dataloader()
         self._policy.plan(num_epochs * len(self.valid_loader))
         # For subclasses that write the controller's step themselves.
-        self.baseline, self.baseline_decay = 0.0, 0.999 if baseline_decay is None else baseline_decay
+        self.baseline = 0.0
+        self.baseline_decay = 0.999 if baseline_decay is None else baseline_decay
         self.ctrl_steps_aggregate = self._policy.paths_per_update
 
     def init_dataloader(self) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ...nn import LayerChoice
 from ...oneshot.policies.differentiable import BinaryGates
 from ...oneshot.supernet.choices import run_layers
 from ...oneshot.supernet.mixing import Shield
 from ...oneshot.supernet.selection import Gate
+from ._trainer import Metrics
 from .darts import DartsInputChoice, GradientTrainer
 
 __all__ = ['ProxylessInputChoice', 'ProxylessLayerChoice', 'ProxylessTrainer']
@@ -29,7 +31,7 @@ class ProxylessLayerChoice(nn.Module):
         self.sampled: int | None = None
         self._shield = Shield()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         index = self.export() if self.sampled is None else self.sampled
         setting = Gate(index, self.export_prob()) if self.alpha.requires_grad else index
         return run_layers(list(self.ops), setting, self.name, self._shield, args, kwargs)
@@ -60,20 +62,26 @@ class ProxylessInputChoice(DartsInputChoice):
 
 
 class ProxylessTrainer(GradientTrainer):
-    """ProxylessNAS on the two halves of `dataset`. For `warmup_epochs` only the weights learn."""
+    """ProxylessNAS on the two halves of `dataset`. Arguments that are not listed are as for `DartsTrainer`.
+
+    Args:
+        warmup_epochs: Epochs at the start in which only the weights learn.
+        applied_hardware: Must be left out. `grad_reg_loss_type`, `grad_reg_loss_params`, `dummy_input` and
+            `ref_latency` go with it in NNI, and have no effect.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         loss: Callable[..., Tensor],
-        metrics: Callable[..., dict[str, Any]],
+        metrics: Metrics,
         optimizer: torch.optim.Optimizer,
         num_epochs: int,
-        dataset: Any,
+        dataset: Dataset,
         warmup_epochs: int = 0,
         batch_size: int = 64,
         workers: int = 4,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         log_frequency: int | None = None,
         arc_learning_rate: float = 1e-3,
         grad_reg_loss_type: str | None = None,
@@ -89,11 +97,14 @@ class ProxylessTrainer(GradientTrainer):
             )
         modules = ProxylessLayerChoice, ProxylessInputChoice
         super().__init__(model, loss, metrics, num_epochs, batch_size, workers, device, log_frequency, modules)
-        self.optimizer, self.dataset, self.warmup_epochs = optimizer, dataset, warmup_epochs
+        self.optimizer = optimizer
+        self.dataset = dataset
+        self.warmup_epochs = warmup_epochs
         self.latency_estimator = None
         self._learn_with(BinaryGates(self._mixer, arc_learning_rate))
 
     def _resample(self, learning: bool) -> None:
+        """Draw once for each label. The architecture weights take gradients only while `learning`."""
         first: dict[str, Any] = {}
         for label, module in self.nas_modules:
             if first.setdefault(label, module) is module:
@@ -105,7 +116,7 @@ class ProxylessTrainer(GradientTrainer):
     def _train_one_epoch(self, epoch: int) -> None:
         self.model.train()
         record = self._meter(epoch, self.train_loader)
-        for step, ((x, y), held_out) in self._pairs():
+        for step, ((x, y), held_out) in self._paired_batches():
             if epoch >= self.warmup_epochs:
                 self._resample(learning=True)
                 self.ctrl_optim.zero_grad()
@@ -117,8 +128,8 @@ class ProxylessTrainer(GradientTrainer):
             record(step, logits, y, loss)
         self._resample(learning=True)
 
-    def _logits_and_loss_for_arch_update(self, X: Any, y: Any) -> tuple[Any, Tensor]:
+    def _logits_and_loss_for_arch_update(self, X: object, y: object) -> tuple[Any, Tensor]:
         return self._logits_and_loss(X, y)
 
-    def _logits_and_loss_for_weight_update(self, X: Any, y: Any) -> tuple[Any, Tensor]:
+    def _logits_and_loss_for_weight_update(self, X: object, y: object) -> tuple[Any, Tensor]:
         return self._logits_and_loss(X, y)

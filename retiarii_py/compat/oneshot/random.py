@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
+from ..._util.torch_compat import children_of
 from ...nn import ChosenInputs, InputChoice, LayerChoice
 from ...oneshot.policies.single_path import SinglePath
 from ...oneshot.rehearsal import rehearse
 from ...oneshot.supernet.selection import Selection
 from ...space.decision import Sample
-from ._trainer import Trainer, ValidationData
+from ._trainer import Metrics, SupernetTrainer, ValidationData
 
 __all__ = ['PathSamplingInputChoice', 'PathSamplingLayerChoice', 'RandomTrainer', 'SinglePathTrainer']
 
@@ -61,10 +62,10 @@ class PathSamplingLayerChoice(_Sampled):
     def __init__(self, layer_choice: LayerChoice) -> None:
         super().__init__(layer_choice)
         self.op_names = list(layer_choice.names)
-        self._modules.update(layer_choice._modules)
+        children_of(self).update(children_of(layer_choice))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = [self._modules[self.op_names[each]](*args, **kwargs) for each in self._positions()]  # type: ignore[misc]
+    def forward(self, *args: object, **kwargs: object) -> Any:
+        outputs = [children_of(self)[self.op_names[each]](*args, **kwargs) for each in self._positions()]  # type: ignore[misc]
         return outputs[0] if len(outputs) == 1 else sum(outputs)
 
 
@@ -73,14 +74,15 @@ class PathSamplingInputChoice(_Sampled):
 
     def __init__(self, input_choice: InputChoice) -> None:
         super().__init__(input_choice)
-        self.n_candidates, self.n_chosen = input_choice.n_candidates, input_choice.n_chosen
+        self.n_candidates = input_choice.n_candidates
+        self.n_chosen = input_choice.n_chosen
         self.reduction = input_choice.reduction
 
     def forward(self, input_tensors: Sequence[Tensor]) -> Any:
         return ChosenInputs(self._positions(), self.reduction)(input_tensors)
 
 
-class PathTrainer(Trainer):
+class PathTrainer(SupernetTrainer):
     """A trainer that trains one path on each batch."""
 
     optimizer: torch.optim.Optimizer
@@ -109,30 +111,38 @@ class PathTrainer(Trainer):
 
 
 class SinglePathTrainer(PathTrainer):
-    """Trains a random path on each batch. `export` searches for the path with the least validation loss."""
+    """Trains a random path on each batch. Arguments that are not listed are as for `DartsTrainer`.
+
+    Args:
+        dataset_train: What the weights train on.
+        dataset_valid: What `export` scores paths on.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         loss: Callable[..., Tensor],
-        metrics: Callable[..., dict[str, Any]],
+        metrics: Metrics,
         optimizer: torch.optim.Optimizer,
         num_epochs: int,
-        dataset_train: Any,
-        dataset_valid: Any,
+        dataset_train: Dataset,
+        dataset_valid: Dataset,
         batch_size: int = 64,
         workers: int = 4,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         log_frequency: int | None = None,
     ) -> None:
         super().__init__(model, loss, metrics, num_epochs, batch_size, workers, device, log_frequency)
-        self.optimizer, self.dataset_train, self.dataset_valid = optimizer, dataset_train, dataset_valid
+        self.optimizer = optimizer
+        self.dataset_train = dataset_train
+        self.dataset_valid = dataset_valid
         self.train_loader = DataLoader(dataset_train, batch_size, shuffle=True, num_workers=workers)
         self.valid_loader = DataLoader(dataset_valid, batch_size, num_workers=workers)
         self._policy = SinglePath(self._mixer)
 
     def _resample(self) -> Sample:
-        self._mixer.apply(path := self._policy.random_path())
+        path = self._policy.random_path()
+        self._mixer.apply(path)
         return self._sample(path)
 
     def _train_one_epoch(self, epoch: int) -> None:
@@ -153,9 +163,11 @@ class SinglePathTrainer(PathTrainer):
             self._validate_one_epoch(epoch)
 
     def export(self) -> Sample:
+        """Search for the path with the least validation loss, select it, and return it as a sample."""
         data: Any = ValidationData(self, lambda logits, y: -self.loss(logits, y))
         self._policy.end_epoch(data, len(self.train_loader))
-        self._mixer.apply(best := self._policy.finalists(data, self._policy.best(), lambda path: True)[0])
+        best = self._policy.finalists(data, self._policy.best(), admits=lambda path: True)[0]
+        self._mixer.apply(best)
         return self._sample(best)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..._util.torch_compat import children_of, tree_map_only
 from ...nn import InputChoice, LayerChoice
 
 __all__ = ['AverageMeter', 'AverageMeterGroup', 'replace_input_choice', 'replace_layer_choice', 'to_device', 'to_list']
@@ -22,14 +22,17 @@ def to_device(obj: Any, device: Any) -> Any:
 
 def to_list(arr: Any) -> Any:
     """A tensor, an array or a tuple as a list."""
-    return arr.tolist() if hasattr(arr, 'tolist') else list(arr) if isinstance(arr, (list, tuple)) else arr
+    if hasattr(arr, 'tolist'):
+        return arr.tolist()
+    return list(arr) if isinstance(arr, (list, tuple)) else arr
 
 
 class AverageMeter:
     """The last value, `val`, and the weighted mean of all values, `avg`. `fmt` is such as `':.2f'`."""
 
     def __init__(self, name: str, fmt: str = ':f') -> None:
-        self.name, self.fmt = name, fmt
+        self.name = name
+        self.fmt = fmt
         self.reset()
 
     def reset(self) -> None:
@@ -41,7 +44,9 @@ class AverageMeter:
 
     def update(self, val: Any, n: int = 1) -> None:
         """Add `n` values whose mean is `val`."""
-        self.val, self.sum, self.count = val, self.sum + n * val, self.count + n
+        self.val = val
+        self.sum = self.sum + n * val
+        self.count = self.count + n
         self.avg = self.sum / self.count
 
     def _shown(self, value: Any) -> str:
@@ -88,9 +93,10 @@ def _replace(root: nn.Module, kind: type[Any], make: Callable[[Any], nn.Module],
 
     def visit(module: nn.Module) -> nn.Module:
         if module not in done:
-            done[module], position = module, len(found)
-            for name, child in module._modules.items():
-                module._modules[name] = None if child is None else visit(child)
+            done[module] = module
+            position = len(found)
+            for name, child in children_of(module).items():
+                children_of(module)[name] = None if child is None else visit(child)
             if isinstance(module, kind) and module is not root:
                 done[module] = make(module)
                 found.insert(position, (module.label, done[module]))
@@ -100,11 +106,21 @@ def _replace(root: nn.Module, kind: type[Any], make: Callable[[Any], nn.Module],
     return found
 
 
-def replace_layer_choice(root_module: nn.Module, init_fn: Callable[..., Any], modules: Replaced | None = None) -> Any:
-    """Put `init_fn(choice)` in the place of each `LayerChoice`. Returns `modules` with each label and replacement."""
+def replace_layer_choice(
+    root_module: nn.Module, init_fn: Callable[..., nn.Module], modules: Replaced | None = None
+) -> Replaced:
+    """Replace each `LayerChoice`, and return a list of each one's label and replacement.
+
+    Args:
+        root_module: The space, which is changed in place.
+        init_fn: Makes the replacement from a choice.
+        modules: A list to add to, in place of a new one.
+    """
     return _replace(root_module, LayerChoice, init_fn, modules)
 
 
-def replace_input_choice(root_module: nn.Module, init_fn: Callable[..., Any], modules: Replaced | None = None) -> Any:
+def replace_input_choice(
+    root_module: nn.Module, init_fn: Callable[..., nn.Module], modules: Replaced | None = None
+) -> Replaced:
     """As `replace_layer_choice`, for each `InputChoice`."""
     return _replace(root_module, InputChoice, init_fn, modules)

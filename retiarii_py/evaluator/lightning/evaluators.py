@@ -20,6 +20,8 @@ from .results import Reporter, logged_result
 from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
 
 if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
     from ...profiler import MemoryProfiler
 
 
@@ -31,7 +33,10 @@ class Lightning(Evaluator):
             or else as its attribute `model`.
         trainer: Best this package's `Trainer`. Each trial gets a new one like it.
         train_dataloaders: Without any training data, the candidate is only validated.
-        fit_kwargs: More arguments of `Trainer.fit`, such as `datamodule`.
+        val_dataloaders: What the metric is taken on.
+        fit_kwargs: More arguments of `Trainer.fit`.
+        train_dataloader: The older name of `train_dataloaders`.
+        datamodule: A `LightningDataModule`, in place of the loaders.
         metric: The logged name to report. By default `default`, `val_acc`, or the only one that starts with `val`.
             A module may also call `report_intermediate_result` and `report_final_result` itself.
     """
@@ -61,11 +66,14 @@ class Lightning(Evaluator):
         """After `fit`, the trainer that was used."""
         self.train_dataloaders = train_dataloader if train_dataloaders is None else train_dataloaders
         self.val_dataloaders = val_dataloaders
-        self.fit_kwargs = {**(fit_kwargs or {}), **({} if datamodule is None else {'datamodule': datamodule})}
+        self.fit_kwargs = dict(fit_kwargs or {})
+        if datamodule is not None:
+            self.fit_kwargs['datamodule'] = datamodule
         if package_of(self.train_dataloaders, 'LightningDataModule'):
-            self.fit_kwargs['datamodule'], self.train_dataloaders = self.train_dataloaders, None
+            self.fit_kwargs['datamodule'] = self.train_dataloaders
+            self.train_dataloaders = None
         self.metric = metric
-        self._batch: Any = None
+        self._batch: object = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), 'trainer': self._template}
@@ -74,11 +82,19 @@ class Lightning(Evaluator):
         self.fit(model_cls)
 
     def fit(self, model: nn.Module | Callable[[], nn.Module]) -> float | None:
-        """Train a network, or the one that `model()` builds, and return its metric. It works outside a search too."""
+        """Train a network and return its metric. It works outside a search too.
+
+        Args:
+            model: The network, or a function that builds it.
+        """
         return self._run(model if isinstance(model, nn.Module) else model(), self._has('train'))
 
     def validate(self, model: nn.Module) -> float | None:
-        """The metric of a network as it is."""
+        """The metric of a network as it is.
+
+        Args:
+            model: The network. Its weights do not change.
+        """
         return self._run(model, train=False)
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
@@ -86,13 +102,12 @@ class Lightning(Evaluator):
             [self._batch] = step.first_batches(self._loaders('train' if self._has('train') else 'val'), 1)
         return step.profile_target(self.module, self._template, model, self._batch)
 
-    def _run(self, model: nn.Module, train: bool, callbacks: Sequence[Any] = ()) -> float | None:
+    def _run(self, model: nn.Module, train: bool, callbacks: Sequence[pl.Callback] = ()) -> float | None:
         validates = self._has('val') and self._overrides(self.module, 'validation_step')
         if not train and not validates:
             raise ValueError(f'{type(self).__name__} has no data: pass train_dataloaders and val_dataloaders.')
         trial = current_trial()
-        metric = self._metric_name('val' if validates else 'train')
-        reporter = self._callback(Reporter, metric)
+        reporter = self._callback(Reporter, self._metric_name('val' if validates else 'train'))
         with well_behaved(quiet=trial is not None), reporter.listening():
             trainer = self._prepare(model, trial.directory if trial else None, [*callbacks, reporter])
             if train:
@@ -103,12 +118,18 @@ class Lightning(Evaluator):
             reporter.report(trainer)
         if trial is not None and train:
             save_weights(model)
+        return self._final_result(trainer, reporter)
+
+    def _final_result(self, trainer: pl.Trainer, reporter: Reporter) -> float | None:
+        """What the module reported itself, or else what it logged. It is reported, if it has not been."""
+        trial = current_trial()
         if trial is not None and trial._final is not None:
             return trial._final[0]
         if reporter.last_own is not None:
             report_final_result(reporter.last_own)
             return reporter.last_own
-        if (result := logged_result(trainer, metric if trainer.callback_metrics else None)) is not None:
+        result = logged_result(trainer, reporter.metric if trainer.callback_metrics else None)
+        if result is not None:
             report_final_result(result)
             return result['default']
         if trial is not None:
@@ -134,15 +155,17 @@ class Lightning(Evaluator):
     def _datamodule(self) -> Any:
         return self.fit_kwargs.get('datamodule')
 
-    def _callback(self, hooks: type, *args: Any) -> Any:
+    def _callback(self, hooks: type, *args: object) -> Any:
         return callback_class(hooks, self._package)(*args)
 
     @staticmethod
     def _overrides(owner: object, hook: str) -> bool:
+        """Whether `owner` has a `hook` of its own, as opposed to the empty one in Lightning's `core` package."""
         method = getattr(owner, hook, None)
         return method is not None and '.core.' not in getattr(method, '__module__', '').partition('lightning')[2]
 
     def _has(self, stage: str) -> bool:
+        """Whether there is `'train'` or `'val'` data."""
         return getattr(self, f'{stage}_dataloaders') is not None or any(
             self._overrides(source, f'{stage}_dataloader') for source in (self._datamodule, self.module)
         )
@@ -158,7 +181,7 @@ class Lightning(Evaluator):
                 return getattr(source, f'{stage}_dataloader')()
         raise ValueError(f'{type(self).__name__} has no data: pass {stage}_dataloaders.')
 
-    def _prepare(self, model: nn.Module, directory: Path | None, callbacks: list[Any]) -> Any:
+    def _prepare(self, model: nn.Module, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
         """Give the module its network, and make a new trainer."""
         step.attach(self.module, model)
         if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
@@ -174,8 +197,20 @@ class Lightning(Evaluator):
 class Classification(Lightning):
     """Trains a classifier on batches of `(input, class)`, and reports its validation accuracy.
 
-    Any argument may be a `ValueChoice`. `criterion` is a loss or its class, and `optimizer` is called with the
-    parameters, `lr` and `weight_decay`. Further keywords, such as `max_epochs` and `precision`, go to `Trainer`.
+    Any argument may be a `ValueChoice`.
+
+    Args:
+        criterion: A loss, or its class.
+        learning_rate: The optimizer's `lr`.
+        weight_decay: The optimizer's `weight_decay`.
+        optimizer: Called with the parameters and those two.
+        train_dataloaders: Without any training data, the candidate is only validated.
+        val_dataloaders: What the metric is taken on.
+        export_onnx: A file to write the candidate to, or `True` for `model.onnx` in the trial's directory.
+        train_dataloader: The older name of `train_dataloaders`.
+        num_classes: Accepted for NNI's sake. The accuracy needs no count.
+        datamodule: A `LightningDataModule`, in place of the loaders.
+        **trainer_kwargs: Those of `Trainer`, such as `max_epochs` and `precision`.
     """
 
     optimize_mode = 'maximize'
@@ -196,12 +231,22 @@ class Classification(Lightning):
         **trainer_kwargs: Any,
     ) -> None:
         module = ClassificationModule(criterion, learning_rate, weight_decay, optimizer, export_onnx)
-        data = {'train_dataloader': train_dataloader, 'datamodule': datamodule}
-        super().__init__(module, Trainer(**trainer_kwargs), train_dataloaders, val_dataloaders, **data)
+        trainer = Trainer(**trainer_kwargs)
+        super().__init__(
+            module,
+            trainer,
+            train_dataloaders,
+            val_dataloaders,
+            train_dataloader=train_dataloader,
+            datamodule=datamodule,
+        )
 
 
 class Regression(Lightning):
-    """As `Classification`, but it reports the mean squared error: search with `optimize_mode='minimize'`."""
+    """Trains on batches of `(input, target)`, and reports the validation's mean squared error, which is minimized.
+
+    It takes the arguments of `Classification`, but for `num_classes`.
+    """
 
     optimize_mode = 'minimize'
 
@@ -220,5 +265,12 @@ class Regression(Lightning):
         **trainer_kwargs: Any,
     ) -> None:
         module = RegressionModule(criterion, learning_rate, weight_decay, optimizer, export_onnx)
-        data = {'train_dataloader': train_dataloader, 'datamodule': datamodule}
-        super().__init__(module, Trainer(**trainer_kwargs), train_dataloaders, val_dataloaders, **data)
+        trainer = Trainer(**trainer_kwargs)
+        super().__init__(
+            module,
+            trainer,
+            train_dataloaders,
+            val_dataloaders,
+            train_dataloader=train_dataloader,
+            datamodule=datamodule,
+        )

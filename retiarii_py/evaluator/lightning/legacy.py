@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 
 _RENAMED = {
@@ -60,28 +61,33 @@ class EpochEndHooks:
 
     NAMES = ('training_epoch_end', 'validation_epoch_end')
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: pl.LightningModule) -> None:
         self.hooks = {name: hook for name in self.NAMES if (hook := getattr(type(module), name, None))}
-        self.outputs: dict[str, list[Any]] = {name: [] for name in self.hooks}
-        vars(module).update(dict.fromkeys(self.hooks))
+        self.outputs: dict[str, list[object]] = {name: [] for name in self.hooks}
+        vars(module).update(dict.fromkeys(self.hooks))  # hides them from Lightning's check
 
-    def _keep(self, name: str, output: Any) -> None:
+    def _keep(self, name: str, output: object) -> None:
         if name in self.hooks and output is not None:
             self.outputs[name].append(output)
 
-    def _call(self, name: str, module: Any) -> None:
+    def _call(self, name: str, module: pl.LightningModule) -> None:
         if name in self.hooks:
-            outputs, self.outputs[name] = self.outputs[name], []
+            outputs = self.outputs[name]
+            self.outputs[name] = []
             self.hooks[name](module, outputs)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: object, *args: object, **kwargs: object
+    ) -> None:
         self._keep('training_epoch_end', outputs)
 
-    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: object, *args: object, **kwargs: object
+    ) -> None:
         self._keep('validation_epoch_end', outputs)
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._call('training_epoch_end', module)
 
-    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._call('validation_epoch_end', module)

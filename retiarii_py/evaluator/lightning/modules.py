@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from ...space import trace
 from ..reporting import current_trial
 
+_logger = logging.getLogger(__name__)
+
 
 class LightningModule(pl.LightningModule):
     """A Lightning module that gets the candidate through `set_model` and holds it as `model`."""
@@ -24,12 +27,24 @@ class LightningModule(pl.LightningModule):
     """`'oneshot'` while `model` is a supernet."""
 
     def set_model(self, model: nn.Module | Callable[[], nn.Module]) -> None:
-        """Take a network, or a function that builds one."""
+        """Take the candidate.
+
+        Args:
+            model: A network, or a function that builds one.
+        """
         self.model = model if isinstance(model, nn.Module) else model()
 
 
 class AccuracyWithLogits(nn.Module):
-    """The share of right answers in a batch. With a `threshold`, each output is a yes or a no of its own."""
+    """The share of right answers in a batch.
+
+    Args:
+        threshold: With one, each output is a yes or a no of its own. Without, the greatest output names the class.
+
+    Example:
+        >>> AccuracyWithLogits()(torch.tensor([[0.1, 0.9], [0.8, 0.2]]), torch.tensor([1, 1]))
+        tensor(0.5000)
+    """
 
     def __init__(self, threshold: float | None = None) -> None:
         super().__init__()
@@ -48,7 +63,16 @@ def _instance(made: Any) -> Any:
 
 
 class SupervisedLearningModule(LightningModule):
-    """Trains on batches of `(input, target)`. Logs `train_loss`, `val_loss`, and each metric under both prefixes."""
+    """Trains on batches of `(input, target)`. Logs `train_loss`, `val_loss`, and each metric under both prefixes.
+
+    Args:
+        criterion: A loss, or its class.
+        metrics: By name, modules that take the output and the target, or their classes.
+        learning_rate: The optimizer's `lr`.
+        weight_decay: The optimizer's `weight_decay`.
+        optimizer: Called with the parameters and those two.
+        export_onnx: A file to write the candidate to, or `True` for `model.onnx` in the trial's directory.
+    """
 
     def __init__(
         self,
@@ -98,22 +122,33 @@ class SupervisedLearningModule(LightningModule):
     def configure_optimizers(self) -> Any:
         return self.make_optimizer(self.parameters())
 
-    def make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """The optimizer, for any parameters."""
-        decay = {'weight_decay': self.hparams['weight_decay']}
-        return self.optimizer(parameters, lr=self.hparams['learning_rate'], **decay)
+        return self.optimizer(parameters, lr=self.hparams['learning_rate'], weight_decay=self.hparams['weight_decay'])
 
-    def _export(self, example: Any) -> None:
-        trial, given = current_trial(), self.export_onnx
-        path = given if isinstance(given, (str, os.PathLike)) else (trial.directory if trial else Path()) / 'model.onnx'
-        self.export_onnx = False
+    def _export(self, example: object) -> None:
+        path = self.export_onnx
+        if not isinstance(path, (str, os.PathLike)):
+            trial = current_trial()
+            path = (trial.directory if trial else Path()) / 'model.onnx'
+        self.export_onnx = False  # once is enough
         try:
             torch.onnx.export(self.model, (example,), path)
         except Exception as error:  # a picture of the network is not worth the trial
+            _logger.debug('The export to ONNX failed.', exc_info=True)
             warnings.warn(f'The candidate could not be exported to ONNX: {error}', stacklevel=1)
 
 
-def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+def _threshold_for(loss: object) -> float | None:
+    """The output above which a binary loss means yes. `None` for any other loss."""
+    if isinstance(loss, nn.BCEWithLogitsLoss):
+        return 0.0
+    if isinstance(loss, nn.BCELoss):
+        return 0.5
+    return None
+
+
+def inputs_and_target(batch: object) -> tuple[Any, Any]:
     """The two halves of a supervised batch."""
     if not isinstance(batch, (list, tuple)) or len(batch) != 2:
         size = f' of {len(batch)}' if isinstance(batch, (list, tuple)) else ''
@@ -126,7 +161,7 @@ def inputs_and_target(batch: Any) -> tuple[Any, Any]:
 
 @trace
 class ClassificationModule(SupervisedLearningModule):
-    """The module of `Classification`. Its metric is `val_acc`."""
+    """The module of `Classification`, which describes its arguments. Its metric is `val_acc`."""
 
     def __init__(
         self,
@@ -138,14 +173,13 @@ class ClassificationModule(SupervisedLearningModule):
         num_classes: int | None = None,
     ) -> None:
         loss = _instance(criterion)
-        threshold = 0.0 if isinstance(loss, nn.BCEWithLogitsLoss) else 0.5 if isinstance(loss, nn.BCELoss) else None
-        metrics = {'acc': AccuracyWithLogits(threshold)}
+        metrics = {'acc': AccuracyWithLogits(_threshold_for(loss))}
         super().__init__(loss, metrics, learning_rate, weight_decay, optimizer, export_onnx)
 
 
 @trace
 class RegressionModule(SupervisedLearningModule):
-    """The module of `Regression`. Its metric is `val_mse`."""
+    """The module of `Regression`, with the same arguments. Its metric is `val_mse`."""
 
     def __init__(
         self,

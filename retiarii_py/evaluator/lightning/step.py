@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,16 +14,15 @@ import torchmetrics
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ..._util.state import preserved_random_state
+from ..._util.state import Patch, patched, preserved_random_state
+from ..._util.tensors import map_tensors, tensors_in
+from ..._util.torch_compat import CHILDREN_TABLE, children_of
 from ...profiler import MemoryProfiler
-from ...profiler.recording.recorder import map_tensors
-from ...profiler.settings import tensors_in
 from .modules import SupervisedLearningModule, inputs_and_target
 from .trainer import setting
 
 _MIXED = {'16': 'fp16', '16-mixed': 'fp16', 'bf16': 'bf16', 'bf16-mixed': 'bf16'}
 _TRUE = {'16-true': torch.float16, 'bf16-true': torch.bfloat16, '64': torch.float64, '64-true': torch.float64}
-_MISSING = object()
 
 
 def first_batches(loaders: Any, count: int) -> list[Any]:
@@ -48,37 +46,22 @@ def first_batches(loaders: Any, count: int) -> list[Any]:
     return [batch for batch in batches if rows_of(batch) != 1] or batches  # batch norm cannot train on one row
 
 
-def rows_of(batch: Any) -> int:
+def rows_of(batch: object) -> int:
     """The batch size, as the first tensor has it."""
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
+    return next((len(tensor) for tensor in tensors_in(batch, objects=False) if tensor.dim()), 0)
 
 
-class _Idle:
+class _NoOp:
     """Stands for an optimizer, a scheduler or a logger: takes any call and does nothing."""
 
-    def __getattr__(self, name: str) -> _Idle:
+    def __getattr__(self, name: str) -> _NoOp:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         return None
 
 
-@contextmanager
-def _replaced(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    before = [(vars(owner), name, vars(owner).get(name, _MISSING)) for owner, name, _ in changes]
-    for owner, name, value in changes:
-        vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        for fields, name, value in reversed(before):
-            if value is _MISSING:
-                del fields[name]
-            else:
-                fields[name] = value
-
-
-class Probe:
+class SilentSteps:
     """Calls a module's steps so that they log nothing and update nothing."""
 
     def __init__(self, module: Any) -> None:
@@ -89,36 +72,37 @@ class Probe:
     def optimizers(self) -> Any:
         """Stand-ins for what `module.optimizers()` returns."""
         count = len(_Optimizers(self.module).parts)
-        return _Idle() if count == 1 else [_Idle()] * count
+        return _NoOp() if count == 1 else [_NoOp()] * count
 
-    def loss(self, batch: Any, index: int = 0) -> Tensor | None:
+    def loss(self, batch: object, index: int = 0) -> Tensor | None:
         """What `training_step` returns or, under manual optimization, passes to `manual_backward`."""
-        module, idle = self.module, _Idle()
+        module = self.module
+        no_op = _NoOp()
         losses: list[Tensor] = []
-        changes: list[tuple[Any, str, Any]] = [(module, 'log', idle), (module, 'log_dict', idle)]
+        changes: list[Patch] = [(module, 'log', no_op), (module, 'log_dict', no_op)]
         for metric in self._metrics:
             changes += [(metric, name, lambda *args, **kwargs: torch.zeros(())) for name in ('forward', 'update')]
         if not module.automatic_optimization:
-            changes += [(module, name, idle) for name in ('toggle_optimizer', 'untoggle_optimizer', 'clip_gradients')]
+            changes += [(module, name, no_op) for name in ('toggle_optimizer', 'untoggle_optimizer', 'clip_gradients')]
             changes += [
                 (module, 'manual_backward', lambda loss, *args, **kwargs: losses.append(loss)),
                 (module, 'optimizers', lambda *args, **kwargs: self.optimizers),
                 (module, 'lr_schedulers', lambda: self.optimizers),
             ]
-        with _replaced(changes):
+        with patched(changes):
             output = _call_step(module.training_step, batch, index)
         if losses:
             return sum(losses[1:], losses[0])
         return output.get('loss') if isinstance(output, Mapping) else output
 
-    def logged(self, batch: Any, index: int = 0) -> dict[str, Any]:
+    def logged(self, batch: object, index: int = 0) -> dict[str, Any]:
         """What `validation_step` logs for this one batch."""
         values: dict[str, Any] = {}
         changes = [
             (self.module, 'log', lambda name, value, *args, **kwargs: values.update({name: value})),
             (self.module, 'log_dict', lambda dictionary, *args, **kwargs: values.update(dictionary)),
         ]
-        with _replaced(changes):
+        with patched(changes):
             _call_step(self.module.validation_step, batch, index)
         values = {
             name: each.compute() if isinstance(each, torchmetrics.Metric) else each for name, each in values.items()
@@ -128,23 +112,23 @@ class Probe:
         return values
 
 
-def _call_step(step: Any, batch: Any, index: int) -> Any:
+def _call_step(step: Any, batch: object, index: int) -> Any:
     code = getattr(step, '__code__', None)
     return step(batch) if code and code.co_argcount == 2 and 'args' not in code.co_varnames else step(batch, index)
 
 
-class _TrainingStep(nn.Module):
+class _StepAsForward(nn.Module):
     """A Lightning module whose `forward` is its training step."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.module = module
-        self.probe = Probe(module)
+        self.steps = SilentSteps(module)
         if not module.automatic_optimization:
-            self.probe.optimizers  # noqa: B018 (they must not be built in the step that is profiled)
+            self.steps.optimizers  # noqa: B018 (they must not be built in the step that is profiled)
 
-    def forward(self, batch: Any) -> Tensor | None:
-        return self.probe.loss(batch)
+    def forward(self, batch: object) -> Tensor | None:
+        return self.steps.loss(batch)
 
 
 class _Optimizers:
@@ -177,7 +161,7 @@ def _trainer_at_start(trainer: Any) -> Any:
         max_epochs=epochs, max_steps=setting(trainer, 'max_steps') or -1, estimated_stepping_batches=100 * epochs,
         num_training_batches=100, accumulate_grad_batches=1, current_epoch=0, global_step=0, world_size=1,
         num_devices=1, global_rank=0, local_rank=0, is_global_zero=True, is_last_batch=False, training=True,
-        sanity_checking=False, logger=_Idle(), loggers=[], callback_metrics={}, datamodule=None,
+        sanity_checking=False, logger=_NoOp(), loggers=[], callback_metrics={}, datamodule=None,
     )  # fmt: skip
 
 
@@ -200,9 +184,11 @@ def _loss_against(criterion: Any, target: Any, output: Any) -> Tensor:
 
     if isinstance(criterion, nn.Module) and (tensors := criterion.state_dict()):
         return torch.func.functional_call(
-            criterion, {name: each.to('meta') for name, each in tensors.items()}, (output, map_tensors(moved, target))
+            criterion,
+            {name: each.to('meta') for name, each in tensors.items()},
+            (output, map_tensors(moved, target, objects='skip')),
         )
-    return criterion(output, map_tensors(moved, target))
+    return criterion(output, map_tensors(moved, target, objects='skip'))
 
 
 def attach(module: Any, model: nn.Module) -> None:
@@ -216,23 +202,26 @@ def attach(module: Any, model: nn.Module) -> None:
 def twin_of(module: Any, trainer: Any, model: nn.Module, device: str) -> Any:
     """A shallow copy of a Lightning module that holds `model`, and can take a step outside any trainer's loop."""
     twin = copy.copy(module)
-    vars(twin).update(_modules=dict(module._modules), _trainer=_trainer_at_start(trainer), _device=torch.device(device))
+    vars(twin)[CHILDREN_TABLE] = dict(children_of(module))
+    vars(twin).update(_trainer=_trainer_at_start(trainer), _device=torch.device(device))
     attach(twin, model)
     return twin
 
 
-def placed(trainer: Any, module: Any, batch: Any) -> Any:
+def placed(trainer: Any, module: Any, batch: object) -> Any:
     """`batch` as the steps of a module that is being trained receive it."""
     batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
     return trainer.strategy.batch_to_device(batch)
 
 
-def profile_target(module: Any, trainer: Any, model: nn.Module, batch: Any) -> tuple[nn.Module, MemoryProfiler]:
+def profile_target(module: Any, trainer: Any, model: nn.Module, batch: object) -> tuple[nn.Module, MemoryProfiler]:
     """The module and the profiler for a step of `model` on `batch`. `module` is left as it was."""
     precision = str(setting(trainer, 'precision'))
     if dtype := _TRUE.get(precision):
         model.to(dtype)
-        batch = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
+        batch = map_tensors(
+            lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch, objects='skip'
+        )
     mixed = _MIXED.get(precision, 'fp32')
     if _is_plain(module):
         inputs, target = inputs_and_target(batch)
@@ -247,4 +236,4 @@ def profile_target(module: Any, trainer: Any, model: nn.Module, batch: Any) -> t
 
     twin = twin_of(module, trainer, model, 'meta')
     optimizers = functools.partial(_Optimizers, twin)
-    return _TrainingStep(twin), MemoryProfiler((batch,), optimizer=optimizers, precision=mixed)
+    return _StepAsForward(twin), MemoryProfiler((batch,), optimizer=optimizers, precision=mixed)

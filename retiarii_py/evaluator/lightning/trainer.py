@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import functools
 import importlib
 import inspect
@@ -18,7 +17,9 @@ from types import ModuleType
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 
+from ..._util.checks import nearest_name
 from ...space import trace
 from .legacy import OLD_ARGUMENTS, modernized
 
@@ -31,16 +32,21 @@ class Trainer(pl.Trainer):
     """Lightning's `Trainer`. Its arguments may be `ValueChoice`s, and those of Lightning 1.x, such as `gpus`, work.
 
     It looks for devices only when it is first used, so a machine without a GPU can describe a trial that needs one.
+
+    Args:
+        **arguments: Those of `pytorch_lightning.Trainer`.
     """
 
     def __init__(self, **arguments: Any) -> None:
         known = {*inspect.signature(pl.Trainer).parameters, *OLD_ARGUMENTS}
         for name in arguments.keys() - known:
-            hint = ''.join(f' Did you mean {each!r}?' for each in difflib.get_close_matches(name, known, n=1))
+            nearest = nearest_name(name, known)
+            hint = f' Did you mean {nearest!r}?' if nearest else ''
             raise TypeError(f'Trainer takes no argument {name!r}.{hint}')
         self._arguments = arguments
 
     def __getattr__(self, name: str) -> Any:
+        """Runs Lightning's constructor when an attribute is first missed. `_own_callbacks` marks that it has run."""
         fields = vars(self)
         if name.startswith(('__', 'trace_')) or '_own_callbacks' in fields or '_arguments' not in fields:
             raise AttributeError(f'{type(self).__name__!r} object has no attribute {name!r}')
@@ -68,12 +74,12 @@ def callback_class(hooks: type, package: ModuleType) -> Any:
     return type(hooks.__name__, (hooks, package.Callback), {})
 
 
-def setting(trainer: Any, name: str) -> Any:
+def setting(trainer: object, name: str) -> Any:
     """An argument of a trainer, or `None` for the default. One of ours is not set up for this."""
     return trainer._arguments.get(name) if isinstance(trainer, Trainer) else getattr(trainer, name, None)
 
 
-def new_trainer(template: Any, package: ModuleType, directory: Path | None, callbacks: list[Any]) -> Any:
+def new_trainer(template: Any, package: ModuleType, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
     """An unused trainer like `template`, with more callbacks. With a `directory`, it is quiet and writes only there."""
     if not isinstance(template, Trainer):
         return _copied(template, directory, callbacks)
@@ -84,27 +90,33 @@ def new_trainer(template: Any, package: ModuleType, directory: Path | None, call
     own = [*(given if isinstance(given, (list, tuple)) else [given]), *added]
     if directory is not None:
         arguments.setdefault('default_root_dir', directory)
-        arguments.setdefault('enable_model_summary', any(isinstance(c, package.callbacks.ModelSummary) for c in own))
-        arguments.setdefault('enable_progress_bar', any(isinstance(c, package.callbacks.ProgressBar) for c in own))
-        arguments.setdefault('enable_checkpointing', any(isinstance(c, package.callbacks.Checkpoint) for c in own))
+        switches = {
+            'enable_model_summary': package.callbacks.ModelSummary,
+            'enable_progress_bar': package.callbacks.ProgressBar,
+            'enable_checkpointing': package.callbacks.Checkpoint,
+        }
+        for switch, kind in switches.items():  # each is off, unless the user gave a callback that needs it
+            arguments.setdefault(switch, any(isinstance(callback, kind) for callback in own))
         if arguments.setdefault('devices', 1) != 1 and arguments.get('strategy', 'auto') in ('auto', 'ddp'):
             arguments['strategy'] = 'ddp_fork' if _several(arguments['devices']) else 'auto'  # 'ddp' reruns the program
     return package.Trainer(**{**arguments, 'callbacks': [*own, *callbacks]})
 
 
-def _several(devices: Any) -> bool:
-    import torch
-
+def _several(devices: int | str | list[int] | tuple[int, ...]) -> bool:
+    """Whether a trainer's `devices` means more than one."""
     if devices in ('auto', -1, '-1'):
         return torch.cuda.device_count() > 1
-    return len(devices) > 1 if isinstance(devices, (list, tuple)) else str(devices).count(',') > 0 or int(devices) > 1
+    if isinstance(devices, (list, tuple)):
+        return len(devices) > 1
+    return ',' in str(devices) or int(devices) > 1
 
 
-def _copied(template: Any, directory: Path | None, callbacks: list[Any]) -> Any:
+def _copied(template: Any, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
     trainer = copy.deepcopy(template)
     trainer.callbacks.extend(callbacks)
     if directory is not None:
-        root, trainer._default_root_dir = trainer.default_root_dir, str(directory)
+        root = trainer.default_root_dir
+        trainer._default_root_dir = str(directory)
         for logger in trainer.loggers:
             for name in ('_root_dir', '_save_dir'):  # the default logger was made with the old directory
                 if str(getattr(logger, name, None)) == root:

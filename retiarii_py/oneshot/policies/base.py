@@ -21,13 +21,13 @@ Probabilities: TypeAlias = dict[str, list[float]]
 class HeldOut(Protocol):
     """The data that the weights do not train on."""
 
-    def batch(self) -> Any:
+    def batch(self) -> object:
         """The next batch. There always is one."""
 
-    def gradients(self, batch: Any, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def gradients(self, batch: object, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """Those of the training loss, under the current settings."""
 
-    def scores(self, batch: Any, paths: Iterable[Path]) -> list[float]:
+    def scores(self, batch: object, paths: Iterable[Path]) -> list[float]:
         """How well each path does. Larger is better."""
 
 
@@ -80,7 +80,8 @@ class Policy:
 
     def seed(self, seed: int) -> None:
         """Fix the draws from here on."""
-        self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.rng = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
 
     def plan(self, steps: float) -> None:
         """Hear how many batches the whole search trains on, which may be infinite."""
@@ -137,7 +138,8 @@ class Policy:
             return ranked[0]
         count = decision.n_chosen
         if count is None:
-            count = max(sum(each > threshold for each in preferences), label in self.mixer.never_empty)
+            fewest = 1 if label in self.mixer.never_empty else 0
+            count = max(sum(each > threshold for each in preferences), fewest)
         return decision.index(ranked[:count])
 
     def uses(self, path: Path) -> set[str]:

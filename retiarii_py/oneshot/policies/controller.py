@@ -17,6 +17,7 @@ from ..supernet.selection import Path
 from .base import HeldOut, Policy, Probabilities, chances, count_of, rate_for, standardized
 
 _DRAWS_FOR_PROBABILITIES = 64
+_LONE_SCORE_DECAY = 0.9  # an update of one path has no others to be compared with, so it takes a moving average
 _UPDATES = 80  # a short search updates the controller more often, to get about this many
 
 
@@ -47,8 +48,11 @@ class Controller(nn.Module):
         super().__init__()
         if entropy_reduction not in ('sum', 'mean'):
             raise ValueError(f"entropy_reduction must be 'sum' or 'mean', not {entropy_reduction!r}.")
-        self.decisions, self.entropy_reduction = decisions, entropy_reduction
-        self.tanh_constant, self.skip_target, self.temperature = tanh_constant, skip_target, temperature or 1.0
+        self.decisions = decisions
+        self.entropy_reduction = entropy_reduction
+        self.tanh_constant = tanh_constant
+        self.skip_target = skip_target
+        self.temperature = temperature or 1.0
         sizes = [len(decision.candidates) for decision in decisions]
         self.lstm = nn.LSTM(lstm_size, lstm_size, lstm_num_layers)
         self.embeddings = nn.ParameterList(torch.randn(size, lstm_size) for size in sizes)
@@ -57,8 +61,13 @@ class Controller(nn.Module):
 
     def forward(self, count: int, generator: torch.Generator | None) -> Draws:
         """`count` random paths or, without a generator, the greedy one."""
-        inputs, hidden = torch.zeros(1, count, self.lstm.input_size), None
-        chosen, weights, logs, entropies, penalty = [], [], [], [], torch.zeros(())
+        inputs = torch.zeros(1, count, self.lstm.input_size)
+        hidden = None
+        chosen = []
+        weights = []
+        logs = []
+        entropies = []
+        penalty = torch.zeros(())
         for decision, embedding, head, bias in zip(
             self.decisions, self.embeddings, self.heads, self.biases, strict=True
         ):
@@ -68,8 +77,10 @@ class Controller(nn.Module):
                 logits = self.tanh_constant * logits.tanh()
             if (wanted := count_of(decision)) is None:
                 picked, log, entropy = self._any_number(logits, generator)
-                cross = functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, self.skip_target))
-                penalty = penalty + cross  # least where each input is taken with the chance `skip_target`
+                cross_entropy = functional.binary_cross_entropy_with_logits(
+                    logits, torch.full_like(logits, self.skip_target)
+                )
+                penalty = penalty + cross_entropy  # least where each input is taken with the chance `skip_target`
             else:
                 picked, log, entropy = _exactly(wanted, logits, generator)
             chosen.append(picked)
@@ -80,20 +91,29 @@ class Controller(nn.Module):
         return Draws(chosen, weights, torch.stack(logs, 1), torch.stack(entropies, 1), penalty)
 
     def _any_number(self, logits: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-        law = torch.distributions.Bernoulli(logits=logits, validate_args=False)
-        picked = (logits.sigmoid() > (torch.rand(logits.shape, generator=generator) if generator else 0.5)).float()
-        return picked, law.log_prob(picked).sum(1), getattr(law.entropy(), self.entropy_reduction)(1)
+        """Draw each candidate by itself. Returns which were picked, the log-probability of that, and the entropy."""
+        distribution = torch.distributions.Bernoulli(logits=logits, validate_args=False)
+        threshold = torch.rand(logits.shape, generator=generator) if generator else 0.5
+        picked = (logits.sigmoid() > threshold).float()
+        entropy = distribution.entropy()
+        return (
+            picked,
+            distribution.log_prob(picked).sum(1),
+            entropy.sum(1) if self.entropy_reduction == 'sum' else entropy.mean(1),
+        )
 
 
 def _exactly(count: int, logits: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw without replacement."""
+    """Draw `count` without replacement. Returns which were picked, the log-probability of that, and the entropy."""
     logs = logits.log_softmax(1)
     entropy = -(logs.exp() * logs).sum(1)
-    picked, total = torch.zeros_like(logits), torch.zeros(len(logits))
+    picked = torch.zeros_like(logits)
+    total = torch.zeros(len(logits))
     for _ in range(count):
         logs = logits.masked_fill(picked > 0, -math.inf).log_softmax(1)
         index = torch.multinomial(logs.exp(), 1, generator=generator) if generator else logs.argmax(1, keepdim=True)
-        picked, total = picked.scatter(1, index, 1.0), total + logs.gather(1, index)[:, 0]
+        picked = picked.scatter(1, index, 1.0)
+        total = total + logs.gather(1, index)[:, 0]
     return picked, total, entropy
 
 
@@ -124,13 +144,13 @@ class Enas(Policy):
         recurrent = [each for name, each in self.controller.named_parameters() if not name.startswith('biases')]
         self.optimizer = torch.optim.Adam([{'params': list(self.controller.biases)}, {'params': recurrent}], fused=True)
         self.baseline: float | None = None
-        self._waiting: list[Path] = []
+        self._drawn_ahead: list[Path] = []
         self._steps = 0
         self.plan(math.inf)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
-        self._waiting = []
+        self._drawn_ahead = []
 
     def plan(self, steps: float) -> None:
         self.interval = self.options.paths_per_update or int(min(max(steps / _UPDATES, 2), 20))
@@ -138,8 +158,9 @@ class Enas(Policy):
         rate = self.options.learning_rate
         if rate is None:
             rate = rate_for(steps / self.interval, 3.0, 0.1)
-        self.optimizer.param_groups[0]['lr'] = rate
-        self.optimizer.param_groups[1]['lr'] = min(rate, max(rate / 20, 3.5e-4))
+        biases, recurrent = self.optimizer.param_groups
+        biases['lr'] = rate
+        recurrent['lr'] = min(rate, max(rate / 20, 3.5e-4))
 
     def paths(self, draws: Draws) -> list[Path]:
         """The rows of `draws`."""
@@ -151,40 +172,47 @@ class Enas(Policy):
         ]
 
     def draw(self) -> Path:
-        if not self._waiting:
+        if not self._drawn_ahead:
             with torch.no_grad():
-                self._waiting = self.paths(self.controller(self.paths_per_update, self.generator))
-        return self._waiting.pop()
+                self._drawn_ahead = self.paths(self.controller(self.paths_per_update, self.generator))
+        return self._drawn_ahead.pop()
 
     def learn(self, held_out: HeldOut) -> None:
         self._steps += 1
         if self._steps % self.interval == 0:
             self.update(held_out, held_out.batch())
 
-    def update(self, held_out: HeldOut, batch: Any) -> None:
+    def update(self, held_out: HeldOut, batch: object) -> None:
         """One step of the controller."""
         draws = self.controller(self.paths_per_update, self.generator)
         paths = self.paths(draws)
         advantages = self._advantages(held_out.scores(batch, paths))
+        # A label that a path does not use gets no credit for its score.
         credit = torch.tensor([[label in used for label in self.decisions] for used in map(self.uses, paths)])
         gains = advantages[:, None] * draws.log_probabilities + self.options.entropy_weight * draws.entropies
+        loss = self.options.skip_weight * draws.skip_penalty - (gains * credit).sum(1).mean()
         self.optimizer.zero_grad()
-        (self.options.skip_weight * draws.skip_penalty - (gains * credit).sum(1).mean()).backward()
+        loss.backward()
         if self.options.grad_clip:
             nn.utils.clip_grad_norm_(self.controller.parameters(), self.options.grad_clip)
         self.optimizer.step()
-        self._waiting = []
+        self._drawn_ahead = []
 
     def _advantages(self, scores: list[float]) -> Tensor:
+        """How much better each score is than the others of its update, or than their moving average."""
         decay = self.options.baseline_decay
-        if decay is None and len(scores) > 1:
-            return standardized(scores)
+        if decay is None:
+            if len(scores) > 1:
+                return standardized(scores)
+            decay = _LONE_SCORE_DECAY
         advantages = []
         for score in scores:
+            if not math.isfinite(score):
+                advantages.append(0.0)
+                continue
             baseline = score if self.baseline is None else self.baseline
-            advantages.append(score - baseline if math.isfinite(score) else 0.0)
-            if math.isfinite(score):
-                self.baseline = baseline + (1 - (0.9 if decay is None else decay)) * (score - baseline)
+            advantages.append(score - baseline)
+            self.baseline = baseline + (1 - decay) * (score - baseline)
         return torch.tensor(advantages)
 
     def probabilities(self) -> Probabilities:
@@ -203,4 +231,5 @@ class Enas(Policy):
     def restore(self, state: Mapping[str, Any]) -> None:
         self.controller.load_state_dict(state['controller'])
         self.optimizer.load_state_dict(state['optimizer'])
-        self.baseline, self._steps = state['baseline'], state['steps']
+        self.baseline = state['baseline']
+        self._steps = state['steps']

@@ -18,8 +18,10 @@ _TRAVEL = 6.0  # the DARTS paper's: 19,500 steps at a rate of 3e-4
 class Darts(Policy):
     """Mixes all options by the softmax of one vector per label (Liu et al., 2019)."""
 
-    mixes, draws_layers = True, False
-    betas, weight_decay = (0.5, 0.999), 1e-3
+    mixes = True
+    draws_layers = False
+    betas = (0.5, 0.999)
+    weight_decay = 1e-3
     optimizer: torch.optim.Optimizer
 
     def __init__(self, mixer: Mixer, learning_rate: float | None) -> None:
@@ -104,8 +106,10 @@ class Gumbel(Darts):
 class BinaryGates(Darts):
     """Runs one drawn candidate of each `LayerChoice` (Cai et al., 2019). Inputs, sizes and depths are mixed."""
 
-    draws_layers, warmup_share = True, 0.3
-    betas, weight_decay = (0.0, 0.999), 0.0
+    draws_layers = True
+    warmup_share = 0.3
+    betas = (0.0, 0.999)
+    weight_decay = 0.0
 
     def settings(self) -> dict[str, Setting]:
         settings = super().settings()

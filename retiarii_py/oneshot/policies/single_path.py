@@ -12,10 +12,11 @@ from ..supernet.selection import Path
 from .base import HeldOut, Policy, Probabilities, chances, members, standardized
 
 _PATHS_PER_BATCH = 16
-_MEMORY = 0.5  # how much an epoch's scores count in the next
+_DECAY = 0.5  # how much an epoch's scores count in the next
 _SHARPNESS = 4.0
 _SEARCH_BATCHES = 4
 _GENERATION = 10
+_CROSSOVER_CHANCE = 0.25
 _FINALISTS = 5
 
 
@@ -32,10 +33,11 @@ class SinglePath(Policy):
 
     def end_epoch(self, held_out: HeldOut, steps: int) -> None:
         for tally in self.tallies.values():
-            tally *= _MEMORY
+            tally *= _DECAY
         for _ in range(max(1, steps // (4 * _PATHS_PER_BATCH))):
             paths = [self.random_path() for _ in range(_PATHS_PER_BATCH)]
-            for path, score in zip(paths, standardized(held_out.scores(held_out.batch(), paths)).tolist(), strict=True):
+            scores = standardized(held_out.scores(held_out.batch(), paths)).tolist()
+            for path, score in zip(paths, scores, strict=True):
                 for label in self.uses(path) & self.decisions.keys():
                     self.tallies[label][:, members(self.decisions[label], path[label])] += torch.tensor([[score], [1]])
 
@@ -52,6 +54,7 @@ class SinglePath(Policy):
         ranked: list[tuple[float, Path]] = []
         proposals = [start, *(self.random_path() for _ in range(self.candidates // 5))]
         for _ in range(self.candidates):  # a small space runs out of new paths before the budget is spent
+            # Paths that differ only in unused labels are one candidate, for which the first stands.
             new = {repr(self.mixer.sample(path)): path for path in reversed(proposals)}
             paths = [path for key, path in reversed(new.items()) if key not in seen and admits(path)]
             paths = paths[: self.candidates - len(ranked)]
@@ -68,10 +71,11 @@ class SinglePath(Policy):
     def _child(self, parents: list[Path]) -> Path:
         """One of the better parents with a label or two drawn again, or crossed with another."""
         parent = parents[min(self.rng.randrange(len(parents)) for _ in range(2))]
-        if self.rng.random() < 0.25:
+        if self.rng.random() < _CROSSOVER_CHANCE:
             other = self.rng.choice(parents)
             return {label: self.rng.choice((parent, other))[label] for label in parent}
-        donor, labels = self.random_path(), sorted(self.uses(parent) & self.decisions.keys())
+        donor = self.random_path()
+        labels = sorted(self.uses(parent) & self.decisions.keys())
         changed = self.rng.sample(labels, min(len(labels), self.rng.choice((1, 1, 2))))
         return {**parent, **{label: donor[label] for label in changed}}
 

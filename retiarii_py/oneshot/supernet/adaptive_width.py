@@ -10,58 +10,71 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .slicing import kind_of, resized
+from ..._util.torch_compat import ConvBase, NormBase
+from .slicing import layer_sizes_of, resized
 
 
-def follow(layer: nn.Module) -> AdaptiveWidth | None:
-    """Let `layer` take narrower inputs than it was built for, if it is of a kind that can."""
-    depthwise = isinstance(layer, _ConvNd) and 1 < layer.groups == layer.in_channels == layer.out_channels
-    channelwise = depthwise or isinstance(layer, _NormBase)
-    if not (channelwise or isinstance(layer, nn.Linear) or (isinstance(layer, _ConvNd) and layer.groups == 1)):
+def make_adaptive(layer: nn.Module) -> AdaptiveWidth | None:
+    """Let `layer` take narrower inputs than it was built for. `None` if it is not of a kind that can."""
+    depthwise = isinstance(layer, ConvBase) and 1 < layer.groups == layer.in_channels == layer.out_channels
+    channelwise = depthwise or isinstance(layer, NormBase)
+    dense = isinstance(layer, nn.Linear) or (isinstance(layer, ConvBase) and layer.groups == 1)
+    if not (channelwise or dense):
         return None
-    follower = AdaptiveWidth(layer, channelwise)
-    layer.register_forward_pre_hook(follower.before, prepend=True)
+    adaptive_width = AdaptiveWidth(layer, channelwise)
+    layer.register_forward_pre_hook(adaptive_width.before, prepend=True)
     if channelwise:
-        layer.register_forward_hook(follower.after)
-    return follower
+        layer.register_forward_hook(adaptive_width.after)
+    return adaptive_width
 
 
 class AdaptiveWidth:
-    """The hooks of one such layer."""
+    """The hooks that pad one layer's input to its width. A `channelwise` layer's output is cut back again."""
 
     def __init__(self, layer: nn.Module, channelwise: bool) -> None:
-        self.kind, self.channelwise = kind_of(layer), channelwise
+        self.kind = layer_sizes_of(layer)
+        self.channelwise = channelwise
         self.lazy = isinstance(layer, LazyModuleMixin)
         self.grows = False
         """Whether a wider input starts the layer anew at that width. For lazy layers, before training."""
         self.seen = 0
         """The width of the last input."""
 
-    def _width(self, layer: Any) -> int | None:
-        tensor = layer.running_mean if layer.weight is None else layer.weight
-        if tensor is None or nn.parameter.is_lazy(tensor):
-            return None
-        return tensor.shape[0 if self.channelwise or getattr(layer, 'transposed', False) else 1]
+    def _input_dim(self, layer: nn.Module) -> int:
+        """The dimension of the layer's weight that runs over its input's channels."""
+        return 0 if self.channelwise or (isinstance(layer, ConvBase) and layer.transposed) else 1
 
-    def before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        dim = self.kind.channel_dim(layer)
+    def _width(self, layer: nn.Module) -> int | None:
+        """The width that the layer has tensors for, if it has any yet."""
+        tensor = layer.running_mean if layer.weight is None else layer.weight
+        if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
+            return None
+        return tensor.shape[self._input_dim(layer)]
+
+    def before(self, layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """The forward pre-hook."""
         if not args:
             return None
-        self.seen, width = args[0].shape[dim], self._width(layer)
-        if width is not None and self.seen > width and self.grows:
+        dim = self.kind.channel_dim(layer)
+        self.seen = args[0].shape[dim]
+        width = self._width(layer)
+        if width is None:
+            return None
+        if self.seen < width:
+            return resized(args[0], dim, [width]), *args[1:]
+        if self.seen > width and self.grows:
             self._widen(layer, self.seen)
-        return (resized(args[0], dim, [width]), *args[1:]) if width is not None and self.seen < width else None
+        return None
 
-    def after(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    def after(self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """The forward hook."""
         return resized(output, self.kind.channel_dim(layer), [self.seen]) if args else output
 
     def _widen(self, layer: Any, width: int) -> None:
         tensors = [*layer.parameters(), *layer.buffers()] if self.channelwise else [layer.weight]
-        dim = 0 if self.channelwise or getattr(layer, 'transposed', False) else 1
+        dim = self._input_dim(layer)
         with torch.no_grad():
             for tensor in filter(Tensor.dim, tensors):
                 tensor.data = resized(tensor.data, dim, [width])

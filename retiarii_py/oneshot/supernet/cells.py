@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...nn import Cell
+from ...nn import Cell, InputChoice
 from ...nn.cell import add_up
 from ...space import construction
 from ...space.context import peek
@@ -27,7 +27,8 @@ class PerInput(nn.ModuleList):
 
 def build_edge(make: Callable[[int], nn.Module], inputs: int) -> nn.Module:
     """`make(input)` for each input of a node. Inputs whose operations come out alike share them."""
-    scope, build = peek(NAMESPACE), construction.current()
+    scope = peek(NAMESPACE)
+    build = construction.current()
     assert build is not None
     start = scope.used, build.repeats
     variants: dict[str, nn.Module] = {}
@@ -43,7 +44,9 @@ def build_edge(make: Callable[[int], nn.Module], inputs: int) -> nn.Module:
 
 
 def _signature(edge: nn.Module) -> str:
-    def settings(module: nn.Module) -> list[Any]:
+    """A text that is equal for edges that differ only in the values of their weights."""
+
+    def settings(module: nn.Module) -> list[object]:
         shapes = [each.shape for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
         fields = {key: value for key, value in vars(module).items() if key[0] != '_' or key == '_layer_arguments'}
         return [type(module), shapes, fields]
@@ -57,37 +60,39 @@ def needs_mixing(cell: Cell) -> bool:
 
 
 class MixedCell:
-    """Stands for `Cell._run`."""
+    """The forward pass of such a cell, which takes the place of `Cell._run`."""
 
     def __init__(self, cell: Cell, selection: Selection) -> None:
         self.cell: Any = cell
         self.selection = selection
 
-    def __call__(self, given: list[Tensor]) -> Any:
+    def __call__(self, inputs: list[Tensor]) -> object:
         cell = self.cell
-        if len(given) != cell.num_predecessors:
-            raise ValueError(f'The cell {cell.label} takes {cell.num_predecessors} inputs, not {len(given)}.')
-        states = list(given if cell.preprocessor is None else cell.preprocessor(list(given)))
+        if len(inputs) != cell.num_predecessors:
+            raise ValueError(f'The cell {cell.label} takes {cell.num_predecessors} inputs, not {len(inputs)}.')
+        states = list(inputs if cell.preprocessor is None else cell.preprocessor(list(inputs)))
         for ops, sources in zip(cell.ops, cell.inputs, strict=True):
             states.append(add_up([self._edge(op, source, states) for op, source in zip(ops, sources, strict=True)]))
         if cell.merge_op == 'loose_end':
             read = {self.source(each) for sources in cell.inputs for each in sources}
-            cell.output_node_indices = [node for node in range(len(given), len(states)) if node not in read]
+            cell.output_node_indices = [node for node in range(len(inputs), len(states)) if node not in read]
         output = torch.cat([states[node] for node in cell.output_node_indices], cell.concat_dim)
-        return output if cell.postprocessor is None else cell.postprocessor(output, given)
+        return output if cell.postprocessor is None else cell.postprocessor(output, inputs)
 
-    def source(self, choice: Any) -> int:
+    def source(self, choice: InputChoice) -> int:
         """The input that an edge reads on the selected path."""
         if isinstance(self.selection[choice.label], Tensor):
             raise cannot_mix([choice.label], "with merge_op='loose_end' the wiring decides what the cell puts out")
         return self.selection.inputs(choice._decision)[0]
 
-    def _edge(self, op: nn.Module, choice: Any, states: list[Tensor]) -> Tensor:
+    def _edge(self, op: nn.Module, choice: InputChoice, states: list[Tensor]) -> Tensor:
+        """One edge's output. With mixed inputs, each variant of `op` runs once, on the mixture of its own inputs."""
         if not isinstance(op, PerInput):
             return op(choice(states))
         if not isinstance(weights := self.selection[choice.label], Tensor):
             return op[op.variant_of[self.source(choice)]](choice(states))
-        outputs, shares = [], []
+        outputs = []
+        shares = []
         for number, variant in enumerate(op):
             sources = [source for source, each in enumerate(op.variant_of) if each == number]
             shares.append(weights[sources].sum())

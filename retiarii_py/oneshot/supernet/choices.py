@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,15 @@ from .mixing import Shield, blend, gated
 from .selection import Gate, Selection, Setting, cannot_mix
 
 
-def run_layers(candidates: Sequence[nn.Module], setting: Setting, label: str, shield: Shield, *call: Any) -> Any:
-    """Call one of `candidates`, or mix them all. `call` is the arguments and the keywords."""
+def run_layers(
+    candidates: Sequence[nn.Module], setting: Setting, label: str, shield: Shield, args: tuple, kwargs: dict
+) -> object:
+    """Call the one of `candidates` that `setting` names, or mix them all by its weights."""
     if isinstance(setting, int):
-        return candidates[setting](*call[0], **call[1])
+        return candidates[setting](*args, **kwargs)
 
-    def run(index: int) -> Any:
-        return shield(index, candidates[index], *call)
+    def run(index: int) -> object:
+        return shield(index, candidates[index], args, kwargs)
 
     if isinstance(setting, Gate):
         return gated(run, setting, label)
@@ -30,7 +32,18 @@ def run_layers(candidates: Sequence[nn.Module], setting: Setting, label: str, sh
     return blend(map(run, range(len(candidates))), setting, [label])
 
 
-def mix_inputs(choice: Any, inputs: Sequence[Any], weights: Tensor) -> Any:
+class InputSettings(Protocol):
+    """What `mix_inputs` reads of an `InputChoice`, or of a module that has taken its place."""
+
+    @property
+    def label(self) -> str: ...
+    @property
+    def n_chosen(self) -> int | None: ...
+    @property
+    def reduction(self) -> str: ...
+
+
+def mix_inputs(choice: InputSettings, inputs: Sequence[Tensor], weights: Tensor) -> object:
     """What an `InputChoice` gives when `weights` are the chances that each input is chosen."""
     if choice.reduction in ('concat', 'none') and choice.n_chosen != 1:
         raise cannot_mix([choice.label], f'reduction={choice.reduction!r} keeps the chosen inputs apart')
@@ -44,9 +57,11 @@ class MixedLayer:
     """The forward pass of a `LayerChoice`."""
 
     def __init__(self, choice: LayerChoice, selection: Selection) -> None:
-        self.choice, self.selection, self.shield = choice, selection, Shield()
+        self.choice = choice
+        self.selection = selection
+        self.shield = Shield()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         label = self.choice.label
         return run_layers(list(self.choice), self.selection[label], label, self.shield, args, kwargs)
 
@@ -55,9 +70,10 @@ class MixedInput:
     """The forward pass of an `InputChoice`."""
 
     def __init__(self, choice: InputChoice, selection: Selection) -> None:
-        self.choice, self.selection = choice, selection
+        self.choice = choice
+        self.selection = selection
 
-    def __call__(self, candidate_inputs: Sequence[Any]) -> Any:
+    def __call__(self, candidate_inputs: Sequence[Tensor]) -> object:
         if isinstance(weights := self.selection[self.choice.label], Tensor):
             return mix_inputs(self.choice, candidate_inputs, weights)
         chosen = self.selection.inputs(self.choice._decision)
@@ -70,7 +86,9 @@ class MixedRepeat:
     """The forward pass of a `Repeat`. Mixed, it is the weighted sum of the outputs at each depth."""
 
     def __init__(self, repeat: Repeat, selection: Selection) -> None:
-        self.repeat, self.selection, self.shield = repeat, selection, Shield()
+        self.repeat = repeat
+        self.selection = selection
+        self.shield = Shield()
         self.decisions = decisions_in(repeat.depth_choice)
         combinations = itertools.product(*(range(decision.size) for decision in self.decisions.values()))
         depths = [
@@ -78,6 +96,7 @@ class MixedRepeat:
             for each in combinations
         ]
         self.depths = sorted(set(depths))
+        # For each depth, which combinations of the decisions give it.
         self.table = torch.tensor([[float(depth == each) for each in depths] for depth in self.depths])
 
     @property
@@ -85,14 +104,15 @@ class MixedRepeat:
         """The depth of the selected path."""
         return resolve(self.repeat.depth_choice, self.selection.index)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: object) -> object:
         if (joint := self.selection.joint(self.decisions.values())) is not None:
             return blend(self._outputs(x), (self.table.to(joint) * joint).sum(1), list(self.decisions))
         for block in itertools.islice(self.repeat.blocks, self.depth):
             x = block(x)
         return x
 
-    def _outputs(self, x: Any) -> Iterator[Any]:
+    def _outputs(self, x: object) -> Iterator[object]:
+        """The output at each depth that can be chosen."""
         for depth, block in enumerate(self.repeat.blocks):
             if depth in self.depths:
                 yield x

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -14,15 +13,21 @@ from ...space.decision import Decision, Sample
 from ...space.expressions import ValueChoiceX, resolve
 from ...space.guards import Never
 from ...space.scan import decisions_in
-from . import adaptive_width
+from .adaptive_width import AdaptiveWidth, make_adaptive
 from .cells import MixedCell, needs_mixing
 from .choices import MixedInput, MixedLayer, MixedRepeat
 from .selection import Path, Selection, Setting, cannot_share
-from .sized import SizedLayer, recipe, widest
+from .sized import SizedLayer, constructor_call, widest
 
 
 class Mixer:
-    """Changes a module with choices in place, so that it computes whatever is selected."""
+    """Changes a module with choices in place, so that it computes whatever is selected.
+
+    Attributes:
+        decisions: Every decision of the space, by label.
+        selection: What `apply` has set. The changed modules read it in each call.
+        adaptive_widths: The hooks of the layers whose input width differs from path to path.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -32,7 +37,7 @@ class Mixer:
         self.never_empty: set[str] = set()
         """The input choices that may be any subset, where the model cannot go on with none."""
         self._mixed: set[str] = set()
-        self.followers: list[adaptive_width.AdaptiveWidth] = []
+        self.adaptive_widths: list[AdaptiveWidth] = []
         self._sized: list[SizedLayer] = []
         for decision in self.decisions.values():
             if decision.kind == 'parameter' and decision.size > 1:
@@ -44,38 +49,48 @@ class Mixer:
             for key, value in vars(module).items()
             if _holds_values(value) and key[0] != '_' and not key.startswith('trace_') and key != 'depth_choice'
         ]
-        loose = any(isinstance(module, Cell) and module.merge_op == 'loose_end' for module in modules)
+        has_loose_ends = any(isinstance(module, Cell) and module.merge_op == 'loose_end' for module in modules)
         for module in modules:
-            self._convert(module, loose)
+            self._convert(module, has_loose_ends)
         self.attribute_only = decisions_in([value for *_, value in self._attributes]).keys() - self._mixed
         """The labels that only a module's own `forward` could read."""
+        self._refuse_unreached_labels()
+        self.apply(self.widest())
+
+    def _refuse_unreached_labels(self) -> None:
         for label, decision in self.decisions.items():
             reached = label in self._mixed or label in self.attribute_only
             if not reached and decision.size > 1 and self.blueprint.places.get(label) and not self._is_unused(label):
                 raise cannot_share([label], 'it is neither an argument of a layer nor an attribute of a module')
-        self.apply(self.widest())
 
     def _is_unused(self, label: str) -> bool:
         conditions = self.blueprint.conditions.get(label)
         return conditions is not None and all(any(isinstance(each, Never) for each in guards) for guards in conditions)
 
-    def _convert(self, module: nn.Module, loose: bool) -> None:
+    def _convert(self, module: nn.Module, has_loose_ends: bool) -> None:
+        """Give `module` the forward pass that reads the selection, if it needs one."""
         fields = vars(module)
-        if isinstance(module, (LayerChoice, InputChoice)):
-            mixed: Any = MixedLayer if isinstance(module, LayerChoice) else MixedInput
-            fields['forward'] = mixed(module, self.selection)
+        if isinstance(module, LayerChoice):
+            fields['forward'] = MixedLayer(module, self.selection)
+            self._mixed.add(module.label)
+        elif isinstance(module, InputChoice):
+            fields['forward'] = MixedInput(module, self.selection)
             self._mixed.add(module.label)
         elif isinstance(module, Repeat):
-            fields['forward'] = MixedRepeat(module, self.selection)
-            self._mixed.update(fields['forward'].decisions)
+            repeat = MixedRepeat(module, self.selection)
+            fields['forward'] = repeat
+            self._mixed.update(repeat.decisions)
         elif isinstance(module, Cell) and needs_mixing(module):
             fields['_run'] = MixedCell(module, self.selection)
-        elif recipe(module):
-            fields['forward'] = SizedLayer(module, self.selection, loose)
-            self._sized.append(fields['forward'])
-            self._mixed.update(fields['forward'].decisions)
-        elif (loose or isinstance(module, LazyModuleMixin)) and (follower := adaptive_width.follow(module)):
-            self.followers.append(follower)
+        elif constructor_call(module):
+            layer = SizedLayer(module, self.selection, has_loose_ends)
+            fields['forward'] = layer
+            self._sized.append(layer)
+            self._mixed.update(layer.decisions)
+        elif has_loose_ends or isinstance(module, LazyModuleMixin):
+            adaptive_width = make_adaptive(module)
+            if adaptive_width:
+                self.adaptive_widths.append(adaptive_width)
 
     def widest(self) -> Path:
         """A path with the largest of every number."""
@@ -87,9 +102,9 @@ class Mixer:
         for layer in self._sized:
             layer.refresh()
         for module, key, value in self._attributes:
-            vars(module)[key] = resolve(value, self._plain)
+            vars(module)[key] = resolve(value, self._single_option)
 
-    def _plain(self, decision: Decision) -> int:
+    def _single_option(self, decision: Decision) -> int:
         setting = self.selection[decision.label]
         return setting if isinstance(setting, int) else widest(decision)
 

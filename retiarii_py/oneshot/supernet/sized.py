@@ -10,37 +10,41 @@ import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from ..._util.torch_compat import MODULE_TABLES, NormBase, buffers_of, parameters_of
 from ...nn.base import ChoiceModule
 from ...profiler import on_meta
 from ...space.decision import Chooser, Decision
 from ...space.expressions import ValueChoiceX, by_label, has_choices, resolve
 from ...space.scan import decisions_in
 from ...space.wrapper import is_space
-from . import adaptive_width
+from .adaptive_width import make_adaptive
 from .masking import Group, groups_of, run_groups
 from .selection import Selection, cannot_mix, cannot_share
-from .slicing import cut, kind_of, tiled
+from .slicing import cut, layer_sizes_of, tiled
 
 _MAX_COMBINATIONS = 4096
 _MAX_TWINS = 256
 
+Arguments: TypeAlias = tuple[tuple, dict]
+"""The arguments and keywords of a layer's constructor."""
 
-def recipe(layer: nn.Module) -> tuple[Callable[..., nn.Module], Any] | None:
+
+def constructor_call(layer: nn.Module) -> tuple[Callable[..., nn.Module], Arguments] | None:
     """The constructor and the `(args, kwargs)` of a layer that has choices among them."""
     fields = vars(layer)
     if '_layer_arguments' in fields:
         real = next((vars(cls)['_real'] for cls in type(layer).__mro__ if '_real' in vars(cls)), type(layer))
         return real, fields['_layer_arguments']
-    if 'trace_kwargs' in fields and not is_space(layer) and has_choices((layer.trace_args, layer.trace_kwargs)):
-        return fields['trace_symbol'], (layer.trace_args, layer.trace_kwargs)
-    return None
+    if 'trace_kwargs' not in fields or is_space(layer):
+        return None
+    arguments = fields['trace_args'], fields['trace_kwargs']
+    return (fields['trace_symbol'], arguments) if has_choices(arguments) else None
 
 
 def widest(decision: Decision) -> int:
@@ -54,6 +58,17 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters(remove_duplicate=False)), **dict(module.named_buffers())}
 
 
+class _Loan(NamedTuple):
+    """One tensor that a twin borrows."""
+
+    name: str
+    table: dict
+    """The twin's table of parameters or buffers, where it goes."""
+    owner: nn.Module
+    key: str
+    shape: torch.Size
+
+
 class Twin:
     """A layer without weights, called with slices of those of `layer`."""
 
@@ -61,18 +76,19 @@ class Twin:
         self.module = module
         self.shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
         self._pairs = [(each, layer.get_submodule(name)) for name, each in module.named_modules()]
-        self._loans: list[tuple[str, Any, nn.Module, str, torch.Size]] = []
+        self._loans: list[_Loan] = []
         for name, shape in self.shapes.items():
             path, _, key = name.rpartition('.')
-            borrower, owner = module.get_submodule(path), layer.get_submodule(path)
-            table = borrower._parameters if key in borrower._parameters else borrower._buffers
+            borrower = module.get_submodule(path)
+            owner = layer.get_submodule(path)
+            table = parameters_of(borrower) if key in parameters_of(borrower) else buffers_of(borrower)
             table[key] = None
-            self._loans.append((name, table, owner, key, shape))
+            self._loans.append(_Loan(name, table, owner, key, shape))
 
-    def __call__(self, args: Any, kwargs: Any, masks: Mapping[str, Tensor] | None = None) -> Any:
+    def __call__(self, args: tuple, kwargs: dict, masks: Mapping[str, Tensor] | None = None) -> Any:
         for twin, original in self._pairs:
             vars(twin)['training'] = original.training
-            if isinstance(twin, _NormBase):
+            if isinstance(twin, NormBase):
                 vars(twin).update(momentum=original.momentum, track_running_stats=original.track_running_stats)
         for name, table, owner, key, shape in self._loans:
             tensor = cut(owner, key, getattr(owner, key), shape)
@@ -85,13 +101,23 @@ class Twin:
 
 
 class SizedLayer:
-    """The forward pass of such a layer. Creating it grows the layer's weights in place."""
+    """The forward pass of such a layer. Creating it grows the layer's weights in place.
+
+    Args:
+        layer: A module for which `constructor_call` has an answer.
+        selection: The supernet's settings.
+        follows_input: Whether its twins adapt to the width of their input.
+    """
 
     def __init__(self, layer: nn.Module, selection: Selection, follows_input: bool) -> None:
-        self.layer, self.selection, self.follows_input = layer, selection, follows_input
-        self.make, self.arguments = recipe(layer)  # type: ignore[misc]
+        self.layer = layer
+        self.selection = selection
+        self.follows_input = follows_input
+        call = constructor_call(layer)
+        assert call is not None
+        self.make, self.arguments = call
         self.decisions = decisions_in(self.arguments)
-        self.kind = kind_of(layer)
+        self.kind = layer_sizes_of(layer)
         # What a subclass has added. Its twins share these, with the path's values for any choices.
         self._fields = {key: value for key, value in vars(layer).items() if isinstance(value, ValueChoiceX)}
         self._twins: dict[tuple[int, ...], Twin] = {}
@@ -103,11 +129,11 @@ class SizedLayer:
             raise cannot_share(self.decisions, f'the weights of an {name} cannot be sliced')
         self._subclassed = self.make is not type(layer) and '_layer_arguments' in vars(layer)
         inner = [] if self._subclassed else list(layer.modules())[1:]
-        if any(isinstance(each, ChoiceModule) or recipe(each) for each in inner):
+        if any(isinstance(each, ChoiceModule) or constructor_call(each) for each in inner):
             raise cannot_share(self.decisions, f'it is an argument of a {name}, which holds further choices')
         self._grow()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), '_twins': {}, '_groups': None}
 
     def _combinations(self) -> list[Chooser]:
@@ -118,49 +144,54 @@ class SizedLayer:
         combinations = itertools.product(*map(range, sizes))
         return [by_label(dict(zip(self.decisions, each, strict=True))) for each in combinations]
 
-    def _build(self, arguments: Any) -> nn.Module:
+    def _build(self, arguments: Arguments) -> nn.Module:
+        """The layer for resolved `arguments`, without weights."""
+        args, kwargs = arguments
         try:
             with on_meta():
-                return self.make(*arguments[0], **arguments[1])
+                return self.make(*args, **kwargs)
         except (ValueError, AssertionError, ArithmeticError) as error:
-            reason = f'{type(self.layer).__name__} refuses the combination {arguments[1] or arguments[0]} ({error})'
+            reason = f'{type(self.layer).__name__} refuses the combination {kwargs or args} ({error})'
             raise cannot_share(self.decisions, reason) from None
 
     def _grow(self) -> None:
-        every = {repr(each): each for each in (resolve(self.arguments, choose) for choose in self._combinations())}
+        """Enlarge each tensor to hold any variant. New values come from the variant in which it is largest."""
+        variants = {repr(each): each for each in (resolve(self.arguments, choose) for choose in self._combinations())}
         parts = dict(self.layer.named_modules())
         shapes: dict[str, list[tuple[torch.Size, str]]] = {}
-        for key, arguments in every.items():
+        for key, arguments in variants.items():
             module = self._build(arguments)
             if any(not isinstance(parts.get(name), type(each)) for name, each in module.named_modules()):
                 raise cannot_share(self.decisions, f'it changes which modules a {type(self.layer).__name__} has')
             for name, tensor in _tensors(module).items():
                 shapes.setdefault(name, []).append((tensor.shape, key))
-        self.largest_input = max((each[1].get(self.kind.inputs) or 0 for each in every.values()), key=_count)
+        self.largest_input = max((each[1].get(self.kind.inputs) or 0 for each in variants.values()), key=_count)
         built: dict[str, dict[str, Tensor]] = {}
         for name, options in shapes.items():
             if len({len(shape) for shape, _ in options}) > 1:
                 raise cannot_share(self.decisions, f'it changes the number of dimensions of {name}')
             _, key = max(options, key=lambda option: option[0].numel())
             if key not in built:
-                built[key] = _tensors(self.make(*every[key][0], **every[key][1]))
+                args, kwargs = variants[key]
+                built[key] = _tensors(self.make(*args, **kwargs))
             path, _, attribute = name.rpartition('.')
             _enlarge(parts[path], attribute, built[key][name], [shape for shape, _ in options])
 
-    def _twin(self, arguments: Any, choose: Chooser) -> Twin:
+    def _twin(self, arguments: Arguments, choose: Chooser) -> Twin:
         module = self._build(arguments)
         twin = Twin(module, self.layer)
         if self._subclassed:
             module.__class__ = type(self.layer)
             own = {**vars(self.layer), **resolve(self._fields, choose)}
             vars(module).update({key: own[key] for key in own.keys() - vars(module).keys() - {'forward'}})
-            for table in ('_modules', '_parameters', '_buffers'):
+            for table in MODULE_TABLES:
                 vars(module)[table] = ChainMap(vars(module)[table], vars(self.layer)[table])
         if self.follows_input:
-            adaptive_width.follow(module)
+            make_adaptive(module)
         return twin
 
     def _path_twin(self) -> Twin:
+        """The twin for the selected path. The latest are kept."""
         key = tuple(map(self.selection.index, self.decisions.values()))
         if key not in self._twins:
             if len(self._twins) >= _MAX_TWINS:
@@ -169,6 +200,7 @@ class SizedLayer:
         return self._twins[key]
 
     def _mixture(self) -> tuple[list[Decision], list[Group]]:
+        """The decisions to mix, and the runs that do so."""
         if self._groups is None:
             args, kwargs = self.arguments
             if self.kind.inputs not in (None, self.kind.outputs) and not has_choices(kwargs.get('groups')):
@@ -185,18 +217,22 @@ class SizedLayer:
 
     def refresh(self) -> None:
         """Build the twins for the selection, and let attributes such as `in_features` show its sizes."""
-        twin = self._mixture()[1][-1].twin if self._is_mixed() else self._path_twin()
+        if self._is_mixed():
+            _, groups = self._mixture()
+            twin = groups[-1].twin  # the widest
+        else:
+            twin = self._path_twin()
         fields = vars(twin.module)
         vars(self.layer).update({key: fields[key] for key in (self.kind.inputs, self.kind.outputs) if key in fields})
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if not self._is_mixed():
             return self._path_twin()(args, kwargs)
         decisions, groups = self._mixture()
         return run_groups(self.kind, groups, self.selection.joint(decisions), list(self.decisions), args, kwargs)
 
 
-def _count(size: Any) -> int:
+def _count(size: int | tuple[int, ...]) -> int:
     return size if isinstance(size, int) else math.prod(size)
 
 

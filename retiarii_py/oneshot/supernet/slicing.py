@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from ..._util.torch_compat import ConvBase, ConvTransposeBase, NormBase
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ class LayerSizes:
 
     def channel_dim(self, layer: nn.Module) -> int:
         """The dimension of the channels in the layer's input and output."""
-        if isinstance(layer, _ConvNd):
+        if isinstance(layer, ConvBase):
             return -1 - len(layer.kernel_size)
         if isinstance(layer, (nn.LayerNorm, nn.RMSNorm)):
             return -len(layer.normalized_shape)
         return -1 if self.channels_last else 1
 
 
-_OWN = ('weight', 'bias')
+_WEIGHT_AND_BIAS = ('weight', 'bias')
 _CHANNELS = ('in_channels', 'out_channels')
-_KINDS = (
-    (nn.Linear, LayerSizes('in_features', 'out_features', True, ('in_features', 'out_features'), _OWN)),
-    (_ConvTransposeNd, LayerSizes(*_CHANNELS, masked=_CHANNELS)),
-    (_ConvNd, LayerSizes(*_CHANNELS, masked=(*_CHANNELS, 'kernel_size'), masks=_OWN)),
-    (_NormBase, LayerSizes('num_features', 'num_features', masked=('num_features',), masks=_OWN)),
+_SIZES_BY_CLASS = (
+    (nn.Linear, LayerSizes('in_features', 'out_features', True, ('in_features', 'out_features'), _WEIGHT_AND_BIAS)),
+    (ConvTransposeBase, LayerSizes(*_CHANNELS, masked=_CHANNELS)),
+    (ConvBase, LayerSizes(*_CHANNELS, masked=(*_CHANNELS, 'kernel_size'), masks=_WEIGHT_AND_BIAS)),
+    (NormBase, LayerSizes('num_features', 'num_features', masked=('num_features',), masks=_WEIGHT_AND_BIAS)),
     (nn.GroupNorm, LayerSizes('num_channels', 'num_channels')),
     ((nn.LayerNorm, nn.RMSNorm), LayerSizes('normalized_shape', 'normalized_shape')),
     (nn.PReLU, LayerSizes('num_parameters', 'num_parameters', masked=('num_parameters',))),
@@ -52,9 +52,9 @@ _KINDS = (
 )
 
 
-def kind_of(layer: nn.Module) -> LayerSizes:
+def layer_sizes_of(layer: nn.Module) -> LayerSizes:
     """What is known about the class of `layer`."""
-    return next((kind for classes, kind in _KINDS if isinstance(layer, classes)), LayerSizes())
+    return next((sizes for classes, sizes in _SIZES_BY_CLASS if isinstance(layer, classes)), LayerSizes())
 
 
 def centred(whole: Sequence[int], part: Sequence[int]) -> tuple[slice, ...]:
@@ -68,7 +68,7 @@ def cut(owner: nn.Module, key: str, tensor: Tensor, shape: Sequence[int]) -> Ten
         return tensor
     if key.startswith('in_proj_'):  # queries, keys and values, one above the other
         return tensor.unflatten(0, (3, -1))[(slice(None), slice(shape[0] // 3), *map(slice, shape[1:]))].flatten(0, 1)
-    if isinstance(owner, _ConvNd) and key == 'weight':
+    if isinstance(owner, ConvBase) and key == 'weight':
         return tensor[(*map(slice, shape[:2]), *centred(tensor.shape[2:], shape[2:]))]
     return tensor[tuple(map(slice, shape))]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path as FilePath
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..._util.torch_compat import EXTRA_STATE_KEY, children_of, tree_map_only, version_of
 from ...mutators import SearchSpace
 from ...mutators.sources import WrappedClass
 from ...nn import Cell, LayerChoice, Repeat
@@ -35,10 +35,25 @@ CALIBRATION_BATCHES = 10
 class Supernet(nn.Module):
     """Holds the weights of all candidates of a `@model_wrapper` space, and computes what the selected one does.
 
-    The space is built again, and starts from any weights that were loaded into `space`, which is left as it was.
+    Args:
+        space: An instance of the space. It is built again, starting from any weights that were loaded into it, and
+            is itself left as it was.
 
     Attributes:
         model: The user's class, with every candidate in it and every layer at its largest.
+
+    Example:
+        >>> import retiarii_py.nn as nas
+        >>> from retiarii_py import model_wrapper
+        >>> @model_wrapper
+        ... class Net(nas.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nas.Linear(4, nas.ValueChoice([2, 8], label='width'))
+        ...     def forward(self, x):
+        ...         return self.layer(x)
+        >>> Supernet(Net()).inherit({'width': 2})(torch.ones(1, 4)).shape
+        torch.Size([1, 2])
     """
 
     def __init__(self, space: Any) -> None:
@@ -55,7 +70,12 @@ class Supernet(nn.Module):
 
     @classmethod
     def load(cls, space: Any, directory: str | os.PathLike[str]) -> Supernet:
-        """The supernet that a finished one-shot search of `space` left in its directory."""
+        """The supernet that a finished one-shot search left.
+
+        Args:
+            space: An instance of the space that was searched.
+            directory: The run's directory.
+        """
         file = FilePath(directory) / SUPERNET_FILE
         if not file.is_file():
             raise FileNotFoundError(f'{directory} holds no {SUPERNET_FILE}, which a one-shot search writes as it ends.')
@@ -64,10 +84,18 @@ class Supernet(nn.Module):
         return supernet
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the selected candidate."""
         return self.model(*args, **kwargs)
 
-    def select(self, sample: Mapping[str, Any]) -> None:
-        """Compute what this candidate does from now on. Raises `SampleError` if it is none."""
+    def select(self, sample: Mapping[str, object]) -> None:
+        """Compute what one candidate does from now on.
+
+        Args:
+            sample: The candidate's choices, by label.
+
+        Raises:
+            SampleError: It is no candidate of this space.
+        """
         used, _ = self._space.mutate(sample)
         settings: dict[str, Setting] = dict(self._mixer.widest())
         for label, value in used.items():
@@ -75,34 +103,43 @@ class Supernet(nn.Module):
             settings[label] = decision.inputs(value) if isinstance(decision, InputDecision) else decision.index(value)
         self._mixer.apply(settings)
 
-    def sub_state_dict(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Select a candidate, and return a copy of its weights for its `load_state_dict`."""
+    def sub_state_dict(self, sample: Mapping[str, object]) -> dict[str, Any]:
+        """Select a candidate, and return a copy of its weights for its `load_state_dict`.
+
+        Args:
+            sample: The candidate's choices, by label.
+        """
         with on_meta():
             candidate = self._space.build(sample)
         return self._weights_for(candidate, sample)
 
-    def inherit(self, sample: Mapping[str, Any], data: Iterable[Any] | None = None) -> nn.Module:
+    def inherit(self, sample: Mapping[str, object], data: Iterable[object] | None = None) -> nn.Module:
         """A plain candidate with a copy of its weights, on the CPU and in eval mode.
 
-        With `data`, a loader of inputs or of `(input, target)`, its first ten batches recalibrate batch norm.
+        Args:
+            sample: The candidate's choices, by label.
+            data: A loader of inputs or of `(input, target)`. Its first ten batches recalibrate batch norm.
         """
         candidate = self._space.build(sample)
         batches = [] if data is None else list(itertools.islice(data, CALIBRATION_BATCHES))
         return self._pass_on(candidate, sample, batches)
 
-    def _pass_on(self, candidate: nn.Module, sample: Mapping[str, Any], batches: list[Any]) -> nn.Module:
+    def _pass_on(self, candidate: nn.Module, sample: Mapping[str, object], batches: list[object]) -> nn.Module:
+        """Give `candidate` its weights, and batch norm statistics from `batches`."""
         run = functools.partial(_run_on, candidate)
         self._load_into(candidate, sample, batches, run)
         if norms_in(candidate):
             recalibrate(candidate, batches, run)
         return candidate.eval()
 
-    def _load_into(self, candidate: nn.Module, sample: Mapping[str, Any], batches: list[Any], run: Any) -> None:
+    def _load_into(
+        self, candidate: nn.Module, sample: Mapping[str, object], batches: list[object], run: Callable[[object], object]
+    ) -> None:
         if any(map(nn.parameter.is_lazy, candidate.state_dict(keep_vars=True).values())):
             recalibrate(candidate, batches[:1], run)  # gives lazy layers their shapes
         candidate.load_state_dict(self._weights_for(candidate, sample))
 
-    def _weights_for(self, candidate: nn.Module, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def _weights_for(self, candidate: nn.Module, sample: Mapping[str, object]) -> dict[str, Any]:
         self.select(sample)
         owners = dict(self._on_path(self.model, ''))
         weights = candidate.state_dict(keep_vars=True)
@@ -111,7 +148,7 @@ class Supernet(nn.Module):
             owner = owners[path + dot]
             if nn.parameter.is_lazy(wanted):
                 raise ValueError(f'{name} is lazy, so only data gives its shape: call inherit(sample, data).')
-            if key == '_extra_state':
+            if key == EXTRA_STATE_KEY:
                 weights[name] = owner.get_extra_state()
             else:
                 weights[name] = cut(owner, key, getattr(owner, key).detach(), wanted.shape).clone()
@@ -134,7 +171,7 @@ class Supernet(nn.Module):
         while isinstance(module, LayerChoice):
             module = module[selection.index(module._decision)]
         yield prefix, module
-        children = {name: child for name, child in module._modules.items() if child is not None}
+        children = {name: child for name, child in children_of(module).items() if child is not None}
         if isinstance(module, Repeat):
             children = {str(index): module[index] for index in range(vars(module)['forward'].depth)}
         elif isinstance(module, Cell) and '_run' in vars(module):
@@ -147,7 +184,7 @@ class Supernet(nn.Module):
             yield from self._on_path(child, f'{prefix}{name}.')
 
 
-def _run_on(model: nn.Module, batch: Any) -> Any:
+def _run_on(model: nn.Module, batch: object) -> object:
     """Call `model` with a batch of inputs, or with the first part of `(input, target)`."""
     device = next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
     inputs = batch[0] if isinstance(batch, (list, tuple)) else batch
@@ -158,9 +195,11 @@ def _copy_changes(given: nn.Module, built: nn.Module) -> None:
     """Carry over the tensors that were written or frozen after `given` was constructed."""
     new = built.state_dict(keep_vars=True)
     for name, tensor in given.state_dict(keep_vars=True).items():
-        twin: Any = new.get(name)
-        if not all(isinstance(each, Tensor) and not nn.parameter.is_lazy(each) for each in (tensor, twin)):
+        rebuilt = new.get(name)
+        if not (isinstance(tensor, Tensor) and isinstance(rebuilt, Tensor)):
             continue
-        twin.requires_grad_(tensor.requires_grad)
-        if tensor._version != twin._version and tensor.shape == twin.shape and not tensor.is_meta:
-            twin.detach().copy_(tensor.detach())
+        if nn.parameter.is_lazy(tensor) or nn.parameter.is_lazy(rebuilt):
+            continue
+        rebuilt.requires_grad_(tensor.requires_grad)
+        if version_of(tensor) != version_of(rebuilt) and tensor.shape == rebuilt.shape and not tensor.is_meta:
+            rebuilt.detach().copy_(tensor.detach())

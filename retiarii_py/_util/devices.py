@@ -21,9 +21,9 @@ from .torch_compat import device_constructors, needs_real_device, no_torch_dispa
 CPU = torch.device('cpu')
 META = torch.device('meta')
 
-FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
-FACTORIES = {*device_constructors(), torch.normal} - FROM_DATA
-MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu}
+FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray}
+FACTORIES: set[Function] = {*device_constructors(), torch.normal} - FROM_DATA
+MOVES: set[Function] = {Tensor.to, Tensor.cuda, Tensor.cpu}
 
 _SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')

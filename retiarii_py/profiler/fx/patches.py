@@ -17,7 +17,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..._util.calls import Args, Function, Kwargs
-from ..._util.state import ModuleState as ModuleState
 from ..._util.state import patched
 from ..._util.torch_compat import device_constructors, import_compiler, is_forward_grad_enabled
 from ..recording.isolation import BORROWING_LOCK

@@ -226,7 +226,7 @@ class OperatorMode(EagerDispatchMode):
         if not traits.written:
             arguments = self._recipe_arguments(traits, args, kwargs)
             for position, output in enumerate(tree_leaves(result) if isinstance(result, tuple | list) else (result,)):
-                if entry := self._entry_of(output):
+                if isinstance(output, Tensor) and (entry := self._entry_of(output)):
                     entry.value = entry.value or Value(output, op, arguments, position, caveat)
             return
         writes_only_first = len(traits.written) == 1 and traits.written[0][0] == 0

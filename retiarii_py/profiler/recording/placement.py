@@ -27,7 +27,7 @@ from .log import OFFLOADED, MemoryKind
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_EXPORTS: set[Function] = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _TRANSFERS = {Tensor.to, Tensor.type_as}
 
 HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond

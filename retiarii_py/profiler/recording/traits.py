@@ -29,9 +29,15 @@ _SHAPE_ONLY = {
 class Overload(Protocol):
     """An operator as a dispatch mode sees it, such as `aten.add.Tensor`. Torch's class for it is private."""
 
-    overloadpacket: object
-    tags: list[torch.Tag]
     is_view: bool
+
+    @property
+    def overloadpacket(self) -> object: ...
+
+    @property
+    def tags(self) -> list[torch.Tag]: ...
+
+    def __hash__(self) -> int: ...
 
     def name(self) -> str: ...
 

@@ -22,7 +22,8 @@ CPU = torch.device('cpu')
 META = torch.device('meta')
 
 FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray}
-FACTORIES: set[Function] = {*device_constructors(), torch.normal} - FROM_DATA
+FACTORIES: set[Function] = {*device_constructors(), torch.normal}
+FACTORIES -= FROM_DATA
 MOVES: set[Function] = {Tensor.to, Tensor.cuda, Tensor.cpu}
 
 _SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}

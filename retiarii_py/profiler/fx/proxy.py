@@ -73,7 +73,7 @@ class MetaProxy(Proxy):
     @classmethod
     def __torch_function__(
         cls, func: Function, types: object, args: Args | None = None, kwargs: Kwargs | None = None
-    ) -> object:
+    ) -> Any:
         proxies: list[MetaProxy] = []
         torch.fx.node.map_aggregate((args, kwargs), lambda a: proxies.append(a) if isinstance(a, cls) else None)
         return proxies[0].tracer.record_call(func, tuple(args or ()), kwargs or {})

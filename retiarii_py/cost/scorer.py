@@ -1,19 +1,18 @@
-"""What a candidate costs, and whether that is within the run's limits."""
+"""From a sample to its verdict: build it without weights, profile it, and look for a plan if it is too large."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
+from .._util.frames import describe_error
 from .._util.state import preserved_random_state
-from ..engines.execution import describe_error
 from ..errors import InvalidMutation, SpaceError
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..trial import COST_FIELDS, Cost
-from ..units import format_bytes, format_count
+from ..units import format_bytes
+from .verdict import Limits, Verdict, within_limits
 
 if TYPE_CHECKING:
     import torch
@@ -21,41 +20,38 @@ if TYPE_CHECKING:
     from ..profiler import MemoryProfiler
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The verdict on one candidate."""
+class ProfileTarget(NamedTuple):
+    """A candidate, ready to be profiled."""
 
-    cost: Cost | None = None
-    refusal: str | None = None
-    """Why it must not be trained."""
-    details: dict[str, Any] = dataclasses.field(default_factory=dict)
-    warning: str | None = None
+    model: torch.nn.Module
+    """The candidate, without weights."""
+    step: torch.nn.Module
+    """The module that stands for its training step: the candidate itself, or the evaluator's module around it."""
+    profiler: MemoryProfiler
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores the candidates of one run."""
+    """Scores the candidates of one run. It goes to the process that does so."""
 
     space: SearchSpace
     profiler: MemoryProfiler | None
     """`None` if the evaluator knows its own step."""
-    limits: Mapping[str, int]
-    """By field of `Cost`. That of `peak_reserved` is a cap on the allocator, as in `Profile.fits`."""
+    limits: Limits
     needs_cost: bool
     """Whether a candidate that cannot be profiled is refused. Otherwise it is trained without a cost."""
     max_recomputation: float | None = None
     """The most extra FLOPs, as a fraction of a step's, that a checkpointing plan may cost. `None` for no plans."""
 
-    def target(self, sample: Sample) -> tuple[torch.nn.Module, torch.nn.Module, MemoryProfiler]:
-        """The candidate without weights, the module that stands for its training step, and the profiler for that."""
+    def target(self, sample: Sample) -> ProfileTarget:
+        """Build the candidate without weights, and find the profiler for its step."""
         from ..profiler import on_meta
 
         with on_meta():
             model = self.space.build(sample)
         if self.profiler is None:
-            module, profiler = self.space.evaluator_for(sample).profile_target(model)
-            return model, module, profiler
-        return model, model, self.profiler.for_sample(self.space.revived(sample))
+            return ProfileTarget(model, *self.space.evaluator_for(sample).profile_target(model))
+        return ProfileTarget(model, model, self.profiler.for_sample(self.space.revived(sample)))
 
     def score(self, sample: Sample) -> Verdict:
         """Profile `sample`. A candidate that raises is refused, with the error."""
@@ -76,39 +72,25 @@ class Scorer:
             return Verdict(refusal=describe_error(error))
 
     def _score(self, sample: Sample) -> Verdict:
-        model, module, profiler = self.target(sample)
-        profile = profiler(module)
-        cost = Cost(*(getattr(profile, name) for name in COST_FIELDS))
-        details = {'approximations': list(profile.notes)} if profile.notes else {}
-        for name, noun in (('params', 'parameters'), ('flops', 'FLOPs')):
-            if (amount := getattr(cost, name)) > self.limits.get(name, amount):
-                limit = format_count(self.limits[name])
-                return Verdict(
-                    cost, f'It has {format_count(amount)} {noun}, over the {name} limit of {limit}.', details
-                )
-        cap = self.limits.get('peak_reserved')
-        if cap is None or profile.fits(cap):
-            return Verdict(cost, details=details)
-        over = f'It needs {format_bytes(cost.peak_reserved)}, over the memory limit of {format_bytes(cap)}.'
-        score = Verdict(cost, over, details)
-        return score if self.max_recomputation is None else self._rescued(score, model, module, profiler)
+        target = self.target(sample)
+        verdict = within_limits(target.profiler(target.step), self.limits)
+        if verdict.only_memory and self.max_recomputation is not None:
+            return self._with_plan(verdict, target, self.max_recomputation)
+        return verdict
 
-    def _rescued(
-        self, refused: Verdict, model: torch.nn.Module, module: torch.nn.Module, profiler: MemoryProfiler
-    ) -> Verdict:
+    def _with_plan(self, unplanned: Verdict, target: ProfileTarget, max_recomputation: float) -> Verdict:
+        """The verdict on a candidate that is over the memory limit, once it is checkpointed."""
         from ..checkpoint import LimitTooLow, find_plan
 
-        assert refused.cost is not None and self.max_recomputation is not None
+        model, step, profiler = target
         try:
-            plan = find_plan(
-                module, profiler.inputs, self.limits['peak_reserved'], submodule=model, **profiler.keywords
-            )
+            plan = find_plan(step, profiler.inputs, self.limits['peak_reserved'], submodule=model, **profiler.keywords)
         except LimitTooLow as error:
-            reason = f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.'
-            return dataclasses.replace(refused, refusal=f'{refused.refusal} {reason}')
-        if plan.extra_flops > self.max_recomputation:
-            reason = f'Checkpointing would add {plan.extra_flops:.0%} of work, over max_recomputation.'
-            return dataclasses.replace(refused, refusal=f'{refused.refusal} {reason}')
-        cost = dataclasses.replace(refused.cost, peak_allocated=plan.peak_allocated, peak_reserved=plan.peak_reserved)
-        record = {**plan.to_json(), 'unplanned_peak_reserved': refused.cost.peak_reserved}
-        return Verdict(cost, details={**refused.details, 'checkpoint_plan': record})
+            return unplanned.refused(f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.')
+        if plan.extra_flops > max_recomputation:
+            return unplanned.refused(f'Checkpointing would add {plan.extra_flops:.0%} of work, over max_recomputation.')
+        assert unplanned.cost is not None
+        cost = dataclasses.replace(unplanned.cost, peak_allocated=plan.peak_allocated, peak_reserved=plan.peak_reserved)
+        details = unplanned.details.copy()
+        details['checkpoint_plan'] = {**plan.to_json(), 'unplanned_peak_reserved': unplanned.cost.peak_reserved}
+        return Verdict(cost, details=details)

@@ -33,8 +33,12 @@ _WITHOUT_EFFECT = (
 
 def parse_gpu_indices(value: int | str | Iterable[int]) -> list[int]:
     """The indices in `0`, `'0,2'` or `[0, 2]`."""
-    parts = value.split(',') if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    words = [str(part).strip() for part in parts]
+    if isinstance(value, str):
+        words = [word.strip() for word in value.split(',')]
+    elif isinstance(value, Iterable):
+        words = [str(index).strip() for index in value]
+    else:
+        words = [str(value)]
     if not words or not all(word.isascii() and word.isdigit() for word in words):
         raise ValueError(f"{value!r} is not a list of GPU indices such as [0, 2] or '0,2'")
     return list(dict.fromkeys(map(int, words)))
@@ -46,7 +50,7 @@ def _is_profiler(value: object) -> bool:
     return isinstance(value, MemoryProfiler)
 
 
-def _check_engine(value: Any) -> None:
+def _check_engine(value: object) -> None:
     if value == 'base':
         warnings.warn("The 'base' engine generated code and is gone: this search runs on 'py'.", stacklevel=3)
     else:
@@ -82,7 +86,16 @@ class TrainingService(Checked):
 class RetiariiExeConfig(Checked):
     """How to run a search. Set fields as attributes or keywords; each is checked at once.
 
-    `training_service_platform` is `'local'` (worker processes), `'inline'` (this process) or `'ray'`.
+    >>> config = RetiariiExeConfig('local', max_trial_number=20)
+    >>> config.max_trial_duration = '30m'
+    >>> config.max_trial_numbr = 50
+    Traceback (most recent call last):
+    AttributeError: config has no field 'max_trial_numbr'. Did you mean 'max_trial_number'?
+
+    Args:
+        training_service_platform: `'local'` (worker processes), `'inline'` (this process) or `'ray'`.
+        execution_engine: `'py'`, or `'oneshot'` to insist on a one-shot strategy.
+        **settings: Any of the fields below. `docs/guide.md` describes them.
     """
 
     training_service: TrainingService
@@ -168,12 +181,14 @@ def copy_of(config: RetiariiExeConfig) -> RetiariiExeConfig:
 
 def limits_of(config: RetiariiExeConfig) -> dict[str, int]:
     """The upper limits that are set, by field of `Cost`."""
-    limits = {
-        'peak_reserved': config.memory_limit and parse_bytes(config.memory_limit),
-        'params': config.params_limit and parse_count(config.params_limit),
-        'flops': config.flops_limit and parse_count(config.flops_limit),
-    }
-    return {name: int(limit) for name, limit in limits.items() if limit is not None}
+    limits = {}
+    if config.memory_limit is not None:
+        limits['peak_reserved'] = parse_bytes(config.memory_limit)
+    if config.params_limit is not None:
+        limits['params'] = parse_count(config.params_limit)
+    if config.flops_limit is not None:
+        limits['flops'] = parse_count(config.flops_limit)
+    return limits
 
 
 def seconds(duration: float | str | timedelta | None) -> float | None:

@@ -2,125 +2,163 @@
 
 from __future__ import annotations
 
+import logging
 import sys
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
-from ..engines.base import LOG_FILE
-from ..trial import Trial, sign_of
-from .tables import cause, console, format_sample, print_trials, printable
+from ..trial import LOG_FILE, Trial
+from .endings import Ending
+from .tables import cause, format_sample, plain_terminal, print_trials, printable
+from .trial_log import TrialLog
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+SAMPLE_WIDTH = 160
 
 _REJECTIONS_SHOWN = 3
-_BEST_SHOWN = 5
 _REMEMBERED = 100
-_SAMPLE_WIDTH = 160
 
 
-class Progress:
-    """Counts the trials of a run and tells the user about them. Output that cannot be written is dropped."""
+class Console:
+    """Prints as much as `config.log_level` asks for. Output that cannot be written is dropped."""
 
-    def __init__(self, log_level: str | None, optimize_mode: str, budget: int | None) -> None:
-        self._talks = log_level in (None, 'trace', 'debug', 'info')
-        self._warns = self._talks or log_level == 'warning'
-        self._sign, self._budget = sign_of(optimize_mode), budget
-        self.counts: Counter[str] = Counter()
-        """Trials that have ended, by status."""
-        self.best: list[Trial] = []
+    def __init__(self, log_level: str | None) -> None:
+        self._debugs = log_level in ('trace', 'debug')
+        self.talks = self._debugs or log_level in (None, 'info')
+        self._warns = self.talks or log_level == 'warning'
         self._said: set[str] = set()
-        self._bar: Any = None
 
-    def count(self, trials: Iterable[Trial]) -> None:
-        """Count trials that have ended."""
-        for trial in trials:
-            self.counts[trial.status] += 1
-            if trial.status == 'succeeded':
-                ranked = sorted([*self.best, trial], key=lambda each: (-self._sign * (each.metric or 0.0), each.id))
-                self.best = ranked[:_BEST_SHOWN]
+    def say(self, text: str) -> None:
+        """Print a line of progress."""
+        if self.talks:
+            _print(text, sys.stdout)
 
-    @property
-    def trained(self) -> int:
-        """How many trials have ended after some training."""
-        return self.counts.total() - self.counts['rejected']
+    def warn(self, text: str, once: bool = True) -> None:
+        """Print something that needs attention; with `once`, unless it has been printed."""
+        if self._warns and (not once or self.is_news(text)):
+            _print(text, sys.stderr)
 
-    def animate(self) -> None:
-        """Keep a bar under the lines until `close`, if the output is a terminal."""
-        if self._talks and sys.stdout.isatty():
-            from rich import progress
-
-            columns = progress.SpinnerColumn(), progress.BarColumn(20), progress.MofNCompleteColumn()
-            status = progress.TimeElapsedColumn(), progress.TextColumn('{task.description}', markup=False)
-            self._bar = progress.Progress(*columns, *status, console=console(), transient=True)
-            self._bar.add_task('starting workers', total=self._budget, completed=self.trained)
-            self._bar.start()
-
-    def running(self, count: int) -> None:
-        """Say how many trials are in flight."""
-        if self._bar:
-            best = f', best {self.best[0].metric:.6g}' if self.best else ''
-            self._bar.update(0, completed=self.trained, description=f'{count} running, {self.tally()}{best}')
-
-    def tally(self) -> str:
-        """`8 succeeded, 2 rejected`."""
-        return ', '.join(f'{count} {status}' for status, count in self.counts.most_common()) or 'none finished'
-
-    def show(self, trial: Trial) -> None:
-        """Tell of a trial that has just been counted."""
-        if trial.status == 'failed':
-            error = trial.error if self._is_news(cause(trial)) else cause(trial)
-            log = f' Its log is {trial.directory / LOG_FILE}' if trial.directory else ''
-            self.warn(f'{self._position()} trial {trial.id} failed.{log}\n{error}', once=False)
-        elif trial.status == 'rejected':
-            if self.counts['rejected'] <= _REJECTIONS_SHOWN:
-                self.say(f'{self._position()} trial {trial.id} rejected: {cause(trial)}')
-        elif self._talks:
-            self.say(f'{self._position()} trial {trial.id} {trial.status}: {self._result(trial)}')
-
-    def _position(self) -> str:
-        return f'[{self.trained}/{self._budget}]' if self._budget else f'[{self.trained}]'
-
-    def _result(self, trial: Trial) -> str:
-        metric = 'no result' if trial.metric is None else f'{trial.metric:.6g}'
-        if self.best and self.best[0] is trial:
-            metric += ' (best)'
-        cost = str(trial.cost or '') + ', checkpointed' * ('checkpoint_plan' in trial.details)
-        sample = format_sample(trial.sample)
-        return ' | '.join(filter(None, [metric, cost, sample[:_SAMPLE_WIDTH] + '...' * (len(sample) > _SAMPLE_WIDTH)]))
-
-    def _is_news(self, text: str) -> bool:
+    def is_news(self, text: str) -> bool:
+        """Whether this is the first time that `text` comes up."""
         if text in self._said:
             return False
         if len(self._said) < _REMEMBERED:
             self._said.add(text)
         return True
 
-    def say(self, text: str) -> None:
-        """Print a line of progress."""
-        if self._talks:
-            _print(text, sys.stdout)
+    @contextmanager
+    def showing_debug_log(self) -> Iterator[None]:
+        """At the level `'debug'`, also print what this package logs for its maintainers."""
+        if not self._debugs:
+            yield
+            return
+        logger = logging.getLogger('retiarii_py')
+        level = logger.level
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter('%(asctime)s %(name)s: %(message)s'))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
 
-    def warn(self, text: str, once: bool = True) -> None:
-        """Print something that needs attention; with `once`, unless it has been printed."""
-        if self._warns and (not once or self._is_news(text)):
-            _print(text, sys.stderr)
+    def conclude(self, log: TrialLog, ending: Ending, directory: Path) -> None:
+        """Print the best trials, and why the search ended."""
+        if self.talks and log.best:
+            self.say('\nBest trials')
+            with suppress(OSError, ValueError):
+                print_trials(log.best)
+        self.say(f'\nTrials: {_tally(log)}.')
+        if ending.interrupted:
+            self.warn(f'{ending} Finished trials are kept. To go on, call\n  exp.resume({str(directory)!r})')
+        elif ending.diagnosis:
+            self.warn(str(ending))
+        else:
+            self.say(f'{ending} The run is in {directory}')
+
+
+class TrialProgress:
+    """Tells of the trials of a multi-trial search as they end. `budget` is shown, and not enforced here."""
+
+    def __init__(self, console: Console, log: TrialLog, budget: int | None) -> None:
+        self._console = console
+        self._log = log
+        self._budget = budget
+        self._bar: tuple[Progress, TaskID] | None = None
+
+    def show_bar(self) -> None:
+        """Keep a bar under the lines until `close`, if the output is a terminal."""
+        if not (self._console.talks and sys.stdout.isatty()):
+            return
+        from rich import progress
+
+        bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn('{task.description}', markup=False),
+            console=plain_terminal(),
+            transient=True,
+        )
+        self._bar = bar, bar.add_task('starting workers', total=self._budget, completed=self._log.trained)
+        bar.start()
+
+    def update_bar(self, running: int) -> None:
+        """Say how many trials are in flight."""
+        if self._bar is None:
+            return
+        bar, task = self._bar
+        best = f', best {self._log.best[0].metric:.6g}' if self._log.best else ''
+        bar.update(task, completed=self._log.trained, description=f'{running} running, {_tally(self._log)}{best}')
 
     def close(self) -> None:
         """Take the bar away."""
-        if self._bar:
-            self._bar.stop()
+        if self._bar is not None:
+            self._bar[0].stop()
             self._bar = None
 
-    def print_best(self) -> None:
-        """Print the table of the best trials."""
-        if self._talks and self.best:
-            self.say('\nBest trials')
-            with suppress(OSError, ValueError):
-                print_trials(self.best)
+    def show(self, trial: Trial) -> None:
+        """Tell of a trial that has ended."""
+        console = self._console
+        position = f'{self._log.trained}/{self._budget}' if self._budget else self._log.trained
+        start = f'[{position}] trial {trial.id} {trial.status}'
+        if trial.status == 'failed':
+            error = trial.error if console.is_news(cause(trial)) else cause(trial)
+            log_file = f' Its log is {trial.directory / LOG_FILE}' if trial.directory else ''
+            console.warn(f'{start}.{log_file}\n{error}', once=False)
+        elif trial.status == 'rejected':
+            if self._log.counts['rejected'] <= _REJECTIONS_SHOWN:
+                console.say(f'{start}: {cause(trial)}')
+        elif console.talks:
+            console.say(f'{start}: {self._result(trial)}')
+
+    def _result(self, trial: Trial) -> str:
+        metric = 'no result' if trial.metric is None else f'{trial.metric:.6g}'
+        if self._log.best and self._log.best[0] is trial:
+            metric += ' (best)'
+        cost = str(trial.cost or '')
+        if trial.checkpoint_plan:
+            cost += ', checkpointed'
+        sample = format_sample(trial.sample)
+        if len(sample) > SAMPLE_WIDTH:
+            sample = f'{sample[:SAMPLE_WIDTH]}...'
+        return ' | '.join(part for part in (metric, cost, sample) if part)
 
 
-def _print(text: str, stream: Any) -> None:
-    encoding = getattr(stream, 'encoding', None) or 'utf-8'
+def _tally(log: TrialLog) -> str:
+    """`8 succeeded, 2 rejected`."""
+    return ', '.join(f'{count} {status}' for status, count in log.counts.most_common()) or 'none finished'
+
+
+def _print(text: str, stream: TextIO) -> None:
+    encoding = getattr(stream, 'encoding', None) or 'utf-8'  # a notebook's or a test's stream may have none
     text = text if text.isprintable() else printable(text)
     with suppress(OSError, ValueError):
         print(text.encode(encoding, 'backslashreplace').decode(encoding), file=stream, flush=True)

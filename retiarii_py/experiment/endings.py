@@ -1,62 +1,88 @@
-"""When a search gives up before its budget, and what it says then."""
+"""Why a search ends: the record of it, and the watch for a search that should give up before its budget."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
+from ..cost.verdict import Limits
 from ..trial import Trial
 from .config import RetiariiExeConfig
-from .console import Progress
 from .tables import cause, format_sample
+from .trial_log import TrialLog
 
 
-class Endings:
-    """Watches the trials of one sitting."""
+@dataclass(frozen=True)
+class Ending:
+    """Why a loop returned."""
 
-    def __init__(self, config: RetiariiExeConfig, progress: Progress, limits: Mapping[str, int]) -> None:
-        self._config, self._progress, self._limits = config, progress, limits
-        self._failures = self._rejections = 0
+    reason: str
+    diagnosis: str | None = None
+    """What went wrong, if the search gave up or has nothing to show."""
+    interrupted: bool = False
+    """Whether a signal or `stop` ended it, with work left to do."""
+
+    def __str__(self) -> str:
+        return f'{self.reason}\n{self.diagnosis}' if self.diagnosis else self.reason
+
+
+OUT_OF_TIME = Ending('Reached max_experiment_duration.')
+
+
+class FailureWatch:
+    """Follows the failures and rejections since `run` or `resume` was called."""
+
+    def __init__(self, config: RetiariiExeConfig, log: TrialLog, limits: Limits) -> None:
+        self._config = config
+        self._log = log
+        self._limits = limits
+        self._failures = 0
+        self._rejections_in_a_row = 0
         self._last_failed: Trial | None = None
-        self._nearest: Trial | None = None
+        self._smallest_rejected: Trial | None = None
 
     def ended(self, trial: Trial) -> None:
         """Hear of a trial that has ended."""
-        self._rejections = self._rejections + 1 if trial.status == 'rejected' else 0
+        if trial.status == 'rejected':
+            self._rejections_in_a_row += 1
+            self._smallest_rejected = min(self._smallest_rejected or trial, trial, key=self._excess)
+            return
+        self._rejections_in_a_row = 0
         if trial.status == 'failed':
             self._failures += 1
             self._last_failed = trial
-        elif trial.status == 'rejected':
-            self._nearest = min(self._nearest or trial, trial, key=self._excess)
 
     def _excess(self, trial: Trial) -> tuple[bool, float]:
-        """How far a rejected candidate is from the limits."""
+        """How far a rejected candidate is from the limits. One without a cost is the furthest."""
         if trial.cost is None:
             return True, 0.0
-        ratios = [getattr(trial.cost, name) / limit for name, limit in self._limits.items()]
+        ratios = [trial.cost[name] / limit for name, limit in self._limits.items()]
         return False, max(ratios, default=trial.cost.peak_reserved)
 
     @property
     def _nothing_worked(self) -> bool:
-        return not (self._progress.counts['succeeded'] or self._progress.counts['pruned'])
+        return not (self._log.counts['succeeded'] or self._log.counts['pruned'])
 
     @property
-    def hopeless(self) -> str | None:
+    def hopeless(self) -> Ending | None:
         """Why no further candidate should be tried, if that is so."""
         most = self._config.max_initial_failures
         if most is not None and self._failures >= most and self._nothing_worked:
-            return f'Stopped early: the first {most} trials all failed (config.max_initial_failures).'
-        if self._rejections >= self._config.max_rejections:
-            return f'Stopped: {self._config.max_rejections} candidates in a row were rejected (config.max_rejections).'
+            return Ending(f'Stopped early: the first {most} trials all failed (config.max_initial_failures).')
+        most = self._config.max_rejections
+        if self._rejections_in_a_row >= most:
+            return Ending(f'Stopped: {most} candidates in a row were rejected (config.max_rejections).')
         return None
 
-    def explained(self, reason: str) -> str:
-        """`reason`, with what went wrong if the search has nothing to show or gave up."""
+    def diagnosis(self) -> str | None:
+        """What went wrong, if the search has nothing to show or gave up."""
         if self._nothing_worked and self._last_failed:
-            return f'{reason}\nEvery trial failed. The last error was:\n{self._last_failed.error}'
-        if (nearest := self._nearest) is None or not (self._nothing_worked or self.hopeless):
-            return reason
-        reason += '\nEvery candidate was rejected.' * (not self._progress.trained)
-        if nearest.cost is None:
-            return f'{reason}\nTrial {nearest.id}, for one:\n{nearest.error}'
-        smallest = f'trial {nearest.id} ({nearest.cost}; {format_sample(nearest.sample)})'
-        return f'{reason}\nThe smallest rejected candidate was {smallest}. {cause(nearest)}'
+            return f'Every trial failed. The last error was:\n{self._last_failed.error}'
+        trial = self._smallest_rejected
+        if trial is None or not (self._nothing_worked or self.hopeless):
+            return None
+        if trial.cost is None:
+            example = f'Trial {trial.id}, for one:\n{trial.error}'
+        else:
+            smallest = f'trial {trial.id} ({trial.cost}; {format_sample(trial.sample)})'
+            example = f'The smallest rejected candidate was {smallest}. {cause(trial)}'
+        return example if self._log.trained else f'Every candidate was rejected.\n{example}'

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import signal
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from .. import strategy as strategies
+from ..engines.scorers import InlineScorers
 from ..engines.workers.worker import refuse_search_on_import
 from ..errors import StoreError
 from ..evaluator import Evaluator
@@ -17,14 +20,17 @@ from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
 from ..store.store import Store
 from ..strategy import Strategy
-from ..trial import OptimizeMode, Trial, best_trials
-from . import fields, loop, provenance, services
+from ..trial import OptimizeMode, Trial
+from . import fields, loop, provenance
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
-from .console import Progress
+from .console import Console
+from .endings import Ending
 from .results import Results
-from .retraining import Repeats, Retrained, summarize
+from .retraining import Repeats, Retrained, best_distinct, repeats_config, summarize
 from .saved_config import described, save_config, saved_config
+from .scoring import check_costs_are_known
+from .trial_log import TrialLog
 
 if TYPE_CHECKING:
     from ..report import Report
@@ -49,7 +55,9 @@ class RetiariiExperiment(Results):
     ) -> None:
         if isinstance(applied_mutators, Strategy):
             raise TypeError('The third argument is applied_mutators: pass the strategy as strategy=...')
-        if _is_from_nni(base_model) and getattr(strategy, 'one_shot', False):
+        if strategy is not None and not isinstance(strategy, Strategy):
+            raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
+        if _is_from_nni(base_model) and strategy is not None and strategy.one_shot:
             raise TypeError(
                 f'{type(strategy).__name__} needs a @model_wrapper space. For an NNI 3 ModelSpace, use a multi-trial '
                 "strategy, or one of NNI's own one-shot strategies."
@@ -62,15 +70,15 @@ class RetiariiExperiment(Results):
         if not isinstance(evaluator, Evaluator):
             hint = ' Wrap it: FunctionalEvaluator(function).' if callable(evaluator) else ''
             raise TypeError(f'evaluator must be an Evaluator, not {evaluator!r}.{hint}')
-        if strategy is not None and not isinstance(strategy, Strategy):
-            raise TypeError(f'strategy must be an instance of a Strategy, such as strategy.Random(), not {strategy!r}.')
         evaluator._check_usable()
-        self.base_model, self.evaluator = base_model, evaluator
+        self.base_model = base_model
+        self.evaluator = evaluator
         self.strategy = _directed(strategy, evaluator)
         self._attach(SearchSpace(model, evaluator, applied_mutators), None)
 
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
-        self._space, self._directory = space, directory
+        self._space = space
+        self._directory = directory
         self._enqueued: deque[Sample] = deque()
         self._run: ActiveRun | None = None
         self._config: RetiariiExeConfig | None = None
@@ -78,7 +86,11 @@ class RetiariiExperiment(Results):
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:
-        """Read a run, finished or not, without the user's code. The result can be exported and reported, not run."""
+        """Read a run, finished or not, without the user's code. The result can be exported and reported, not run.
+
+        Args:
+            directory: The run's folder.
+        """
         experiment = cls.__new__(cls)
         with Store(directory) as store:
             experiment._attach(None, store.directory)
@@ -91,7 +103,11 @@ class RetiariiExperiment(Results):
         return self.strategy.optimize_mode if self._directory is None else super().optimize_mode
 
     def enqueue(self, sample: Mapping[str, Any]) -> None:
-        """Try `sample` before any proposal, unless the run has tried it. The strategy learns from it."""
+        """Try `sample` before any proposal, unless the run has tried it. The strategy learns from it.
+
+        Args:
+            sample: A choice for each label, as `export_top_models` gives.
+        """
         if not isinstance(sample, Mapping):
             raise TypeError(f'enqueue takes one sample, a dict of labels and choices, not {sample!r}.')
         self._enqueued.append(self.space.mutate(sample)[0])
@@ -101,7 +117,10 @@ class RetiariiExperiment(Results):
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         """Search in a new folder, and return when the search has ended. Ctrl-C ends it early.
 
-        With `port`, the report is served there on loopback while the search runs. `debug` is accepted for NNI's sake.
+        Args:
+            config: The budget, the limits and where trials run. By default `RetiariiExeConfig('local')`.
+            port: Serves the report there, on loopback, while the search runs.
+            debug: Has no effect. Scripts for NNI pass it.
         """
         config = self._checked(RetiariiExeConfig() if config is None else config)
         settings, files = described(config)
@@ -115,6 +134,11 @@ class RetiariiExperiment(Results):
         """Continue a run with this experiment's space, evaluator and strategy, and by default its last config.
 
         Finished trials are kept, and interrupted ones run again in their folders. A larger budget extends the run.
+
+        Args:
+            directory: The run's folder.
+            config: Replaces the stored one.
+            port: As in `run`.
         """
         with Store.take(directory) as store:
             stored = store.trials()
@@ -127,7 +151,7 @@ class RetiariiExperiment(Results):
     def stop(self) -> None:
         """End the search that another thread is running, if any, and leave it resumable. An inline trial ends first."""
         if run := self._run:
-            run.stop('Interrupted by stop().')
+            run.stop('stop()')
 
     def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
         refuse_search_on_import()
@@ -135,48 +159,62 @@ class RetiariiExperiment(Results):
             raise TypeError(f"config must be a RetiariiExeConfig, such as RetiariiExeConfig('local'), not {config!r}.")
         if self._run is not None:
             raise RuntimeError('This experiment is running already.')
-        if config.execution_engine == 'oneshot' and not getattr(self.strategy, 'one_shot', False):
+        if config.execution_engine == 'oneshot' and not self.strategy.one_shot:
             raise ValueError(
                 f"execution_engine='oneshot' needs a one-shot strategy such as strategy.DARTS(), not "
                 f'{type(self.strategy).__name__}.'
             )
-        services.check_costs_are_known(config, self.space, self.strategy)
+        check_costs_are_known(config, self.space, self.strategy)
         return copy_of(config)
 
     def _search(self, store: Store, config: RetiariiExeConfig, stored: list[Trial], port: int | None) -> None:
-        self._directory, self._config, self._trials, self._drawn = store.directory, config, None, False
-        progress = Progress(config.log_level, self.strategy.optimize_mode, config.max_trial_number)
-        seed = store.get('seed')
+        """Run the loop on an open store, and say how it ended."""
+        self._directory = store.directory
+        self._config = config
+        self._trials = None
+        self._drawn = False
+        console = Console(config.log_level)
         run = ActiveRun(
-            config, self.space, self.strategy, store, progress, seed, self.base_model, stored, self._enqueued
+            config=config,
+            space=self.space,
+            strategy=self.strategy,
+            base_model=self.base_model,
+            seed=store.get('seed'),
+            store=store,
+            log=TrialLog(store, stored, config.keep_weights, self.strategy.optimize_mode),
+            console=console,
+            stored=stored,
+            enqueued=self._enqueued,
         )
-        progress.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
+        console.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         self._run = run
         try:
-            with _served(store, port) as url:
+            with console.showing_debug_log(), _served(store, port) as url:
                 if url:
-                    progress.say(f'Follow it at {url}')
-                with run.catching_signals(), closing(progress):
-                    reason = self._loop(run)
-                store.set('ending', reason)
+                    console.say(f'Follow it at {url}')
+                with run.catching_signals():
+                    ending = self._loop(run)
+                store.set('ending', str(ending))
                 store.commit()
-                if not run.stop_reason and progress.best:
+                if run.log.best and not run.interruption:
                     self._draw_best(store, config, run.scorers)
         finally:
             self._run = None
             if run.scorers:
                 run.scorers.close()
-        run.conclude(reason)
+        console.conclude(run.log, ending, store.directory)
+        if run.terminated:
+            sys.exit(128 + signal.SIGTERM)
 
-    def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: Any = None) -> None:
+    def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
         self._drawn = True
         if config.profiler or self.evaluator.knows_its_step:
             from .drawing import store_drawings
 
             store_drawings(store, self.space, config, scorers=scorers)
 
-    def _loop(self, run: ActiveRun) -> str:
-        if getattr(self.strategy, 'one_shot', False):
+    def _loop(self, run: ActiveRun) -> Ending:
+        if self.strategy.one_shot:
             from . import oneshot_loop
 
             return oneshot_loop.search(run)
@@ -185,7 +223,9 @@ class RetiariiExperiment(Results):
     def report(self, path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()) -> Report:
         """Write the run as one HTML file, by default in its folder. The result also shows inline in a notebook.
 
-        The best trials are drawn as dataflow graphs, and so are those whose ids are in `trials`.
+        Args:
+            path: The file, or a folder for it.
+            trials: The ids of trials to draw as dataflow graphs, beside the best.
         """
         from ..report import write_report
         from .drawing import store_drawings
@@ -199,31 +239,29 @@ class RetiariiExperiment(Results):
         return write_report(self.directory, path)
 
     def retrain(self, top_k: int = 3, seeds: int = 3, config: RetiariiExeConfig | None = None) -> list[Retrained]:
-        """Train each of the `top_k` best candidates again with `seeds` new seeds. The best mean comes first.
+        """Train the best candidates again with new seeds, and return their results, the best mean first.
 
         The repeats are a run of their own, in `retrain/` inside this run's folder.
+
+        Args:
+            top_k: How many candidates.
+            seeds: How many times each.
+            config: By default that of the search. Its budget and its early stopping are not used.
         """
         fields.check_argument('top_k', fields.whole_number(1), top_k)
         fields.check_argument('seeds', fields.whole_number(1), seeds)
-        space, mode = self.space, self.optimize_mode
-        distinct = {space.key(trial.sample): trial for trial in reversed(best_trials(self.trials, mode))}
-        best = best_trials(list(distinct.values()), mode)[:top_k]
-        config = copy_of(config or self._config or RetiariiExeConfig())
+        space = self.space
+        optimize_mode = self.optimize_mode
+        best = best_distinct(self.trials, optimize_mode)[:top_k]
         with Store.take(self.directory) as store:
-            vars(config).update(
-                experiment_working_directory=store.directory / 'retrain',
-                execution_engine='py',
-                seed=store.get('seed') + 1,
-                **dict.fromkeys(('max_trial_number', 'max_experiment_duration', 'early_stopping')),
-            )
-            repeats = RetiariiExperiment(
-                space.source, self.evaluator, space.mutators, Repeats((trial.sample for trial in best), seeds, mode)
-            )
+            config = repeats_config(config or self._config or RetiariiExeConfig(), store)
+            strategy = Repeats([trial.sample for trial in best], seeds, optimize_mode)
+            repeats = RetiariiExperiment(space.source, self.evaluator, space.mutators, strategy)
             repeats.run(config)
-            results = summarize(best, repeats.trials, mode)
+            results = summarize(best, repeats.trials, optimize_mode)
             for result in results:
                 store.attach('retrained', result.metrics, result.trial_id)
-        Progress(config.log_level, mode, None).say('\n'.join(['\nRetrained', *map(str, results)]))
+        Console(config.log_level).say('\n'.join(['\nRetrained', *map(str, results)]))
         return results
 
 

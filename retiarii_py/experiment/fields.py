@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
+
+from .._util.checks import suggestion
 
 Check: TypeAlias = Callable[[Any], object]
 """Raises `ValueError` or `TypeError` with the end of a sentence about a bad value."""
@@ -19,7 +20,7 @@ class Checked:
     _name: ClassVar[str]
     _checks: ClassVar[dict[str, Check]]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in self._checks:
             raise AttributeError(self._no_field(name))
         try:
@@ -38,13 +39,6 @@ class Checked:
 
 def _ending(error: Exception) -> str:
     return '?' if str(error).endswith('?') else '.'
-
-
-def suggestion(word: object, known: Iterable[str]) -> str:
-    """A sentence with the nearest of `known`, or with all of them."""
-    known = list(known)
-    close = difflib.get_close_matches(str(word).lower(), known, n=1, cutoff=0.5)
-    return f' Did you mean {close[0]!r}?' if close else f' Use one of: {", ".join(known)}.'
 
 
 def check_argument(name: str, check: Check, value: object) -> None:
@@ -67,7 +61,7 @@ def optional(check: Check) -> Check:
 def holds(test: Callable[[Any], bool], expected: str) -> Check:
     """Accept what `test` does."""
 
-    def check(value: Any) -> None:
+    def check(value: object) -> None:
         if not test(value):
             raise ValueError(f'{value!r} is not {expected}')
 
@@ -85,7 +79,7 @@ def whole_number(least: int) -> Check:
 def one_of(*names: str, gone: dict[str, str] | None = None) -> Check:
     """Accept `names`. `gone` says, for a name that NNI had, what to do instead."""
 
-    def check(value: Any) -> None:
+    def check(value: object) -> None:
         if isinstance(value, str) and gone and value in gone:
             raise ValueError(f'{value!r} is not supported. {gone[value]}')
         if not isinstance(value, str) or value not in names:

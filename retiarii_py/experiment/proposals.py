@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..mutators import Model, Mutation
 from ..space.decision import Sample
-from ..strategy import Proposal
-from .active_run import ActiveRun
+from ..strategy import Proposal, Strategy
+
+if TYPE_CHECKING:
+    from .active_run import ActiveRun
 
 _MOST_REPEATS = 1000
 
@@ -24,32 +26,39 @@ class Candidate:
     """What leads to it from its parent, or from the space."""
     parent_id: int | None = None
 
-    def history(self, trial_id: int) -> list[Mutation]:
-        """The mutations, as those of a trial."""
-        return [dataclasses.replace(mutation, trial_id=trial_id) for mutation in self.mutations]
-
 
 def next_candidate(run: ActiveRun) -> Candidate | None:
     """The next enqueued sample or else the strategy's next proposal, passing over those that have been tried."""
     strategy = run.strategy
     for _ in range(_MOST_REPEATS):
-        enqueued = bool(run.enqueued)
-        if (asked := run.enqueued.popleft() if enqueued else strategy.ask()) is None:
+        is_enqueued = bool(run.enqueued)
+        proposal = Proposal(run.enqueued.popleft()) if is_enqueued else _ask(strategy)
+        if proposal is None:
             return None
-        proposal = asked if isinstance(asked, Proposal) else Proposal(asked)
-        if not isinstance(proposal.sample, Mapping):
-            raise TypeError(f'{type(strategy).__name__}.ask() must return a sample, a Proposal or None, not {asked!r}.')
         sample, model = run.space.mutate(proposal.sample)
-        if strategy.is_new(sample) or not (strategy.dedup or enqueued):
+        may_repeat = not (strategy.dedup or is_enqueued)
+        if may_repeat or strategy.is_new(sample):
             strategy._proposed(sample)
             return Candidate(sample, model, _changes(run, model, sample, proposal.parent_id), proposal.parent_id)
     return None
 
 
+def _ask(strategy: Strategy) -> Proposal | None:
+    asked = strategy.ask()
+    if asked is None:
+        return None
+    proposal = asked if isinstance(asked, Proposal) else Proposal(asked)
+    if not isinstance(proposal.sample, Mapping):
+        raise TypeError(f'{type(strategy).__name__}.ask() must return a sample, a Proposal or None, not {asked!r}.')
+    return proposal
+
+
 def _changes(run: ActiveRun, model: Model, sample: Sample, parent_id: int | None) -> list[Mutation]:
+    """The mutations of `model` that its parent lacks."""
     if parent_id is None:
         return model.history
-    if (parent := run.store.sample_of(parent_id)) is None:
+    parent = run.log.sample_of(parent_id)
+    if parent is None:
         raise ValueError(f'{type(run.strategy).__name__} proposed a child of trial {parent_id}, which does not exist.')
     # By repr, since 1, 1.0 and True are different candidates.
     return [each for each in model.history if repr(parent.get(each.label, ...)) != repr(sample[each.label])]

@@ -11,7 +11,7 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,8 @@ def check_same_search(store: Store, trials: list[Trial], space: SearchSpace, str
     if differences:
         listed = ''.join(f'\n  {difference}' for difference in differences)
         raise SpaceError(f'{store.directory} cannot be resumed with a different space:{listed}')
-    if (stored := store.get('optimize_mode')) != strategy.optimize_mode:
+    stored = store.get('optimize_mode')
+    if stored != strategy.optimize_mode:
         raise ValueError(
             f'{store.directory} was run to {stored} its metric, but the strategy has '
             f'optimize_mode={strategy.optimize_mode!r}. Give the strategy optimize_mode={stored!r}.'
@@ -97,20 +98,29 @@ def check_same_search(store: Store, trials: list[Trial], space: SearchSpace, str
 
 
 def _differences(store: Store, space: SearchSpace) -> Iterator[str]:
-    before, now = store.get('space'), json.loads(json.dumps(space.describe()))
+    before = store.get('space')
+    now = json.loads(json.dumps(space.describe()))
     for label in {**before, **now}:
         if label not in now:
             yield f'{label!r} is gone; it took {before[label]["candidates"]}'
         elif label not in before:
             yield f'{label!r} is new; it takes {now[label]["candidates"]}'
-        elif key := next((key for key in _COMPARED if before[label].get(key) != now[label].get(key)), None):
-            yield f'{label!r} had the {_COMPARED[key]} {before[label].get(key)} and now has {now[label].get(key)}'
+        else:
+            yield from _first_difference(label, before[label], now[label])
+
+
+def _first_difference(label: str, before: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+    for key, noun in _COMPARED.items():
+        if before.get(key) != now.get(key):
+            yield f'{label!r} had the {noun} {before.get(key)} and now has {now.get(key)}'
+            return
 
 
 def _changed_arguments(store: Store, space: SearchSpace) -> Iterator[str]:
     parameters = inspect.signature(space.source.cls.__init__).parameters.values()  # type: ignore[misc]
     defaults = {each.name: to_json(each.default) for each in parameters if is_plain(each.default)}
-    before, now = {**defaults, **store.get('model')['arguments']}, {**defaults, **_arguments(space)}
+    before = defaults | store.get('model')['arguments']
+    now = defaults | _arguments(space)
     for name, value in before.items():
         if is_plain(space.source.kwargs.get(name)) and now.get(name, value) != value:
             yield f'the argument {name} was {value!r} and is now {now[name]!r}'

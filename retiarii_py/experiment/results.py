@@ -21,6 +21,8 @@ class Results:
     _space: SearchSpace | None = None
     _directory: Path | None = None
     _trials: list[Trial] | None = None
+    _read_at: tuple[int, ...] | None = None
+    """The stamp that the store had when `_trials` was read."""
 
     @property
     def space(self) -> SearchSpace:
@@ -62,23 +64,28 @@ class Results:
     def export_top_models(
         self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
     ) -> list[Any]:
-        """The `top_k` best candidates, best first, in the run's direction unless `optimize_mode` gives another.
+        """The best candidates, best first.
 
-        With `formatter='dict'` they are samples for `fixed_arch`. With `'instance'` they are modules that hold the
-        weights that their trials saved.
+        Args:
+            top_k: How many.
+            optimize_mode: By default the run's direction.
+            formatter: `'dict'` for samples, which `fixed_arch` takes. `'instance'` for modules that hold the weights
+                that their trials saved.
         """
         fields.check_argument('top_k', fields.whole_number(1), top_k)
         return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
 
     def export_pareto_front(self, cost: str = 'peak_reserved', formatter: str = 'dict') -> list[Any]:
-        """The candidates that no other beats in both the metric and `cost`, a field of `Cost`, cheapest first."""
-        if (trials := self.trials) and not any(trial.cost for trial in trials):
+        """The candidates that no other beats in both the metric and a cost, cheapest first.
+
+        Args:
+            cost: A field of `Cost`.
+            formatter: As in `export_top_models`.
+        """
+        trials = self.trials
+        if trials and not any(trial.cost for trial in trials):
             raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
-        front = {(each.metric, getattr(each.cost, cost)) for each in pareto_front(trials, self.optimize_mode, cost)}
-        ranked = reversed(best_trials(trials[::-1], self.optimize_mode))  # of those that tie, the earlier first
-        return self._export(
-            [each for each in ranked if (each.metric, getattr(each.cost, cost, None)) in front], formatter
-        )
+        return self._export(pareto_front(trials, self.optimize_mode, cost, with_ties=True), formatter)
 
     def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
         fields.check_argument('formatter', _FORMATTERS, formatter)
@@ -86,6 +93,7 @@ class Results:
             warnings.warn(f'No trial in {self.directory} has succeeded, so there is nothing to export.', stacklevel=3)
         if formatter == 'instance':
             return [trained_model(self.space, trial) for trial in trials]
-        if (space := self._space) is None:
+        space = self._space
+        if space is None:
             return [dict(trial.sample) for trial in trials]
         return [space.source.exported(space.revived(trial.sample)) for trial in trials]

@@ -9,13 +9,21 @@ from dataclasses import dataclass
 
 from ..mutators import SearchSpace
 from ..space.decision import Sample
+from ..store.store import Store
 from ..strategy import Strategy
-from ..trial import OptimizeMode, Trial, sign_of
+from ..trial import OptimizeMode, Trial, best_trials, sign_of
+from .config import RetiariiExeConfig, copy_of
 
 
 @dataclass(frozen=True)
 class Retrained:
-    """The results of one candidate over several seeds. `metrics` leaves out the repeats that failed."""
+    """The results of one candidate over several seeds.
+
+    Args:
+        trial_id: Its trial in the search.
+        sample: Its choices.
+        metrics: The result of each repeat that did not fail.
+    """
 
     trial_id: int
     sample: Sample
@@ -44,6 +52,26 @@ class Repeats(Strategy):
 
     def ask(self) -> Sample | None:
         return next(self._samples, None)
+
+
+def best_distinct(trials: list[Trial], optimize_mode: str) -> list[Trial]:
+    """The best trial of each candidate that succeeded, best first."""
+    by_candidate: dict[bytes, Trial] = {}
+    for trial in best_trials(trials, optimize_mode):
+        by_candidate.setdefault(SearchSpace.key(trial.sample), trial)
+    return list(by_candidate.values())
+
+
+def repeats_config(config: RetiariiExeConfig, store: Store) -> RetiariiExeConfig:
+    """`config` for the repeats of the run in `store`: with other seeds, and nothing that would cut them short."""
+    config = copy_of(config)
+    config.experiment_working_directory = store.directory / 'retrain'
+    config.execution_engine = 'py'
+    config.seed = store.get('seed') + 1
+    config.max_trial_number = None
+    config.max_experiment_duration = None
+    config.early_stopping = None
+    return config
 
 
 def summarize(originals: list[Trial], repeats: list[Trial], optimize_mode: str) -> list[Retrained]:

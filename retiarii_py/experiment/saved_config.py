@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from .._util.files import replacing
 from ..engines.workers.payload import pack, unpack
 from ..errors import StoreError, WorkerError
 from ..store.store import Store
@@ -17,7 +18,8 @@ _OBJECTS_FILE = 'config.pickle'
 _OBJECTS = ('profiler', 'cost_filter', 'early_stopping')
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> bool | int | float | str | None:
+    """A field as JSON. An object is stored by the name of its class."""
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, os.PathLike):
@@ -31,7 +33,7 @@ def _plain(value: Any) -> Any:
 
 def described(config: RetiariiExeConfig) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The fields that were set, as JSON, and the file for those that are objects, which only `saved_config` reads."""
-    service = {name: _plain(value) for name, value in vars(config.training_service).items()}
+    service: dict[str, object] = {name: _plain(value) for name, value in vars(config.training_service).items()}
     if (indices := config.training_service.gpu_indices) is not None:
         service['gpu_indices'] = parse_gpu_indices(indices)
     plain = {name: _plain(value) for name, value in vars(config).items()}
@@ -47,9 +49,9 @@ def save_config(store: Store, config: RetiariiExeConfig) -> None:
     plain, files = described(config)
     file = store.directory / _OBJECTS_FILE
     try:
-        (partial := file.with_suffix('.partial')).write_bytes(files[_OBJECTS_FILE])
-        partial.replace(file)
-    except (KeyError, OSError):
+        with replacing(file) as partial:
+            partial.write_bytes(files[_OBJECTS_FILE])
+    except (KeyError, OSError):  # there are no objects, or no room for them: the old ones must not come back
         file.unlink(missing_ok=True)
     store.set('config', plain)
     store.commit()

@@ -38,7 +38,7 @@ def cause(trial: Trial) -> str:
     return lines[-1] if lines else error.rpartition('\n')[2]
 
 
-def console() -> Console:
+def plain_terminal() -> Console:
     """A console that takes all text literally, and wraps none that goes to a file."""
     from rich.console import Console
 
@@ -50,19 +50,30 @@ def print_trials(trials: Sequence[Trial], with_status: bool = False) -> None:
     """Print a table of `trials`, with their costs if any has one."""
     from rich.table import Table
 
-    costs = any(trial.cost for trial in trials)
+    with_costs = any(trial.cost for trial in trials)
     table = Table(box=None, header_style='bold', pad_edge=False)
-    for name in ['trial', *['status'] * with_status, 'metric', *['memory', 'params', 'FLOPs'] * costs]:
-        table.add_column(name, justify='left' if name == 'status' else 'right', no_wrap=True)
+    table.add_column('trial', justify='right', no_wrap=True)
+    if with_status:
+        table.add_column('status', no_wrap=True)
+    for name in ['metric', 'memory', 'params', 'FLOPs'] if with_costs else ['metric']:
+        table.add_column(name, justify='right', no_wrap=True)
     table.add_column('sample', overflow='fold')
     for trial in trials:
-        cells = [str(trial.id), *[trial.status] * with_status, '' if trial.metric is None else f'{trial.metric:.6g}']
-        if cost := trial.cost:
-            cells += [format_bytes(cost.peak_reserved), format_count(cost.params), format_count(cost.flops)]
-        elif costs:
-            cells += [''] * 3
-        reason = f'  ({cause(trial)})' if with_status and trial.error else ''
-        table.add_row(*cells, printable(format_sample(trial.sample) + reason))
-    with (output := console()).capture() as captured:
-        output.print(table)
+        table.add_row(*_cells(trial, with_status, with_costs))
+    terminal = plain_terminal()
+    with terminal.capture() as captured:
+        terminal.print(table)
     print('\n'.join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def _cells(trial: Trial, with_status: bool, with_costs: bool) -> list[str]:
+    cells = [str(trial.id)]
+    if with_status:
+        cells.append(trial.status)
+    cells.append('' if trial.metric is None else f'{trial.metric:.6g}')
+    if cost := trial.cost:
+        cells += [format_bytes(cost.peak_reserved), format_count(cost.params), format_count(cost.flops)]
+    elif with_costs:
+        cells += ['', '', '']
+    reason = f'  ({cause(trial)})' if with_status and trial.error else ''
+    return [*cells, printable(format_sample(trial.sample) + reason)]

@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..evaluator.reporting import WEIGHTS_FILE
 from ..mutators import SearchSpace
-from ..trial import Trial, sign_of
+from ..trial import WEIGHTS_FILE, Trial, rank
 
 if TYPE_CHECKING:
     import torch
@@ -19,27 +18,38 @@ class KeptWeights:
     """Deletes the weights of each trial that is not among the `keep` best. With `None`, it deletes nothing."""
 
     def __init__(self, keep: int | None, optimize_mode: str) -> None:
-        self._keep, self._sign = keep, sign_of(optimize_mode)
-        self._ranked: list[tuple[float, int, Path]] = []
+        self._keep = keep
+        self._optimize_mode = optimize_mode
+        self._ranked: list[tuple[tuple[float, int], Path]] = []
 
     def ended(self, trial: Trial) -> None:
         """Hear of a trial whose result has been committed."""
-        if self._keep is None or trial.directory is None or not (file := trial.directory / WEIGHTS_FILE).exists():
+        file = _weights_file(trial)
+        if self._keep is None or file is None:
             return
         if trial.status == 'succeeded':
-            bisect.insort(self._ranked, (-self._sign * (trial.metric or 0.0), trial.id, file))
+            bisect.insort(self._ranked, (rank(trial, self._optimize_mode), file))
             if len(self._ranked) <= self._keep:
                 return
-            file = self._ranked.pop()[2]
+            _, file = self._ranked.pop()
         with suppress(OSError):
             file.unlink()
+
+
+def _weights_file(trial: Trial) -> Path | None:
+    """Where the trial's weights are, if it has any on disk."""
+    if trial.directory is None:
+        return None
+    file = trial.directory / WEIGHTS_FILE
+    return file if file.exists() else None
 
 
 def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     """The trial's network on the CPU, with its saved weights, in eval mode."""
     import torch
 
-    if trial.directory is None or not (file := trial.directory / WEIGHTS_FILE).exists():
+    file = _weights_file(trial)
+    if file is None:
         raise FileNotFoundError(
             f'Trial {trial.id} has no weights on disk. The evaluator must call retiarii_py.save_weights(model), and '
             'config.keep_weights says how many of the best trials keep theirs.'

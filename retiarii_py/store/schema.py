@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from ..mutators import Mutation
 from ..space.values import from_json, to_json
-from ..trial import COST_FIELDS, Cost, Trial
+from ..trial import Cost, Status, Trial
 
 APPLICATION_ID = int.from_bytes(b'Reti')
 FORMAT = 1
@@ -47,10 +48,30 @@ CREATE TABLE attachments (
 );
 """
 
-PUT_TRIAL = f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * 12)})'
+Row: TypeAlias = tuple[Any, ...]
 
 
-def dumps(value: Any) -> str:
+class _TrialRow(NamedTuple):
+    """The columns of `trials`. Those that hold JSON are text here."""
+
+    id: int
+    status: Status
+    sample: str
+    mutations: str
+    parent_id: int | None
+    metric: float | None
+    metrics: str
+    cost: str | None
+    error: str | None
+    started: float | None
+    finished: float | None
+    details: str
+
+
+PUT_TRIAL = f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * len(_TrialRow._fields))})'
+
+
+def dumps(value: object) -> str:
     """Compact JSON."""
     return json.dumps(value, separators=(',', ':'))
 
@@ -60,44 +81,44 @@ def trial_directory(run_directory: Path, trial_id: int) -> Path:
     return run_directory / 'trials' / str(trial_id)
 
 
-def row_of(trial: Trial) -> tuple[Any, ...]:
+def row_of(trial: Trial) -> Row:
     """The row of `trial`. Of its history it holds what the trial added to its parent's."""
-    own = [each.to_json() for each in trial.history if each.trial_id in (None, trial.id)]
-    return (
-        trial.id,
-        trial.status,
-        dumps({label: to_json(value) for label, value in trial.sample.items()}),
-        dumps(own),
-        trial.parent_id,
-        trial.metric,
-        dumps(trial.metrics),
-        trial.cost and dumps({name: getattr(trial.cost, name) for name in COST_FIELDS}),
-        trial.error and trial.error.encode(errors='backslashreplace').decode(),
-        trial.started,
-        trial.finished,
-        dumps(trial.details),
+    own_mutations = [each.to_json() for each in trial.history if each.trial_id in (None, trial.id)]
+    return _TrialRow(
+        id=trial.id,
+        status=trial.status,
+        sample=dumps({label: to_json(value) for label, value in trial.sample.items()}),
+        mutations=dumps(own_mutations),
+        parent_id=trial.parent_id,
+        metric=trial.metric,
+        metrics=dumps(trial.metrics),
+        cost=dumps(dataclasses.asdict(trial.cost)) if trial.cost else None,
+        error=trial.error and trial.error.encode(errors='backslashreplace').decode(),  # SQLite takes only Unicode
+        started=trial.started,
+        finished=trial.finished,
+        details=dumps(trial.details),
     )
 
 
-def trials_of(rows: Iterable[tuple[Any, ...]], points: Iterable[tuple[int, float | None]], run: Path) -> list[Trial]:
-    """The trials in `rows`, which are in id order, with the intermediate results in `points`."""
+def trials_of(rows: Iterable[Row], points: Iterable[Row], run_directory: Path) -> list[Trial]:
+    """The trials in `rows`, which are in id order, with their intermediate results: `(trial_id, value)` in `points`."""
     trials: dict[int, Trial] = {}
-    for id, status, sample, mutations, parent_id, metric, metrics, cost, error, started, finished, details in rows:
-        inherited = trials[parent_id].history if parent_id in trials else []
-        trials[id] = Trial(
-            id,
-            status,
-            {label: from_json(value) for label, value in json.loads(sample).items()},
-            history=inherited + [Mutation.from_json(each, id) for each in json.loads(mutations)],
-            parent_id=parent_id,
-            metric=metric,
-            metrics=json.loads(metrics),
-            cost=cost and Cost(**json.loads(cost)),
-            error=error,
-            started=started,
-            finished=finished,
-            details=json.loads(details),
-            directory=trial_directory(run, id),
+    for row in map(_TrialRow._make, rows):
+        inherited = trials[row.parent_id].history if row.parent_id in trials else []
+        trials[row.id] = Trial(
+            row.id,
+            row.status,
+            {label: from_json(value) for label, value in json.loads(row.sample).items()},
+            history=inherited + [Mutation.from_json(each, row.id) for each in json.loads(row.mutations)],
+            parent_id=row.parent_id,
+            metric=row.metric,
+            metrics=json.loads(row.metrics),
+            cost=Cost(**json.loads(row.cost)) if row.cost else None,
+            error=row.error,
+            started=row.started,
+            finished=row.finished,
+            details=json.loads(row.details),
+            directory=trial_directory(run_directory, row.id),
         )
     for trial_id, value in points:
         trials[trial_id].intermediate_metrics.append(math.nan if value is None else value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import shutil
 import sqlite3
@@ -18,6 +19,8 @@ from ..trial import Trial
 from . import schema
 from .lock import Busy, DriverLock
 
+_logger = logging.getLogger(__name__)
+
 STORE_FILE = 'run.db'
 
 _RESERVE_FILE = 'reserve'
@@ -31,7 +34,8 @@ class Store:
     """One run's results. Its rules:
 
     - Any number of processes may read at once, during the run too. One may write: see `create` and `take`.
-    - Writes wait in memory until `commit`, which stores all of them durably or none.
+    - Writes wait in memory until `commit`, which stores all of them durably or none. A read sees only what has
+      been committed, in the writing process too.
     - Every value is JSON. Reading runs none of the user's code.
     """
 
@@ -39,7 +43,7 @@ class Store:
         """Open a run for reading."""
         self.directory = Path(directory).expanduser().absolute()
         self._lock: DriverLock | None = None
-        self._pending: list[tuple[str, tuple[Any, ...]]] = []
+        self._pending: list[tuple[str, schema.Row]] = []
         file = self.directory / STORE_FILE
         if not file.is_file():
             raise StoreError(_no_run(self.directory))
@@ -53,7 +57,7 @@ class Store:
             raise
 
     @classmethod
-    def create(cls, directory: Path, meta: Mapping[str, Any], files: Mapping[str, bytes] | None = None) -> Self:
+    def create(cls, directory: Path, meta: Mapping[str, object], files: Mapping[str, bytes] | None = None) -> Self:
         """Start a run in a new folder, which appears whole, with its `files`, or not at all."""
         partial = directory.with_name(f'.{directory.name}')
         try:
@@ -99,11 +103,13 @@ class Store:
         except OSError:
             return None
         now = time.time_ns()
-        return status.st_mtime_ns, status.st_size, now if abs(now - status.st_mtime_ns) < _TICK_NANOSECONDS else 0
+        just_changed = abs(now - status.st_mtime_ns) < _TICK_NANOSECONDS
+        return status.st_mtime_ns, status.st_size, now if just_changed else 0
 
     def _check(self) -> None:
         with self._reading():
-            ((application,),), ((version,),) = map(self._select, ('PRAGMA application_id', 'PRAGMA user_version'))
+            [(application,)] = self._select('PRAGMA application_id')
+            [(version,)] = self._select('PRAGMA user_version')
             if application != schema.APPLICATION_ID:
                 raise sqlite3.DatabaseError('it is empty, or the database of another program')
             if version > schema.FORMAT:
@@ -111,8 +117,9 @@ class Store:
                     f'{self.directory} was written by a newer version of retiarii-py (store format {version}; this '
                     f'version reads up to {schema.FORMAT}). Upgrade to open it.'
                 )
-            if (verdict := self._select('PRAGMA quick_check(1)')[0][0]) != 'ok':
-                raise sqlite3.DatabaseError(verdict)
+            [(integrity,)] = self._select('PRAGMA quick_check(1)')
+            if integrity != 'ok':
+                raise sqlite3.DatabaseError(integrity)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -124,8 +131,7 @@ class Store:
                 raise StoreError(f'The store {file} cannot be opened: {error}.') from error
             raise StoreError(f'The store {file} is damaged: {error}. It has been left untouched.') from error
 
-    def _select(self, query: str, *arguments: Any) -> list[Any]:
-        self.commit()
+    def _select(self, query: str, *arguments: object) -> list[schema.Row]:
         return self._db.execute(query, arguments).fetchall()
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -136,7 +142,6 @@ class Store:
 
     def trials(self) -> list[Trial]:
         """Every trial, in id order, as of one moment."""
-        self.commit()
         with self._reading():
             with self._db:
                 self._db.execute('BEGIN')
@@ -162,7 +167,7 @@ class Store:
             found = self._select('SELECT trial_id, value FROM attachments WHERE name = ? ORDER BY trial_id', name)
             return {trial_id: json.loads(value) for trial_id, value in found}
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         """Write a fact about the run."""
         self._write('INSERT OR REPLACE INTO meta VALUES (?, ?)', key, schema.dumps(value))
 
@@ -178,11 +183,11 @@ class Store:
         """Forget the learning curve of a trial that starts again."""
         self._write('DELETE FROM intermediates WHERE trial_id = ?', trial_id)
 
-    def attach(self, name: str, value: Any, trial_id: int = _RUN) -> None:
+    def attach(self, name: str, value: object, trial_id: int = _RUN) -> None:
         """Write JSON that belongs to a trial, or to the run."""
         self._write('INSERT OR REPLACE INTO attachments VALUES (?, ?, ?)', name, trial_id, schema.dumps(value))
 
-    def _write(self, statement: str, *arguments: Any) -> None:
+    def _write(self, statement: str, *arguments: object) -> None:
         if self._lock is None:
             raise StoreError(f'{self.directory} is open for reading only.')
         self._pending.append((statement, arguments))
@@ -194,6 +199,7 @@ class Store:
         try:
             self._transact()
         except sqlite3.Error as error:
+            _logger.debug('A commit of %d writes failed.', len(self._pending), exc_info=True)
             self._free_reserve()
             with suppress(sqlite3.Error):
                 self._transact()

@@ -69,6 +69,15 @@ def test_a_reader_cannot_write(directory):
         store.set('seed', 1)
 
 
+def test_writes_wait_for_commit_even_if_the_writer_reads(directory):
+    with Store.take(directory) as writer, Store(directory) as reader:
+        writer.set('name', 'changed')
+        writer.get('seed'), writer.trials(), writer.sample_of(1), writer.attachment('oneshot')
+        assert reader.get('name') != 'changed'
+        writer.commit()
+        assert reader.get('name') == 'changed'
+
+
 def test_text_that_is_not_unicode_is_stored(make_config):
     def train(model_cls):
         raise OSError('no file named \udcff\0')

@@ -14,9 +14,8 @@ from nni.nas.space import ExecutableModelSpace, ModelStatus, RawFormatModelSpace
 
 from ...experiment import RetiariiExeConfig, RetiariiExperiment
 from ...experiment.config import copy_of
-from ...experiment.loop import was_interrupted
 from ...space.blueprint import without_weights
-from ...trial import Trial
+from ...trial import Trial, was_interrupted
 from .feed import FedExperiment
 from .source import ModelSpaceSource
 
@@ -52,7 +51,8 @@ class RetiariiEngine(ExecutionEngine):
 
     def __init__(self, model_space: ExecutableModelSpace, config: RetiariiExeConfig | None = None) -> None:
         super().__init__()
-        self._model_space, self._config = model_space, copy_of(config or RetiariiExeConfig())
+        self._model_space = model_space
+        self._config = copy_of(config or RetiariiExeConfig())
         self._search = FedExperiment(_source_of(model_space), model_space.evaluator, self._trial_ended)
         self._resumed: Path | None = None
         self._changed = threading.Condition()
@@ -60,7 +60,7 @@ class RetiariiEngine(ExecutionEngine):
         self._waiting: defaultdict[bytes, deque[ExecutableModelSpace]] = defaultdict(deque)
         self._recalled: set[int] = set()
         self._earlier: dict[bytes, tuple[int, Trial]] = {}
-        """The results of earlier sittings, each with its place in `_models`."""
+        """The results that a resumed run had already, each with its place in `_models`."""
         self._unfinished = self._spent = 0
         self._over = False
 
@@ -147,7 +147,7 @@ class RetiariiEngine(ExecutionEngine):
         self._spent += 1
 
     def _recall(self, trial: Trial) -> bool:
-        """List a trial of an earlier sitting as a model, and return whether it has ended for good."""
+        """List a stored trial of a resumed run as a model, and return whether it has ended for good."""
         space = self._search.space
         if trial.status == 'rejected':  # it may break a constraint, and then NNI refuses to freeze it
             return True

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...experiment import RetiariiExeConfig, RetiariiExperiment
 from ...experiment.active_run import ActiveRun
+from ...experiment.endings import Ending
 from ...space.decision import Sample
 from ...strategy import Strategy
 from ...trial import Trial
@@ -22,7 +23,7 @@ class NniStrategy(Strategy):
         super().__init__(dedup=False)
         self.queue: deque[Sample] = deque()
         self.known: set[int] = set()
-        """The trials of earlier sittings, which are not passed on again."""
+        """The stored trials of a resumed run, which are not passed on again."""
         self._on_result = on_result
 
     def ask(self) -> Sample | None:
@@ -53,12 +54,15 @@ class FedExperiment(RetiariiExperiment):
     ) -> None:
         """Start the search, or resume that in `directory`, and return once it takes samples.
 
-        `on_stored` gets each trial of earlier sittings, and says whether it has ended for good.
+        `on_stored` gets each stored trial of a resumed run, and says whether it has ended for good.
         """
 
         def search() -> None:
             try:
-                self.resume(directory, config) if directory else self.run(config)
+                if directory:
+                    self.resume(directory, config)
+                else:
+                    self.run(config)
             except BaseException as error:
                 self.error = error
             finally:
@@ -70,12 +74,14 @@ class FedExperiment(RetiariiExperiment):
         self.thread.start()
         self._ready.wait()
 
-    def _loop(self, run: ActiveRun) -> str:
+    def _loop(self, run: ActiveRun) -> Ending:
         run.open_ended = True
         self.strategy.known = {trial.id for trial in run.stored if self._on_stored(trial)}
         self._ready.set()
-        reason = super()._loop(run)
-        return reason if run.open_ended or '\n' in reason else "NNI's strategy has finished."
+        ending = super()._loop(run)
+        if run.open_ended or ending.diagnosis or ending.interrupted:
+            return ending
+        return Ending("NNI's strategy has finished.")
 
     def feed(self, sample: Sample) -> None:
         """Have `sample` tried."""

@@ -1,0 +1,123 @@
+"""The trials of a run as both loops keep them: their ids, their counts, their commits and their weights."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+from collections import Counter
+
+from ..cost.verdict import Verdict
+from ..space.decision import Sample
+from ..store.schema import trial_directory
+from ..store.store import Store
+from ..trial import OptimizeMode, Trial, TrialDetails, rank
+from .proposals import Candidate
+from .weights import KeptWeights
+
+_BEST_KEPT = 5
+
+
+class TrialLog:
+    """Writes a run's trials to its store, and counts those that have ended. It holds no finished trial but the best.
+
+    A result is durable only after `commit`, and no weights are deleted on its account before that.
+
+    Args:
+        store: Open for writing.
+        stored: The trials that it holds already. They count once they are given to `recall`.
+        keep_weights: How many of the best trials keep their weights; `None` for all.
+        optimize_mode: Which trials are the best.
+    """
+
+    def __init__(
+        self, store: Store, stored: list[Trial], keep_weights: int | None, optimize_mode: OptimizeMode
+    ) -> None:
+        self.counts: Counter[str] = Counter()
+        """Trials that have ended, by status."""
+        self.best: list[Trial] = []
+        self._store = store
+        self._optimize_mode = optimize_mode
+        self._ids = itertools.count(stored[-1].id + 1 if stored else 1)
+        self._weights = KeptWeights(keep_weights, optimize_mode)
+        self._uncommitted: dict[int, Trial] = {}
+
+    @property
+    def trained(self) -> int:
+        """How many trials have ended after some training, which is what the budget counts."""
+        return self.counts.total() - self.counts['rejected']
+
+    def new_trial(self, candidate: Candidate, verdict: Verdict) -> Trial:
+        """A running trial with the next id. Nothing is written until it starts or ends."""
+        trial_id = next(self._ids)
+        return Trial(
+            trial_id,
+            'running',
+            candidate.sample,
+            history=[dataclasses.replace(mutation, trial_id=trial_id) for mutation in candidate.mutations],
+            parent_id=candidate.parent_id,
+            cost=verdict.cost,
+            details=TrialDetails(**verdict.details),
+            directory=trial_directory(self._store.directory, trial_id),
+        )
+
+    def sample_of(self, trial_id: int) -> Sample | None:
+        """The sample of one trial, if there is such a trial."""
+        if trial_id in self._uncommitted:
+            return self._uncommitted[trial_id].sample
+        return self._store.sample_of(trial_id)
+
+    def recall(self, trial: Trial) -> None:
+        """Count a stored trial that ended before this `run` or `resume` began."""
+        self._count(trial)
+        self._weights.ended(trial)
+
+    def started(self, trial: Trial) -> None:
+        """Write a trial that is about to run."""
+        self._store.put(trial)
+
+    def add_intermediate(self, trial: Trial, value: float) -> None:
+        """Add a point to a trial's learning curve."""
+        self._store.put_intermediate(trial.id, len(trial.intermediate_metrics), value)
+        trial.intermediate_metrics.append(value)
+
+    def clear_intermediates(self, trial: Trial) -> None:
+        """Forget the learning curve of a trial that starts again."""
+        if trial.intermediate_metrics:
+            trial.intermediate_metrics.clear()
+            self._store.drop_intermediates(trial.id)
+
+    def ended(self, trial: Trial) -> None:
+        """Write and count a trial that has its last status."""
+        self._write_result(trial)
+        self._count(trial)
+
+    def cut_short(self, trial: Trial) -> None:
+        """Write and count a trial that a resume will train again, so its files stay."""
+        self._store.put(trial)
+        self._count(trial)
+
+    def withdraw(self, trial: Trial, reason: str) -> None:
+        """Take a stored trial out of the ranking, without counting it."""
+        trial.status = 'pruned'
+        trial.error = reason
+        self._write_result(trial)
+
+    def commit(self) -> list[Trial]:
+        """Make all that was written durable. Returns the trials whose results thereby are."""
+        self._store.commit()
+        committed = list(self._uncommitted.values())
+        self._uncommitted.clear()
+        for trial in committed:
+            self._weights.ended(trial)
+        return committed
+
+    def _write_result(self, trial: Trial) -> None:
+        self._store.put(trial)
+        self._uncommitted[trial.id] = trial
+
+    def _count(self, trial: Trial) -> None:
+        self.counts[trial.status] += 1
+        if trial.status == 'succeeded':
+            bisect.insort(self.best, trial, key=lambda each: rank(each, self._optimize_mode))
+            del self.best[_BEST_KEPT:]

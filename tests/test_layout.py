@@ -4,6 +4,12 @@ import ast
 import functools
 import importlib
 import importlib.util
+import inspect
+import re
+from collections import defaultdict
+
+import pytest
+import torch
 
 from tests.conftest import ROOT
 
@@ -29,6 +35,24 @@ LAYERS = [
     ['_util'],
 ]
 """From the top down. A part imports only from the rows below its own."""
+
+UPWARD_IMPORTS = {
+    ('experiment.experiment', 'compat'): 'RetiariiExperiment takes the spaces and evaluators of NNI 3',
+    ('experiment.experiment', 'report'): 'an experiment writes and serves its own report',
+    ('oneshot.strategies', 'strategy'): 'the one-shot methods are subclasses of Strategy',
+    ('trial', 'mutators'): 'only for the type of Trial.history',
+    ('trial', 'space'): 'only for the type of Trial.sample',
+    ('_util.devices', 'errors'): 'it raises UnsupportedOperation, and errors imports nothing',
+}
+"""The exceptions: a module, the part that it imports, and why."""
+
+SHARED_CLASS_NAMES = {'RetiariiExperiment': {'compat.experiment', 'experiment.experiment'}}
+"""Names that NNI's API fixes, and the modules that have a class of that name."""
+
+PUBLIC_PACKAGES = (
+    '. space mutators nn strategy oneshot evaluator evaluator.lightning profiler profiler.fx checkpoint report cli '
+    'compat compat.oneshot compat.nni3'
+)
 
 
 @functools.cache
@@ -81,6 +105,11 @@ def test_every_part_has_its_place():
     assert {part_of(module) for module in sources()} - {'__init__'} == {part for row in LAYERS for part in row}
 
 
+def test_imports_point_down():
+    upward = {(module, part) for module, part in crossings() if depth(part) <= depth(part_of(module))}
+    assert sorted(upward) == sorted(UPWARD_IMPORTS)
+
+
 def test_the_report_reads_only_the_store_and_what_lies_below_it():
     above = [(module, part) for module, part in crossings() if depth(part) < depth('store')]
     assert sorted((module, part) for module, part in above if part_of(module) == 'report') == []
@@ -96,3 +125,42 @@ def test_the_store_imports_neither_torch_nor_engines(scripts):
             importlib.import_module('retiarii_py.' + module.removesuffix('.__init__'))
         assert not {{'torch', 'retiarii_py.engines'}} & sys.modules.keys()
     """)
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(set)
+    for module, tree in sources().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].add(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == SHARED_CLASS_NAMES
+
+
+def undocumented(value):
+    """What the docstring of a class or function lacks. A dataclass may document its fields where it declares them."""
+    docstring = value.__doc__ or ''
+    if not docstring or docstring.startswith(f'{value.__name__}('):  # the latter is what `dataclass` makes up
+        return ['a docstring']
+    function = value
+    if inspect.isclass(value):
+        function = vars(value).get('__init__')
+        if not inspect.isfunction(function) or function.__code__.co_filename == '<string>':
+            return []
+        docstring += function.__doc__ or ''
+    names = [name for name in inspect.signature(function).parameters if name != 'self']
+    return [name for name in names if not re.search(rf'\b{name}\b', docstring)]
+
+
+@pytest.mark.parametrize('package', PUBLIC_PACKAGES.split())
+def test_public_docstrings_name_their_arguments(package):
+    if package == 'compat.nni3':
+        pytest.importorskip('nni')
+    module = importlib.import_module(f'retiarii_py.{package}'.rstrip('.'))
+    lacking = {}
+    for name in module.__all__:
+        value = getattr(module, name)
+        is_from_torch = package == 'nn' and hasattr(torch.nn, name)
+        is_ours = callable(value) and value.__module__.startswith('retiarii_py.')
+        if is_ours and not is_from_torch and undocumented(value):
+            lacking[name] = undocumented(value)
+    assert lacking == {}

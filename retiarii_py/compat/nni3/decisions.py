@@ -15,7 +15,7 @@ from ...space.values import from_numpy
 _QUANTILES = 101
 
 
-class _InputList(InputDecision):
+class _InputSubset(InputDecision):
     """Always a list, also of one input."""
 
     def option(self, index: int) -> list[int]:
@@ -63,7 +63,7 @@ def decision_of(mutable: LabeledMutable, inputs: bool = True) -> Decision:
         return _Range(mutable)
     if inputs and _picks_inputs(mutable):
         prior = None if mutable.n_chosen is None else _prior(mutable.weights)
-        decision: Decision = _InputList(label, len(mutable.values), mutable.n_chosen, prior)
+        decision: Decision = _InputSubset(label, len(mutable.values), mutable.n_chosen, prior)
     elif isinstance(mutable, Categorical):
         decision = Decision(label, 'value', mutable.values, _prior(mutable.weights))
     else:
@@ -74,7 +74,7 @@ def decision_of(mutable: LabeledMutable, inputs: bool = True) -> Decision:
 
 def value_of(decision: Decision, value: object) -> object:
     """What NNI expects for `value`, which is in any spelling that a sample may have."""
-    if isinstance(decision, (_InputList, _Range)):
+    if isinstance(decision, (_InputSubset, _Range)):
         return decision.stored(value)
     return decision.candidates[decision.index(value)]
 

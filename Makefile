@@ -12,6 +12,9 @@ demo: .venv/ready
 
 # Cheap tests of every package, which start few processes and neither Ray nor a browser.
 QUICK_TESTS = \
+	tests/test_layout.py \
+	tests/test_torch_names.py \
+	tests/released/test_api.py \
 	tests/space \
 	tests/mutators/test_history.py \
 	tests/strategy/test_stopping.py \
@@ -35,6 +38,7 @@ QUICK_TESTS = \
 	tests/oneshot/test_trainers.py::test_a_controller_on_its_own \
 	tests/report/test_document.py \
 	tests/compat/test_choices.py \
+	tests/compat/test_old_scripts.py::test_every_old_name_resolves_and_the_rest_name_a_replacement \
 	tests/compat/test_nni3_spaces.py::test_a_broken_constraint_rejects_the_candidate \
 	tests/test_docs.py::test_links \
 	tests/test_docs.py::test_the_source_paths_that_a_page_names_exist

@@ -10,12 +10,14 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, only_writer: bool = False) -> Iterator[Path]:
     """A path beside `target` to write to. When the block ends, that file is synced and takes the place of `target`.
 
-    If the block raises, `target` stays as it was.
+    If the block raises, `target` stays as it was. If this is the `only_writer` of `target`, the path is the same each
+    time, so that what a killed process left there is replaced too.
     """
-    partial = target.with_name(f'.{target.name[:200]}.{secrets.token_hex(4)}.partial')
+    writer = 'only' if only_writer else secrets.token_hex(4)
+    partial = target.with_name(f'.{target.name[:200]}.{writer}.partial')
     try:
         yield partial
         with partial.open('rb+') as file:

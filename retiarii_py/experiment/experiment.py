@@ -207,11 +207,11 @@ class RetiariiExperiment(Results):
             sys.exit(128 + signal.SIGTERM)
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
-        self._drawn = True
         if config.profiler or self.evaluator.knows_its_step:
             from .drawing import store_drawings
 
             store_drawings(store, self.space, config, scorers=scorers)
+        self._drawn = True
 
     def _loop(self, run: ActiveRun) -> Ending:
         if self.strategy.one_shot:

@@ -203,7 +203,7 @@ class _Search:
         self._supernet.select(ranked[0].sample)
         if isinstance(run.base_model, torch.nn.Module):
             self._supernet._write_back(run.base_model)
-        with replacing(self._store.directory / SUPERNET_FILE) as file:
+        with replacing(self._store.directory / SUPERNET_FILE, only_writer=True) as file:
             torch.save(self._supernet.state_dict(), file)
         for trial in run.stored:  # the picks of a shorter search must not outrank these
             run.log.withdraw(trial, 'The search was resumed, and picked again.')

@@ -92,8 +92,10 @@ class DARTS(OneShotStrategy):
     """Runs all candidates and weights their outputs. The weights learn on the validation data.
 
     Args:
+        mutation_hooks: Accepted for NNI's sake, and must be empty.
         arc_learning_rate: Of the architecture weights. By default 6 / the number of steps, from 3e-4 to 0.05.
-        **common: These and the other arguments are as for `OneShotStrategy`.
+        gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
+        **common: `warmup_epochs`, `seed`, `optimize_mode` and `model_filter`, as for `OneShotStrategy`.
     """
 
     def __init__(
@@ -114,10 +116,13 @@ class GumbelDARTS(DARTS):
     """`DARTS` with Gumbel noise, so that each step sees something nearer to one candidate.
 
     Args:
+        mutation_hooks: Accepted for NNI's sake, and must be empty.
+        arc_learning_rate: Of the architecture weights. By default 6 / the number of steps, from 3e-4 to 0.05.
+        gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
         gumbel_temperature: Divides the noisy weights before the softmax. Lower is nearer to one candidate.
         use_temp_anneal: Whether the temperature falls over the epochs.
         min_temp: Where it then ends.
-        **common: These and the other arguments are as for `DARTS`.
+        **common: `warmup_epochs`, `seed`, `optimize_mode` and `model_filter`, as for `OneShotStrategy`.
     """
 
     def __init__(
@@ -203,8 +208,9 @@ class RandomOneShot(OneShotStrategy):
     """Trains one random path per batch. Then it scores paths by evolution, and exports the best five.
 
     Args:
+        mutation_hooks: Accepted for NNI's sake, and must be empty.
         num_candidates: How many paths it scores.
-        **common: These and the other arguments are as for `OneShotStrategy`.
+        **common: `warmup_epochs`, `seed`, `optimize_mode` and `model_filter`, as for `OneShotStrategy`.
     """
 
     def __init__(self, mutation_hooks: object = None, *, num_candidates: int = 100, **common: Any) -> None:

@@ -262,7 +262,7 @@ class Training:
             self.policy.end_epoch(self.held_out, self._steps_this_epoch)
         self.epochs.append(self._epoch_record())
         self._steps_this_epoch = 0
-        with replacing(self.directory / CHECKPOINT_FILE) as partial:
+        with replacing(self.directory / CHECKPOINT_FILE, only_writer=True) as partial:
             trainer.save_checkpoint(partial, weights_only=False)
         self.after_epoch()
         self._seed(len(self.epochs))

@@ -48,6 +48,8 @@ def _highest_of_each_span(levels: list[int], spans: int) -> set[int]:
 class Profile:
     """What a step costs once the optimizer's state exists. Printing it explains the peak.
 
+    `profile` makes one, from the recorded `loop` and a `title` to print.
+
     Attributes:
         peak_allocated: Bytes, as `torch.cuda.max_memory_allocated` would report.
         peak_reserved: Bytes, as `torch.cuda.max_memory_reserved` would report with no cap on the allocator.

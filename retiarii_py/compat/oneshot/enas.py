@@ -61,12 +61,25 @@ class ReinforceController(Controller):
 class EnasTrainer(PathTrainer):
     """ENAS: the weights train on the first half of `dataset`, and the controller on the second.
 
-    The controller's other settings are those of `strategy.ENAS`, and the rest are as for `DartsTrainer`.
-
     Args:
+        model: The space. It becomes a supernet in place.
+        loss: Takes the output and the target.
+        metrics: Takes the same, and returns a dict of values to log.
         reward_function: Takes the output and the target. More is better.
+        optimizer: Of the model's weights.
+        num_epochs: How long `fit` searches.
+        dataset: Pairs of input and target.
+        batch_size: Of both loaders.
+        workers: The processes of each loader.
+        device: By default the GPU, if there is one.
+        log_frequency: Steps between log lines. By default there are none.
         grad_clip: The greatest norm of the weights' gradient and of the controller's, or 0.
+        entropy_weight: As for `strategy.ENAS`.
+        skip_weight: As for `strategy.ENAS`.
+        baseline_decay: As for `strategy.ENAS`.
         ctrl_lr: What `strategy.ENAS` calls `ctrl_learning_rate`.
+        ctrl_steps_aggregate: As for `strategy.ENAS`.
+        ctrl_kwargs: As for `strategy.ENAS`.
     """
 
     _policy: Enas

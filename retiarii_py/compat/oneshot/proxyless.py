@@ -62,12 +62,26 @@ class ProxylessInputChoice(DartsInputChoice):
 
 
 class ProxylessTrainer(GradientTrainer):
-    """ProxylessNAS on the two halves of `dataset`. Arguments that are not listed are as for `DartsTrainer`.
+    """ProxylessNAS on the two halves of `dataset`.
 
     Args:
+        model: The space. It becomes a supernet in place.
+        loss: Takes the output and the target.
+        metrics: Takes the same, and returns a dict of values to log.
+        optimizer: Of the model's weights.
+        num_epochs: How long `fit` searches.
+        dataset: Pairs of input and target.
         warmup_epochs: Epochs at the start in which only the weights learn.
-        applied_hardware: Must be left out. `grad_reg_loss_type`, `grad_reg_loss_params`, `dummy_input` and
-            `ref_latency` go with it in NNI, and have no effect.
+        batch_size: Of both loaders.
+        workers: The processes of each loader.
+        device: By default the GPU, if there is one.
+        log_frequency: Steps between log lines. By default there are none.
+        arc_learning_rate: Of the architecture weights.
+        grad_reg_loss_type: Goes with `applied_hardware` in NNI, and has no effect.
+        grad_reg_loss_params: Goes with `applied_hardware` in NNI, and has no effect.
+        applied_hardware: Must be left out.
+        dummy_input: Goes with `applied_hardware` in NNI, and has no effect.
+        ref_latency: Goes with `applied_hardware` in NNI, and has no effect.
     """
 
     def __init__(

@@ -111,11 +111,20 @@ class PathTrainer(SupernetTrainer):
 
 
 class SinglePathTrainer(PathTrainer):
-    """Trains a random path on each batch. Arguments that are not listed are as for `DartsTrainer`.
+    """Trains a random path on each batch.
 
     Args:
+        model: The space. It becomes a supernet in place.
+        loss: Takes the output and the target.
+        metrics: Takes the same, and returns a dict of values to log.
+        optimizer: Of the model's weights.
+        num_epochs: How long `fit` searches.
         dataset_train: What the weights train on.
         dataset_valid: What `export` scores paths on.
+        batch_size: Of both loaders.
+        workers: The processes of each loader.
+        device: By default the GPU, if there is one.
+        log_frequency: Steps between log lines. By default there are none.
     """
 
     def __init__(

@@ -245,7 +245,19 @@ class Classification(Lightning):
 class Regression(Lightning):
     """Trains on batches of `(input, target)`, and reports the validation's mean squared error, which is minimized.
 
-    It takes the arguments of `Classification`, but for `num_classes`.
+    Any argument may be a `ValueChoice`.
+
+    Args:
+        criterion: A loss, or its class.
+        learning_rate: The optimizer's `lr`.
+        weight_decay: The optimizer's `weight_decay`.
+        optimizer: Called with the parameters and those two.
+        train_dataloaders: Without any training data, the candidate is only validated.
+        val_dataloaders: What the metric is taken on.
+        export_onnx: A file to write the candidate to, or `True` for `model.onnx` in the trial's directory.
+        train_dataloader: The older name of `train_dataloaders`.
+        datamodule: A `LightningDataModule`, in place of the loaders.
+        **trainer_kwargs: Those of `Trainer`, such as `max_epochs` and `precision`.
     """
 
     optimize_mode = 'minimize'

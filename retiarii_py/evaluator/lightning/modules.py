@@ -161,7 +161,16 @@ def inputs_and_target(batch: object) -> tuple[Any, Any]:
 
 @trace
 class ClassificationModule(SupervisedLearningModule):
-    """The module of `Classification`, which describes its arguments. Its metric is `val_acc`."""
+    """The module of `Classification`. Its metric is `val_acc`.
+
+    Args:
+        criterion: A loss, or its class.
+        learning_rate: The optimizer's `lr`.
+        weight_decay: The optimizer's `weight_decay`.
+        optimizer: Called with the parameters and those two.
+        export_onnx: A file to write the candidate to, or `True` for `model.onnx` in the trial's directory.
+        num_classes: Accepted for NNI's sake. The accuracy needs no count.
+    """
 
     def __init__(
         self,
@@ -179,7 +188,15 @@ class ClassificationModule(SupervisedLearningModule):
 
 @trace
 class RegressionModule(SupervisedLearningModule):
-    """The module of `Regression`, with the same arguments. Its metric is `val_mse`."""
+    """The module of `Regression`. Its metric is `val_mse`.
+
+    Args:
+        criterion: A loss, or its class.
+        learning_rate: The optimizer's `lr`.
+        weight_decay: The optimizer's `weight_decay`.
+        optimizer: Called with the parameters and those two.
+        export_onnx: A file to write the candidate to, or `True` for `model.onnx` in the trial's directory.
+    """
 
     def __init__(
         self,

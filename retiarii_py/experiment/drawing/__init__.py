@@ -4,6 +4,4 @@
 draws one. The result goes into the store's `Gallery`.
 """
 
-from .schedule import store_drawings
-
-__all__ = ['store_drawings']
+from .schedule import store_drawings as store_drawings

@@ -12,7 +12,7 @@ from ..space.decision import Sample
 from ..trial import LOG_FILE, Cost, PlanJson, Status, TrialDetails
 
 if TYPE_CHECKING:
-    from ..cost.scorer import Verdict
+    from ..cost.verdict import Verdict
 
 
 @dataclass(frozen=True)

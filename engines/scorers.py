@@ -8,7 +8,8 @@ import threading
 from pathlib import Path
 
 from .._util.state import preserved_random_state
-from ..cost.scorer import Scorer, Verdict
+from ..cost.scorer import Scorer
+from ..cost.verdict import Verdict
 from ..errors import SpaceError
 from ..space.decision import Sample
 from .base import Emit, Scored, Slow

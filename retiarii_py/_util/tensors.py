@@ -70,6 +70,9 @@ class _Copier:
             return self._mapping(item, depth - 1)
         return self._object(item, depth - 1)
 
+    def _holds_leaf(self, item: object, depth: int) -> bool:
+        return next(_leaves(item, self._leaf, True, {}, depth + 1), None) is not None
+
     def _tuple(self, item: tuple[object, ...], depth: int) -> object:
         if isinstance(item, PackedSequence):
             data, order, inverse = (self.visit(part, depth) for part in _packed_parts(item))
@@ -86,6 +89,8 @@ class _Copier:
         return self._copies[id(item)][1]
 
     def _mapping(self, item: Any, depth: int) -> object:
+        if not isinstance(item, MutableMapping) and not self._holds_leaf(item, depth):
+            return item  # a frozen config, whose class a copy would lose
         duplicate = copy.copy(item) if isinstance(item, MutableMapping) else {}
         self._copies[id(item)] = (item, duplicate)
         for key, part in item.items():
@@ -97,7 +102,7 @@ class _Copier:
         if attributes is None:
             return item
         optional = self._objects == 'copy_if_needed' and not dataclasses.is_dataclass(item)
-        if optional and next(_leaves(item, self._leaf, True, {}, depth + 1), None) is None:
+        if optional and not self._holds_leaf(item, depth):
             return item
         # `copy.copy` would ask the class, which may leave attributes out or, as a logger does, return the original.
         duplicate = object.__new__(type(item))

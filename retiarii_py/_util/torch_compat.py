@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 MISSING: list[str] = []
 """The optional names that this torch lacks."""
@@ -161,7 +161,7 @@ def without_function_modes() -> Iterator[None]:
 
 
 # The factories that `with torch.device(...)` redirects. Torch builds the set on the first call, and keeps it.
-device_constructors: Callable[[], set[Callable[..., Any]]] = _optional('torch.utils._device:_device_constructors')
+device_constructors: Callable[[], set[Callable[..., Any]]] = _device._device_constructors
 # What a function mode sees when torch's own code asserts something of a tensor's values.
 is_all_true: Callable[[Tensor], Tensor] = _optional('torch:_is_all_true')
 # The name of the function that a function mode sees when `no_grad` and its like begin or end.
@@ -257,6 +257,11 @@ def import_compiler() -> None:
 def clear_cublas_workspaces() -> None:
     """Free the workspaces that cuBLAS keeps, which `empty_cache` leaves. Only builds with CUDA can."""
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def enable_autocast(region: torch.autocast, enabled: bool) -> None:
+    """Switch a region that has been constructed, whose constructor would refuse to without a GPU."""
+    region._enabled = enabled
 
 
 # ---- The wording of errors ----

@@ -196,13 +196,13 @@ class RetiariiExperiment(Results):
                     ending = self._loop(run)
                 store.set('ending', str(ending))
                 store.commit()
+                console.conclude(run.log, ending, store.directory)
                 if run.log.best and not run.interruption:
                     self._draw_best(store, config, run.scorers)
         finally:
             self._run = None
             if run.scorers:
                 run.scorers.close()
-        console.conclude(run.log, ending, store.directory)
         if run.terminated:
             sys.exit(128 + signal.SIGTERM)
 

@@ -91,7 +91,7 @@ class _Search:
         if self._record.get('finished') == goal:
             self._strategy.model = Supernet.load(run.base_model, self._store.directory)
             for trial in run.stored:
-                run.log.recall(trial)
+                run.log.count(trial)
             return Ending('The supernet is trained already.')
 
         self._build()

@@ -67,7 +67,7 @@ def repeats_config(config: RetiariiExeConfig, store: Store) -> RetiariiExeConfig
     config = copy_of(config)
     config.experiment_working_directory = store.directory / 'retrain'
     config.execution_engine = 'py'
-    config.seed = store.get('seed') + 1
+    config.seed = abs(store.get('seed') + 1)  # a strategy's own may be negative
     config.max_trial_number = None
     config.max_experiment_duration = None
     config.early_stopping = None

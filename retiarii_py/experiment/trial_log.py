@@ -69,7 +69,7 @@ class TrialLog:
 
     def recall(self, trial: Trial) -> None:
         """Count a stored trial that ended before this `run` or `resume` began."""
-        self._count(trial)
+        self.count(trial)
         self._weights.ended(trial)
 
     def started(self, trial: Trial) -> None:
@@ -90,12 +90,12 @@ class TrialLog:
     def ended(self, trial: Trial) -> None:
         """Write and count a trial that has its last status."""
         self._write_result(trial)
-        self._count(trial)
+        self.count(trial)
 
     def cut_short(self, trial: Trial) -> None:
         """Write and count a trial that a resume will train again, so its files stay."""
         self._store.put(trial)
-        self._count(trial)
+        self.count(trial)
 
     def withdraw(self, trial: Trial, reason: str) -> None:
         """Take a stored trial out of the ranking, without counting it."""
@@ -116,7 +116,8 @@ class TrialLog:
         self._store.put(trial)
         self._uncommitted[trial.id] = trial
 
-    def _count(self, trial: Trial) -> None:
+    def count(self, trial: Trial) -> None:
+        """Count a trial that has ended, and do no more."""
         self.counts[trial.status] += 1
         if trial.status == 'succeeded':
             bisect.insort(self.best, trial, key=lambda each: rank(each, self._optimize_mode))

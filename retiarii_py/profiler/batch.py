@@ -19,7 +19,8 @@ MAX_BATCH = 1 << 30
 
 def with_batch(inputs: object, batch: int) -> object:
     """`inputs` with `batch` rows in every tensor that has as many rows as the first."""
-    rows = next((len(tensor) for tensor in tensors_in(inputs) if tensor.dim()), 0)
+    tensors = [*tensors_in(inputs, objects=False), *tensors_in(inputs)]  # an object's may be class weights
+    rows = next((len(tensor) for tensor in tensors if tensor.dim()), 0)
     if not rows:
         raise ValueError('inputs have no batch dimension: pass a function from the batch size to the inputs')
 

@@ -112,7 +112,7 @@ def without_data(inputs: object) -> object:
             light = tensor if tensor.is_meta else tensor.to('cpu', copy=True)
         return stripped.setdefault(id(tensor), light)
 
-    return map_tensors(strip, inputs, objects='copy_if_needed')
+    return map_tensors(strip, inputs, objects='skip')
 
 
 def call_model(model: nn.Module, inputs: object) -> object:

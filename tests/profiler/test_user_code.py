@@ -212,3 +212,15 @@ def test_what_fails_for_real_fails_here_every_time(name):
         with pytest.raises((RuntimeError, ValueError)) as caught:
             profile(model, meta(*shape))
         assert not isinstance(caught.value, UnsupportedOperation)
+
+
+def test_a_tensor_in_a_config_object_can_be_read():
+    class Config:
+        def __init__(self):
+            self.temperature = torch.tensor(0.5)
+
+    class Tempered(nn.Linear):
+        def forward(self, x, config):
+            return super().forward(x) / float(config.temperature)
+
+    assert profile(Tempered(4, 2), (torch.empty(8, 4), Config())).flops == 2 * 8 * 4 * 2

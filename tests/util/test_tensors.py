@@ -139,3 +139,8 @@ def test_the_three_ways_with_plain_objects():
 
 def test_another_class_as_the_leaf():
     assert map_tensors(lambda slot: slot.held, {'x': [Plain(3)]}, leaf=Plain) == {'x': [3]}
+
+
+def test_a_frozen_mapping_without_tensors_keeps_its_class():
+    config = MappingProxyType({'scale': 2})
+    assert map_tensors(torch.clone, [config])[0] is config

@@ -10,7 +10,7 @@ from ...profiler.fx.meter import CallMemory, size
 from ...profiler.recording.log import Storage
 from .rotor import Stage
 
-MOST_STAGES = 120  # the solver'storage time is cubic in this, and nested checkpoints use Python'storage stack
+MOST_STAGES = 120  # the solver's time is cubic in this, and nested checkpoints use Python's stack
 _FLOPS_PER_BYTE = 0.01  # only breaks ties: norms and activations have no FLOPs, but repeating them is not free
 
 
@@ -73,7 +73,7 @@ class Chain:
         return [*cuts, len(calls)]
 
     def stages(self, seconds: Mapping[str, float] | None = None) -> list[Stage]:
-        """The chain for the solver, with each call'storage cost in FLOPs, or in `seconds` by its name."""
+        """The chain for the solver, with each call's cost in FLOPs, or in `seconds` by its name."""
         stages = []
         incoming: set[Storage] = set()
         for start, stop in pairwise(self.cuts):

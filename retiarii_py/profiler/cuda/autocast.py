@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._util.calls import Function, Kwargs
 from ..._util.state import Patch
-from ..._util.torch_compat import is_view
+from ..._util.torch_compat import enable_autocast, is_view
 
 if TYPE_CHECKING:
     from ..recording.recorder import Recorder
@@ -98,7 +98,7 @@ def patches(current: Callable[[], Recorder | None]) -> list[Patch]:
         if current() is None or device_type not in ('meta', 'cuda'):
             return construct(self, device_type, dtype, enabled, cache_enabled)
         construct(self, 'cuda', dtype, False, cache_enabled)  # if enabled, it would warn that there is no GPU
-        self._enabled = enabled
+        enable_autocast(self, enabled)
 
     def clear_cache() -> None:
         clear()

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._util.calls import Function
-from ..._util.tensors import map_tensors
+from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import (
     CALL_OVERRIDE,
     COMPILED_CHILD,
@@ -120,11 +120,15 @@ class Recorder:
             yield model
 
     def adopt(self, inputs: object) -> Any:
-        """`inputs` with every tensor copied to the device. Integers and booleans keep their values."""
+        """`inputs` with every tensor copied to the device. Integers and booleans keep their values.
+
+        So do the tensors of a plain object, such as a config, which the model may read as numbers.
+        """
+        arguments = {id(tensor) for tensor in tensors_in(inputs, objects=False)}
 
         def adopt_one(tensor: Tensor) -> Tensor:
             discrete = not (tensor.is_floating_point() or tensor.is_complex())
-            twin = self.tracker.twin(tensor, MemoryKind.INPUTS, known=discrete)
+            twin = self.tracker.twin(tensor, MemoryKind.INPUTS, known=discrete or id(tensor) not in arguments)
             if discrete and tensor.is_meta and tensor.dim() > 1:
                 caveat = 'the model reads a mask or token ids given as a meta tensor, which was taken to be all ones'
                 self.tracker.track(twin, MemoryKind.INPUTS, '').value = Value.constant(twin, 1, caveat)

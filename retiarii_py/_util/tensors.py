@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import MemberDescriptorType
 from typing import Any, Literal
 
 import torch
@@ -160,6 +161,11 @@ def _attributes(item: object, objects: bool) -> dict[str, object] | None:
         return None
     if not hasattr(item, '__dict__') and not hasattr(cls, '__slots__'):
         return None
-    state = object.__getstate__(item)
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    return {**(attributes or {}), **slots}
+    slots = {name: getattr(item, name) for name in _slot_names(cls) if hasattr(item, name)}
+    return {**getattr(item, '__dict__', {}), **slots}
+
+
+def _slot_names(cls: type) -> Iterator[str]:
+    for base in cls.__mro__:
+        if '__slots__' in vars(base):
+            yield from (name for name, member in vars(base).items() if isinstance(member, MemberDescriptorType))

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from ..errors import NoContextError
 

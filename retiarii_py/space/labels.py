@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Self
+
+from typing_extensions import Self
 
 from .._util.frames import user_line
 from ..errors import NoContextError, SpaceError

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, NotRequired, TypedDict, TypeVar
+from typing import Generic, NamedTuple, TypeVar
+
+from typing_extensions import NotRequired, TypedDict
 
 from ..trial import Cost, Trial
 from .store import Store

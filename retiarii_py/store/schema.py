@@ -13,7 +13,7 @@ from ..mutators import Mutation
 from ..space.values import from_json, to_json
 from ..trial import Cost, Status, Trial
 
-APPLICATION_ID = int.from_bytes(b'Reti')
+APPLICATION_ID = int.from_bytes(b'Reti', 'big')
 FORMAT = 1
 
 SCHEMA = f"""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+from typing_extensions import Self
 
 from ...oneshot.policies.controller import Controller, Draws, Enas, Reinforcement
 from ...space.decision import Decision, InputDecision

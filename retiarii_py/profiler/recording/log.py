@@ -11,7 +11,14 @@ OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
 
 
-class Phase(enum.StrEnum):
+class _Named(str, enum.Enum):
+    """Prints as its value, like the `StrEnum` of Python 3.11."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Phase(_Named):
     """The part of a training step that an operator or an fx node belongs to."""
 
     PLACEHOLDER = 'placeholder'
@@ -21,7 +28,7 @@ class Phase(enum.StrEnum):
     OPTIMIZER = 'optimizer'
 
 
-class MemoryKind(enum.StrEnum):
+class MemoryKind(_Named):
     """What a piece of memory is for."""
 
     WEIGHTS = 'weights'

@@ -244,7 +244,7 @@ class Encoding:
         self._tables = [table for table, _ in embeddings]
         alike = defaultdict(list)
         for gene in self.genes:
-            alike[gene.subset_label, gene.order is None, *gene.codes].append(gene.column)
+            alike[(gene.subset_label, gene.order is None, *gene.codes)].append(gene.column)
         self._families = [family for family in alike.values() if len(family) > 1]  # genes with the same values
         columns = [*range(len(self.genes)), *(family[0] for family in self._families)]
         widths = [width for column in columns for width in embeddings[column][1]]

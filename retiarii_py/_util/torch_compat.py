@@ -255,6 +255,25 @@ def import_compiler() -> None:
     import torch._dynamo  # noqa: F401
 
 
+def _tf32_flags() -> dict[str, Callable[[], bool]]:
+    """Torch 2.9 brought new settings, and refuses to read the old ones once a program has used the new."""
+    if hasattr(torch._C, '_get_fp32_precision_getter'):
+        precision = torch._C._get_fp32_precision_getter
+        return {
+            'cublas': lambda: precision('cuda', 'matmul') == 'tf32',
+            'cudnn': lambda: precision('cuda', 'conv') == 'tf32',
+        }
+    return {'cublas': torch._C._get_cublas_allow_tf32, 'cudnn': torch._C._get_cudnn_allow_tf32}
+
+
+_TF32_FLAGS = _tf32_flags()
+
+
+def allows_tf32(library: str) -> bool:
+    """Whether torch's settings let 'cublas' or 'cudnn' round float32 operands to TF32."""
+    return _TF32_FLAGS[library]()
+
+
 def clear_cublas_workspaces() -> None:
     """Free the workspaces that cuBLAS keeps, which `empty_cache` leaves. Only builds with CUDA can."""
     torch._C._cuda_clearCublasWorkspaces()

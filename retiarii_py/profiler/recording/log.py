@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 # The notes that more than one part of the recorder makes.
 OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
@@ -52,15 +54,60 @@ class Storage:
     alive: bool = True
 
 
+class Operand(NamedTuple):
+    """What an operator can see of a tensor, but for its values. `dtype` is a name such as 'float16'."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    itemsize: int
+
+    @property
+    def numel(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that reading it touches: a broadcast dimension counts once."""
+        if 0 not in self.strides:
+            return self.numel * self.itemsize
+        return math.prod(size for size, step in zip(self.shape, self.strides, strict=True) if step) * self.itemsize
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    """All that an operator's time depends on. Operators that are alike in this usually share one `Call`.
+
+    Attributes:
+        name: The operator's, such as 'aten.addmm'.
+        args: Its positional arguments, with an `Operand` for each tensor and a tuple for each list.
+        results: The same for what it returns.
+        flops: Of products, convolutions and attention, 2 per multiply-add.
+        tf32: Whether torch's settings let it round float32 operands to TF32.
+    """
+
+    name: str
+    args: tuple[Any, ...]
+    results: tuple[Any, ...] = ()
+    flops: int = 0
+    tf32: bool = False
+
+
 @dataclass(slots=True, eq=False)
 class Operator:
-    """One kernel call. Its events run from `start` to the start of the next operator."""
+    """One kernel call. Its events run from `start` to the start of the next operator.
+
+    One without a `call` takes no time. `views` counts the views made between it and the next, which take the host's.
+    """
 
     name: str
     phase: Phase
     module: str
     flops: int
     start: int
+    call: Call | None = None
+    views: int = 0
 
 
 @dataclass

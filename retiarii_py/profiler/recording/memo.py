@@ -5,6 +5,7 @@ Most meta kernels are written in Python and take a hundred times longer than mak
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,17 +16,24 @@ from torch import Tensor
 
 from ..._util.calls import Args, Kwargs
 from ..._util.devices import META
-from ..._util.torch_compat import tree_leaves
+from ..._util.torch_compat import CUDNN_RNN_BACKWARD_NAME, CUDNN_RNN_NAME, allows_tf32, tree_leaves
 from ..cuda import convolution
 from ..cuda.gpus import Gpu
 from ..cuda.reduction import staging_bytes
 from ..cuda.scratch import RULES, Scratch
 from .flops import count_flops
+from .log import Call, Operand
 from .shapes import KERNELS
 from .traits import Overload
 
 aten = torch.ops.aten
 MAX_ENTRIES = 16384
+# The operators that can use TF32, by the library whose setting decides that.
+_TF32_LIBRARIES: dict[object, str] = {
+    **dict.fromkeys(('aten.mm', 'aten.addmm', 'aten.bmm', 'aten.baddbmm', 'aten.addbmm'), 'cublas'),
+    **dict.fromkeys(('aten.convolution', 'aten.convolution_backward'), 'cudnn'),
+    **dict.fromkeys((CUDNN_RNN_NAME, CUDNN_RNN_BACKWARD_NAME), 'cudnn'),
+}
 
 
 class _NewTensor(NamedTuple):
@@ -48,10 +56,15 @@ class MemoizedCall:
     `container` is `tuple` or `list` if there are several results. `results` is `None` if only the kernel can make them.
     """
 
-    flops: int
+    call: Call
     scratch: Scratch | None
     container: type | None
     results: tuple[_Result, ...] | None
+
+    @property
+    def flops(self) -> int:
+        """Those of the call."""
+        return self.call.flops
 
 
 _memo: OrderedDict[tuple[object, ...], MemoizedCall] = OrderedDict()
@@ -71,6 +84,30 @@ def describe(values: Iterable[Any], key: list[object], tensors: list[Tensor]) ->
             describe(value, key, tensors)
         else:
             key.append((kind, value))  # 1, 1.0 and True are equal, yet promote differently
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Tensor):
+        strides = value.stride() if value.layout == torch.strided else (1,) * value.dim()
+        return Operand(tuple(value.shape), strides, _dtype_name(value.dtype), value.element_size())
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value if isinstance(value, int | float | str) else None
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix('torch.')
+
+
+def _uses_tf32(name: object) -> bool:
+    return name in _TF32_LIBRARIES and allows_tf32(_TF32_LIBRARIES[name])
+
+
+def plain_call(name: str, args: Iterable[object], result: object = (), flops: int = 0) -> Call:
+    """The log's record of a call of the operator `name`, which holds no tensor."""
+    results = result if isinstance(result, list | tuple) else (result,)
+    return Call(name, tuple(map(_plain, args)), tuple(map(_plain, results)), flops, _uses_tf32(name))
 
 
 def _scratch(op: Overload, args: Args, result: Any, gpu: Gpu) -> Scratch | None:
@@ -121,8 +158,8 @@ def _layouts(tensors: list[Tensor]) -> list[tuple[torch.Size, tuple[int, ...]]]:
 def call(
     op: Overload, args: Args, kwargs: Kwargs, key: list[object], tensors: list[Tensor], gpu: Gpu
 ) -> tuple[Any, MemoizedCall]:
-    """The result and cost of `op`. `key` and `tensors` come from `describe`."""
-    entry = tuple(key)
+    """The result and cost of `op`. `key` and `tensors` come from `describe`; `key` starts with the operator's name."""
+    entry = (*key, _uses_tf32(key[0]))
     memoized = _memo.get(entry)
     if memoized is not None and memoized.results is not None:
         _memo.move_to_end(entry)
@@ -137,7 +174,8 @@ def call(
     reshapes_argument = torch.Tag.inplace_view in op.tags or layouts != _layouts(tensors)
     is_sparse = any(leaf.layout != torch.strided for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
     recipe = None if reshapes_argument or is_sparse else _recipe(result if container else [result], tensors)
-    memoized = MemoizedCall(count_flops(op, args, kwargs, result), _scratch(op, args, result, gpu), container, recipe)
+    plain = plain_call(str(key[0]), args, result, count_flops(op, args, kwargs, result))
+    memoized = MemoizedCall(plain, _scratch(op, args, result, gpu), container, recipe)
     _memo[entry] = memoized
     if len(_memo) > MAX_ENTRIES:
         _memo.popitem(last=False)

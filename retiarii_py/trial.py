@@ -18,13 +18,15 @@ PlanJson: TypeAlias = dict[str, Any]
 """What `Plan.to_json` gives. A trial's also has the `unplanned_peak_reserved` of its candidate."""
 
 COST_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops')
+"""Those that every `Cost` has."""
+COST_NAMES = (*COST_FIELDS, 'step_time')
 
 # In a trial's folder.
 LOG_FILE = 'trial.log'
 WEIGHTS_FILE = 'weights.pt'
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Cost:
     """What a candidate was predicted to cost.
 
@@ -33,12 +35,18 @@ class Cost:
         peak_reserved: The most bytes that torch's allocator holds for them.
         params: The number of parameters.
         flops: The floating-point operations of a forward pass.
+        step_time: The seconds of a training step. `None` in runs that were stored without it.
     """
 
     peak_allocated: int
     peak_reserved: int
     params: int
     flops: int
+    step_time: float | None = None
+
+    def __setstate__(self, state: dict[str, float] | list[int]) -> None:
+        # The first release pickled the four figures as a list.
+        vars(self).update(state if isinstance(state, dict) else zip(COST_FIELDS, state, strict=True))
 
     def __getitem__(self, name: str) -> int:
         """The cost that a limit or an objective calls `name`."""
@@ -77,6 +85,12 @@ class TrialDetails(TypedDict, total=False):
     """On Ray: the machine, and the part of a GPU that was reserved."""
     interrupted: bool
     """The run's time limit cut it short, so a resume trains it again."""
+    measures: dict[str, float]
+    """The values of `config.measures`."""
+    params: int
+    """Counted for a limit, where it has no `Cost`."""
+    unknown_cost: str
+    """Why a cost or a measure could not be worked out. If it was rejected for that, a resume scores it again."""
 
 
 @dataclass(slots=True)
@@ -120,6 +134,32 @@ class Trial:
         """The plan that brought it under the memory limit, for `Plan.from_json`, if it needed one."""
         return self.details.get('checkpoint_plan')
 
+    @property
+    def measures(self) -> dict[str, float]:
+        """The values of `config.measures`, taken before training. A rejected trial has those that were reached."""
+        return self.details.get('measures', {})
+
+
+def known_values(cost: Cost | None, details: TrialDetails) -> dict[str, float]:
+    """The costs and measures of a candidate, by name."""
+    values: dict[str, float] = {}
+    if cost is not None:
+        values = {name: amount for name, amount in vars(cost).items() if amount is not None}
+    elif 'params' in details:
+        values['params'] = details['params']
+    return values | details.get('measures', {})
+
+
+def values_of(trial: Trial) -> dict[str, float]:
+    """Every number that a trial has a name for: its costs, its measures, and the entries of a dict result."""
+    entries = {name: value for name, value in trial.metrics.items() if isinstance(value, int | float)}
+    return entries | known_values(trial.cost, trial.details)
+
+
+def awaits_cost(trial: Trial) -> bool:
+    """Whether a resumed run scores this stored trial again."""
+    return trial.status == 'rejected' and 'unknown_cost' in trial.details
+
 
 def was_interrupted(trial: Trial) -> bool:
     """Whether a resumed run trains this stored trial again."""
@@ -155,14 +195,14 @@ def best_trials(trials: list[Trial], optimize_mode: str) -> list[Trial]:
 def pareto_front(
     trials: list[Trial], optimize_mode: str, cost: str = 'peak_reserved', with_ties: bool = False
 ) -> list[Trial]:
-    """The trials that no other beats in both metric and `cost`, cheapest first.
+    """The trials that no other beats in both metric and `cost`, which is any name in `values_of`, lowest first.
 
     Of those that tie in both it has the earliest, or all of them `with_ties`.
     """
-    check_cost_field(cost)
-    priced = [(trial.cost[cost], trial) for trial in best_trials(trials, optimize_mode) if trial.cost]
+    amounts = [(values_of(trial).get(cost), trial) for trial in best_trials(trials, optimize_mode)]
+    priced = [(amount, trial) for amount, trial in amounts if amount is not None]
     priced.sort(key=lambda pair: pair[0])  # stable, so the best of each cost comes first
-    front: list[tuple[int, Trial]] = []
+    front: list[tuple[float, Trial]] = []
     for amount, trial in priced:
         if front:
             last_amount, last = front[-1]

@@ -1,12 +1,15 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and a check that they have stayed so."""
 
 from __future__ import annotations
 
 import os
 import secrets
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from ..errors import StoreError
 
 
 @contextmanager
@@ -25,3 +28,16 @@ def replacing(target: Path, only_writer: bool = False) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_archive(path: Path) -> None:
+    """Raise `StoreError` if what `torch.save` wrote is damaged. It stores checksums, but `torch.load` reads none."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # a changed byte in a header can lead to almost any
+        raise StoreError(f'{path} is damaged: it is empty, cut short or overwritten ({error}).') from error
+    if damaged is not None:
+        raise StoreError(f'{path} is damaged: its part {damaged} no longer matches its checksum.')

@@ -341,3 +341,10 @@ def needs_values(error: BaseException) -> bool:
 def needs_real_device(error: BaseException) -> bool:
     """Whether `error` is only about the GPU being absent, or the meta device standing in for it."""
     return _says(error, _ON_META + _NO_CUDA)
+
+
+def is_shape_error(error: BaseException) -> bool:
+    """Whether an error of torch's is about sizes that do not fit. It has no class for these."""
+    words = ('shape', 'size', 'dim', 'channel', 'broadcast', 'divisible')
+    is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | AssertionError)
+    return is_refusal and any(word in str(error).lower() for word in words)

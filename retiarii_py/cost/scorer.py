@@ -1,18 +1,24 @@
-"""From a sample to its verdict: build it without weights, profile it, and look for a plan if it is too large."""
+"""From a sample to its verdict: profile it without weights, look for a plan if it is too large, take its measures."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._util.frames import describe_error
 from .._util.state import preserved_random_state
-from ..errors import InvalidMutation, SpaceError
+from ..errors import InvalidMutation, SpaceError, UnsupportedOperation
 from ..mutators import SearchSpace
 from ..space.decision import Sample
+from ..trial import COST_NAMES
 from ..units import format_bytes
-from .verdict import Limits, Verdict, within_limits
+from .faults import is_candidates_fault
+from .limits import Limits
+from .measures import Measure, needs_weights, take, timed_device
+from .verdict import Verdict, within_limits
 
 if TYPE_CHECKING:
     import torch
@@ -37,46 +43,94 @@ class Scorer:
     space: SearchSpace
     profiler: MemoryProfiler | None
     """`None` if the evaluator knows its own step."""
-    limits: Limits
-    needs_cost: bool
-    """Whether a candidate that cannot be profiled is refused. Otherwise it is trained without a cost."""
+    limits: Limits = field(default_factory=Limits)
+    required: frozenset[str] = frozenset()
+    """The costs and measures without which a candidate is refused. Lacking any other, it is trained with a warning."""
     max_recomputation: float | None = None
     """The most extra FLOPs, as a fraction of a step's, that a checkpointing plan may cost. `None` for no plans."""
+    measures: Mapping[str, Measure] = field(default_factory=dict)
+    profiles: bool = True
+    """Whether there is a step to profile. Without one, parameters are counted and measures taken all the same."""
+
+    @property
+    def timed_devices(self) -> set[str]:
+        """The devices on which measures time a candidate. Nothing else of the run may work meanwhile."""
+        return {device for device in map(timed_device, self.measures.values()) if device}
 
     def target(self, sample: Sample) -> ProfileTarget:
         """Build the candidate without weights, and find the profiler for its step."""
-        from ..profiler import on_meta
-
-        with on_meta():
-            model = self.space.build(sample)
+        model = self._weightless(sample)
         if self.profiler is None:
             return ProfileTarget(model, *self.space.evaluator_for(sample).profile_target(model))
         return ProfileTarget(model, model, self.profiler.for_sample(self.space.revived(sample)))
 
     def score(self, sample: Sample) -> Verdict:
-        """Profile `sample`. A candidate that raises is refused, with the error."""
-        from ..profiler import UnsupportedOperation
+        """The verdict on `sample`. Only a fault of the whole space is raised."""
+        with preserved_random_state():
+            verdict = self._attempt(
+                Verdict(), COST_NAMES, lambda: self._profiled(sample) if self.profiles else Verdict()
+            )
+            if verdict.cost is None and 'params' in self.limits.names and not verdict.is_final:
+                verdict = self._counted(verdict, sample)
+            # Those that need no weights come first, so that a candidate which they refuse is never built for real.
+            for name in sorted(self.measures, key=lambda name: needs_weights(self.measures[name])):
+                if verdict.refusal is None:
+                    verdict = self._attempt(verdict, [name], partial(self._measured, verdict, name, sample))
+        return verdict
 
+    def unknown(self, reason: str) -> Verdict:
+        """The verdict on a candidate whose scoring crashed or hung. The last line of `reason` is its gist."""
+        return Verdict().partly_unknown(reason, refuse=bool(self.required))
+
+    def _attempt(self, so_far: Verdict, names: Iterable[str], work_out: Callable[[], Verdict]) -> Verdict:
+        """The verdict that `work_out` reaches. If it raises, the candidate is invalid, or `names` are unknown."""
         try:
-            with preserved_random_state():
-                return self._score(sample)
+            return work_out()
         except SpaceError:
             raise
         except InvalidMutation as error:
             return Verdict(refusal=f'InvalidMutation: {error}')
-        except UnsupportedOperation as error:
-            if self.needs_cost:
-                return Verdict(refusal=f'Its cost is unknown, so the limits cannot be checked: {error}')
-            return Verdict(warning=f'Some candidates are trained without a cost: {error}')
-        except Exception as error:
-            return Verdict(refusal=describe_error(error))
+        except (Exception, SystemExit) as error:
+            in_measure = not self.measures.keys().isdisjoint(names)  # which may have given it the wrong inputs
+            if not in_measure and is_candidates_fault(error, self.space.source.cls):
+                return Verdict(refusal=describe_error(error))
+            return so_far.partly_unknown(_reason(error), refuse=not self.required.isdisjoint(names))
 
-    def _score(self, sample: Sample) -> Verdict:
+    def _weightless(self, sample: Sample) -> torch.nn.Module:
+        from ..profiler import on_meta
+
+        with on_meta():
+            return self.space.build(sample)
+
+    def _profiled(self, sample: Sample) -> Verdict:
         target = self.target(sample)
         verdict = within_limits(target.profiler(target.step), self.limits)
         if verdict.only_memory and self.max_recomputation is not None:
             return self._with_plan(verdict, target, self.max_recomputation)
         return verdict
+
+    def _counted(self, unprofiled: Verdict, sample: Sample) -> Verdict:
+        """Apply the limit on parameters, which needs no forward pass, to a candidate that has no profile."""
+        reason = unprofiled.details.get('unknown_cost')
+
+        def count() -> Verdict:
+            params = sum(parameter.numel() for parameter in self._weightless(sample).parameters())
+            if refusal := self.limits.refusal({'params': params}):
+                return Verdict(refusal=refusal, details={'params': params})
+            if reason is None or self.required & set(COST_NAMES) - {'params'}:
+                return unprofiled.with_details({'params': params})
+            return Verdict(details={'params': params}).partly_unknown(reason, refuse=False)
+
+        return self._attempt(Verdict(), ['params'], count)
+
+    def _measured(self, so_far: Verdict, name: str, sample: Sample) -> Verdict:
+        """`so_far` with one more measure. Each gets a module of its own, which it is free to change."""
+        measure = self.measures[name]
+        model = self.space.build(sample) if needs_weights(measure) else self._weightless(sample)
+        value = take(name, measure, model)
+        verdict = so_far.with_details({'measures': {**so_far.details.get('measures', {}), name: value}})
+        refusal = self.limits.refusal({name: value})
+        return verdict.refused(refusal) if refusal else verdict
 
     def _with_plan(self, unplanned: Verdict, target: ProfileTarget, max_recomputation: float) -> Verdict:
         """The verdict on a candidate that is over the memory limit, once it is checkpointed."""
@@ -84,7 +138,9 @@ class Scorer:
 
         model, step, profiler = target
         try:
-            plan = find_plan(step, profiler.inputs, self.limits['peak_reserved'], submodule=model, **profiler.keywords)
+            plan = find_plan(
+                step, profiler.inputs, self.limits.upper['peak_reserved'], submodule=model, **profiler.keywords
+            )
         except LimitTooLow as error:
             return unplanned.refused(f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.')
         if plan.extra_flops > max_recomputation:
@@ -94,3 +150,11 @@ class Scorer:
         details = unplanned.details.copy()
         details['checkpoint_plan'] = {**plan.to_json(), 'unplanned_peak_reserved': unplanned.cost.peak_reserved}
         return Verdict(cost, details=details)
+
+
+def _reason(error: BaseException) -> str:
+    """What went wrong, ending in one line that says so. Our own errors name the user's line, and need no traceback."""
+    if isinstance(error, UnsupportedOperation):
+        return ' '.join(str(error).splitlines())
+    gist = f'{type(error).__name__}: {error}'.splitlines()[0]
+    return f'{describe_error(error).removesuffix(gist).rstrip()}\n{gist}'

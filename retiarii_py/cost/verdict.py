@@ -1,28 +1,24 @@
 """The one place that says whether a candidate may be trained, and why not.
 
-A candidate meets three checks in turn: the strategy's `model_filter`, the limits, and `config.cost_filter`. The limits
-need its profile, so `within_limits` runs where it is scored. The filters are the user's functions and may keep state,
-so `Filters` stays in the driver.
+A candidate is within the limits, over them (or invalid), or of unknown cost. It meets three checks in turn: the
+strategy's `model_filter`, the limits, and `config.cost_filter`. The limits need its profile, so `within_limits` runs
+where it is scored. The filters are the user's functions and may keep state, so `Filters` stays in the driver.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from ..mutators import Model
-from ..trial import Cost, TrialDetails
-from ..units import format_bytes, format_count
+from ..trial import Cost, TrialDetails, known_values
+from ..units import format_bytes
+from .limits import Limits
 
 if TYPE_CHECKING:
     from ..profiler import Profile
-
-Limits: TypeAlias = Mapping[str, int]
-"""Upper bounds, by field of `Cost`. That of `peak_reserved` is a cap on the allocator, as in `Profile.fits`."""
-
-_COUNTED = {'params': 'parameters', 'flops': 'FLOPs'}
 
 
 @dataclass(frozen=True)
@@ -34,12 +30,41 @@ class Verdict:
     """Why it must not be trained."""
     details: TrialDetails = field(default_factory=TrialDetails)
     warning: str | None = None
+    """For the user, about a candidate that is trained although something of its cost is unknown."""
     only_memory: bool = False
     """Whether the memory limit alone refuses it, so that a checkpointing plan could save it."""
 
+    @property
+    def values(self) -> dict[str, float]:
+        """Its costs and measures, as far as they are known."""
+        return known_values(self.cost, self.details)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is refused for good, and not for want of a cost."""
+        return self.refusal is not None and 'unknown_cost' not in self.details
+
     def refused(self, reason: str) -> Verdict:
-        """This verdict with one more reason against the candidate."""
-        return dataclasses.replace(self, refusal=f'{self.refusal} {reason}' if self.refusal else reason)
+        """This verdict with one more reason against the candidate, which is then refused for good."""
+        details = self.details.copy()
+        details.pop('unknown_cost', None)
+        return Verdict(self.cost, f'{self.refusal} {reason}' if self.refusal else reason, details)
+
+    def with_details(self, details: TrialDetails) -> Verdict:
+        """This verdict with more details."""
+        return dataclasses.replace(self, details=self.details | details)
+
+    def partly_unknown(self, reason: str, refuse: bool) -> Verdict:
+        """This verdict, given that something could not be worked out. The last line of `reason` is its gist."""
+        context, _, gist = reason.rpartition('\n')
+        verdict = self.with_details({'unknown_cost': gist})
+        if not refuse:
+            warning = f'Some candidates are trained without a cost or a measure: {gist}'
+            return dataclasses.replace(verdict, warning=f'{warning}\n{context}'.rstrip())
+        refusal = f"Its cost is unknown, so the limits cannot be checked (config.unknown_cost = 'reject'): {gist}"
+        if context:
+            refusal = f'While it was scored:\n{context}\n{refusal}'
+        return dataclasses.replace(verdict, refusal=refusal)
 
 
 def cost_of(profile: Profile) -> Cost:
@@ -48,16 +73,15 @@ def cost_of(profile: Profile) -> Cost:
 
 
 def within_limits(profile: Profile, limits: Limits) -> Verdict:
-    """The verdict of `limits` on a profiled candidate."""
+    """The verdict of `limits` on the costs of a profiled candidate."""
     cost = cost_of(profile)
     details = TrialDetails(approximations=list(profile.notes)) if profile.notes else TrialDetails()
-    for name, noun in _COUNTED.items():
-        if name in limits and cost[name] > limits[name]:
-            refusal = (
-                f'It has {format_count(cost[name])} {noun}, over the {name} limit of {format_count(limits[name])}.'
-            )
-            return Verdict(cost, refusal, details)
-    cap = limits.get('peak_reserved')
+    values = known_values(cost, details)
+    cap = limits.upper.get('peak_reserved')
+    if cap is not None:  # the allocator frees its cache at a cap, so `fits` decides this one
+        values['peak_reserved'] = min(cost.peak_reserved, cap)
+    if refusal := limits.refusal(values):
+        return Verdict(cost, refusal, details)
     if cap is not None and not profile.fits(cap):
         refusal = f'It needs {format_bytes(cost.peak_reserved)}, over the memory limit of {format_bytes(cap)}.'
         return Verdict(cost, refusal, details, only_memory=True)

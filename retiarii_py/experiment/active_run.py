@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..cost.limits import Limits
 from ..engines.base import Event
 from ..engines.scorers import InlineScorers
 from ..mutators import SearchSpace
@@ -62,6 +63,14 @@ class ActiveRun:
         """Seconds until `max_experiment_duration` is used up."""
         allowed = seconds(self.config.max_experiment_duration) or math.inf
         return allowed - (time.monotonic() - self._began)
+
+    def store_limits(self, limits: Limits) -> None:
+        """Note the limits in the store, and say so if earlier rejections were made under others."""
+        before = Limits(self.store.get('limits', limits.upper), self.store.get('lower_limits', limits.lower))
+        if before != limits and any(trial.status == 'rejected' for trial in self.stored):
+            self.console.warn('The limits have changed. Candidates that this run has rejected stay rejected.')
+        self.store.set('limits', dict(limits.upper))
+        self.store.set('lower_limits', dict(limits.lower))
 
     def wake(self) -> None:
         """Have the loop look again at the strategy and the queue. Any thread may call this."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..cost.limits import Limit, Limits
+from ..cost.measures import Measure, check_measures
 from ..strategy import StoppingRule
 from ..trial import Cost
 from ..units import parse_bytes, parse_count, parse_duration
@@ -101,11 +103,13 @@ class RetiariiExeConfig(Checked):
     training_service: TrainingService
     experiment_name: str | None = None
     experiment_working_directory: str | os.PathLike[str] = 'retiarii-runs'
+    run_directory: str | os.PathLike[str] | None = None
     execution_engine: str = 'py'
     log_level: str | None = 'info'
     seed: int | None = None
 
     trial_concurrency: int = 1
+    reuse_workers: bool = False
     trial_gpu_number: int | None = None
     max_trial_number: int | None = None
     max_experiment_duration: float | str | timedelta | None = None
@@ -118,7 +122,10 @@ class RetiariiExeConfig(Checked):
     memory_limit: int | str | None = None
     params_limit: int | str | None = None
     flops_limit: int | str | None = None
+    measures: Mapping[str, Measure]
+    limits: Mapping[str, Limit]
     cost_filter: Callable[[Cost], bool] | None = None
+    unknown_cost: str = 'reject'
     over_memory: str = 'reject'
     max_recomputation: float = 0.5
     max_rejections: int = 1000
@@ -132,10 +139,12 @@ class RetiariiExeConfig(Checked):
         ),
         'experiment_name': optional(fields.text),
         'experiment_working_directory': fields.path,
+        'run_directory': optional(fields.path),
         'execution_engine': _check_engine,
         'log_level': optional(one_of('trace', 'debug', 'info', 'warning', 'error', 'fatal')),
         'seed': optional(whole_number(0)),
         'trial_concurrency': whole_number(1),
+        'reuse_workers': fields.flag,
         'trial_gpu_number': optional(whole_number(0)),
         'max_trial_number': optional(whole_number(1)),
         'max_experiment_duration': optional(parse_duration),
@@ -147,7 +156,10 @@ class RetiariiExeConfig(Checked):
         'memory_limit': optional(parse_bytes),
         'params_limit': optional(parse_count),
         'flops_limit': optional(parse_count),
+        'measures': check_measures,
+        'limits': Limits.parse,
         'cost_filter': optional(fields.function),
+        'unknown_cost': one_of('reject', 'train'),
         'over_memory': one_of('reject', 'checkpoint'),
         'max_recomputation': fields.fraction,
         'max_rejections': whole_number(1),
@@ -159,10 +171,15 @@ class RetiariiExeConfig(Checked):
         self, training_service_platform: str | None = None, execution_engine: str = 'py', **settings: Any
     ) -> None:
         self.execution_engine = execution_engine
+        self.measures = {}
+        self.limits = {}
         self.training_service = TrainingService()
         self.training_service.platform = training_service_platform or 'local'
         for name, value in settings.items():
             setattr(self, name, value)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({'measures': {}, 'limits': {}}, **state)  # the first release had neither
 
     def _no_field(self, name: str) -> str:
         if name in TrainingService._checks:
@@ -176,18 +193,20 @@ def copy_of(config: RetiariiExeConfig) -> RetiariiExeConfig:
     """A config whose fields can change without changing those of `config`."""
     twin = copy.copy(config)
     twin.training_service = copy.copy(config.training_service)
+    twin.measures = dict(config.measures)  # which also checks entries that were added in place
+    twin.limits = dict(config.limits)
     return twin
 
 
-def limits_of(config: RetiariiExeConfig) -> dict[str, int]:
-    """The upper limits that are set, by field of `Cost`."""
-    limits = {}
+def limits_of(config: RetiariiExeConfig) -> Limits:
+    """All the limits that are set. Where two fields bound one cost, the tighter holds."""
+    limits = Limits.parse(config.limits)
     if config.memory_limit is not None:
-        limits['peak_reserved'] = parse_bytes(config.memory_limit)
+        limits = limits.capped('peak_reserved', parse_bytes(config.memory_limit))
     if config.params_limit is not None:
-        limits['params'] = parse_count(config.params_limit)
+        limits = limits.capped('params', parse_count(config.params_limit))
     if config.flops_limit is not None:
-        limits['flops'] = parse_count(config.flops_limit)
+        limits = limits.capped('flops', parse_count(config.flops_limit))
     return limits
 
 

@@ -37,9 +37,9 @@ class Console:
         if self.talks:
             _print(text, sys.stdout)
 
-    def warn(self, text: str, once: bool = True) -> None:
-        """Print something that needs attention; with `once`, unless it has been printed."""
-        if self._warns and (not once or self.is_news(text)):
+    def warn(self, text: str, once: bool = True, topic: str | None = None) -> None:
+        """Print something that needs attention; with `once`, unless it or anything on its `topic` has been printed."""
+        if self._warns and (not once or self.is_news(topic or text)):
             _print(text, sys.stderr)
 
     def is_news(self, text: str) -> bool:
@@ -149,7 +149,8 @@ class TrialProgress:
         sample = format_sample(trial.sample)
         if len(sample) > SAMPLE_WIDTH:
             sample = f'{sample[:SAMPLE_WIDTH]}...'
-        return ' | '.join(part for part in (metric, cost, sample) if part)
+        measures = ', '.join(f'{name}={value:.4g}' for name, value in trial.measures.items())
+        return ' | '.join(part for part in (metric, cost, measures, sample) if part)
 
 
 def _tally(log: TrialLog) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from ..cost.verdict import Limits
-from ..trial import Trial
+from ..cost.limits import Limits
+from ..trial import Trial, known_values
 from .config import RetiariiExeConfig
 from .tables import cause, format_sample
 from .trial_log import TrialLog
@@ -52,11 +53,9 @@ class FailureWatch:
             self._last_failed = trial
 
     def _excess(self, trial: Trial) -> tuple[bool, float]:
-        """How far a rejected candidate is from the limits. One without a cost is the furthest."""
-        if trial.cost is None:
-            return True, 0.0
-        ratios = [trial.cost[name] / limit for name, limit in self._limits.items()]
-        return False, max(ratios, default=trial.cost.peak_reserved)
+        """How far a rejected candidate is from the limits. One of which nothing is known is the furthest."""
+        values = known_values(trial.cost, trial.details)
+        return not values, self._limits.excess(values) or values.get('peak_reserved', math.inf)
 
     @property
     def _nothing_worked(self) -> bool:
@@ -80,9 +79,10 @@ class FailureWatch:
         trial = self._smallest_rejected
         if trial is None or not (self._nothing_worked or self.hopeless):
             return None
-        if trial.cost is None:
+        if not known_values(trial.cost, trial.details):
             example = f'Trial {trial.id}, for one:\n{trial.error}'
         else:
-            smallest = f'trial {trial.id} ({trial.cost}; {format_sample(trial.sample)})'
+            cost = f'{trial.cost}; ' if trial.cost else ''
+            smallest = f'trial {trial.id} ({cost}{format_sample(trial.sample)})'
             example = f'The smallest rejected candidate was {smallest}. {cause(trial)}'
         return example if self._log.trained else f'Every candidate was rejected.\n{example}'

@@ -17,12 +17,12 @@ import time
 from collections import deque
 from contextlib import ExitStack, closing
 
-from ..cost.verdict import Filters, Limits, Verdict
+from ..cost.verdict import Filters, Verdict
 from ..engines.base import Broken, Event, Finished, Intermediate, Job, Notice, Outcome, Scored, Slow, Started
 from ..errors import StoreError
 from ..store.schema import trial_directory
 from ..strategy import Strategy
-from ..trial import Trial, sign_of, was_interrupted
+from ..trial import COST_FIELDS, Trial, awaits_cost, sign_of, was_interrupted
 from . import services
 from .active_run import ActiveRun
 from .config import limits_of, seconds
@@ -61,7 +61,10 @@ class _Loop:
 
         self._tickets = itertools.count()
         self._slow_tickets: set[int] = set()
+
+        # Stored trials that come before any new candidate.
         self._interrupted: deque[Trial] = deque()
+        self._unscored: deque[Trial] = deque()
 
         engine_class = services.engine_class(run.config)
         emit = self._handle_now if engine_class.in_process else run.events.put
@@ -72,28 +75,24 @@ class _Loop:
             run.scorers = services.start_scorers(run, scorer, self._engine, emit)
 
         limits = scorer.limits if scorer else limits_of(run.config)
-        self._store_limits(limits)
+        run.store_limits(limits)
         self._watch = FailureWatch(run.config, run.log, limits)
         # If nothing hears of a result and nothing slow precedes the next trial, the two can share a commit.
         strategy_learns = type(run.strategy).tell is not Strategy.tell
         self._shares_commits = not (strategy_learns or scorer or run.strategy.model_filter)
-        run.strategy._begin(run.space, run.seed, limits, len(run.stored))
+        self._scores_alone = bool(scorer and scorer.timed_devices)
+        cost_limits = {name: int(bound) for name, bound in limits.upper.items() if name in COST_FIELDS}
+        run.strategy._begin(run.space, run.seed, cost_limits, len(run.stored))
         self._recall()
-
-    def _store_limits(self, limits: Limits) -> None:
-        has_changed = self._run.store.get('limits', limits) != limits
-        if has_changed and any(trial.status == 'rejected' for trial in self._run.stored):
-            self._run.console.warn('The limits have changed. Candidates that this run has rejected stay rejected.')
-        self._run.store.set('limits', dict(limits))
 
     def _recall(self) -> None:
         """Bring the strategy, the stopping rule and the log to where the stored trials left them."""
         if self._config.early_stopping is not None:
             self._config.early_stopping.reset()
         for trial in self._run.stored:
-            if was_interrupted(trial):
+            if was_interrupted(trial) or awaits_cost(trial):
                 self._run.strategy._proposed(trial.sample)
-                self._interrupted.append(trial)
+                (self._unscored if awaits_cost(trial) else self._interrupted).append(trial)
                 continue
             for step, value in enumerate(trial.intermediate_metrics):
                 self._should_stop(trial.id, step, value)
@@ -151,21 +150,38 @@ class _Loop:
         if self._interrupted:
             self._restart(self._interrupted.popleft())
             return True
+        if self._scores_alone:
+            return self._advance_in_turns(room)
         if self._admitted:
-            self._start(self._log.new_trial(*self._admitted.popleft()))
+            return self._start_admitted()
+        return not self._waits_for_scores(room) and self._propose()
+
+    def _advance_in_turns(self, room: float) -> bool:
+        """For measures that time a candidate: score a round of them, one by one, and then train that round."""
+        if self._scoring:
+            return False
+        if not self._running and len(self._admitted) < room and self._propose():
             return True
-        if self._waits_for_scores(room):
-            return False
-        candidate = next_candidate(self._run)
-        if candidate is None:
-            return False
-        self._score(candidate)
-        return True
+        return bool(self._admitted) and self._start_admitted()
 
     def _waits_for_scores(self, room: float) -> bool:
         # With one trial at a time nothing overtakes a slow candidate, so that the run depends on its seed alone.
         overtaken = len(self._slow_tickets) if self._engine.capacity > 1 else 0
         return len(self._scoring) - overtaken >= room or len(self._scoring) > self._engine.capacity
+
+    def _propose(self) -> bool:
+        """Send the next candidate to be scored. Returns whether there was one."""
+        if self._unscored:
+            self._score(Candidate.of_stored(self._unscored.popleft(), self._run.space))
+            return True
+        candidate = next_candidate(self._run)
+        if candidate is not None:
+            self._score(candidate)
+        return candidate is not None
+
+    def _start_admitted(self) -> bool:
+        self._start(self._log.new_trial(*self._admitted.popleft()))
+        return True
 
     def _score(self, candidate: Candidate) -> None:
         """Have the candidate judged: at once, or when its scorer answers with `Scored`."""
@@ -180,7 +196,7 @@ class _Loop:
 
     def _judge(self, candidate: Candidate, verdict: Verdict) -> None:
         if verdict.warning:
-            self._run.console.warn(verdict.warning)
+            self._run.console.warn(verdict.warning, topic='unknown cost')
         verdict = self._filters.after_scoring(verdict)
         if verdict.refusal is None:
             self._admitted.append((candidate, verdict))

@@ -12,7 +12,7 @@ import time
 import torch
 
 from .._util.files import replacing
-from ..cost.verdict import Verdict, cost_of
+from ..cost.verdict import cost_of
 from ..engines.switches import preserved_globals, seed_everything
 from ..errors import SpaceError
 from ..evaluator.lightning import Lightning
@@ -87,7 +87,10 @@ class _Search:
 
     def run(self) -> Ending:
         run = self._run
-        goal = [self._max_epochs, setting(self._evaluator._template, 'max_steps'), self._verdicts.limits]
+        limits = self._verdicts.limits
+        goal = [self._max_epochs, setting(self._evaluator._template, 'max_steps'), dict(limits.upper)]
+        if limits.lower:
+            goal.append(dict(limits.lower))
         if self._record.get('finished') == goal:
             self._strategy.model = Supernet.load(run.base_model, self._store.directory)
             for trial in run.stored:
@@ -122,8 +125,8 @@ class _Search:
 
     def _check_limits(self) -> Path:
         """Refuse a search that could export nothing. Returns a path that is within the limits."""
-        self._store.set('limits', self._verdicts.limits)
-        advice = self._check_memory(self._verdicts.limits.get('peak_reserved'))
+        self._run.store_limits(self._verdicts.limits)
+        advice = self._check_memory(self._verdicts.limits.upper.get('peak_reserved'))
         path = PathWithinLimits(self._training.policy, self._excess).likeliest()
         if path is None:
             raise SpaceError(
@@ -133,7 +136,7 @@ class _Search:
             self._run.console.warn(f'{text} The search goes on: the limit holds for the architecture that it exports.')
         return path
 
-    def _check_memory(self, limit: int | None) -> list[str]:
+    def _check_memory(self, limit: float | None) -> list[str]:
         """Refuse a supernet that the GPU cannot hold. Returns what is to say if it is over `limit`."""
         self._record['supernet'] = None
         try:
@@ -157,7 +160,7 @@ class _Search:
         if too_large:
             lighter = [] if policy.draws_layers else ['Proxyless, ENAS and RandomOneShot need less.']
             raise torch.OutOfMemoryError(' '.join([*too_large, *lighter]))
-        return advice(limit, f'the memory limit of {format_bytes(limit)}') if limit else []
+        return advice(int(limit), f'the memory limit of {format_bytes(limit)}') if limit else []
 
     def _excess(self, path: Path) -> float:
         if self._run.interruption:
@@ -214,8 +217,7 @@ class _Search:
     def _validated(self, path: Path) -> Trial:
         """The trial of one path: its metrics with the supernet's weights, which are saved in its folder."""
         sample, model = self._run.space.mutate(self._supernet._mixer.sample(path))
-        cost = self._verdicts.of(sample).cost
-        trial = self._run.log.new_trial(Candidate(sample, model, model.history), Verdict(cost))
+        trial = self._run.log.new_trial(Candidate(sample, model, model.history), self._verdicts.of(sample))
         trial.started = time.time()
         metrics = self._training.validate(path)
         trial.finished = time.time()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from ..cost.scorer import Scorer
@@ -10,6 +9,7 @@ from ..cost.verdict import Filters, Verdict
 from ..space.decision import Sample
 from .active_run import ActiveRun
 from .config import limits_of
+from .scoring import required_of
 
 _FAR = 1e12  # the excess of a candidate whose cost shows no way down
 
@@ -21,8 +21,10 @@ class PathVerdicts:
         self.limits = limits_of(run.config)
         self._space = run.space
         self._filters = Filters(run.strategy.model_filter, run.config.cost_filter)
-        needs_cost = bool(self.limits or run.config.cost_filter)
-        self._scorer = Scorer(run.space, run.config.profiler, self.limits, needs_cost)
+        self._console = run.console
+        self._has_limits = bool(self.limits.names or run.config.cost_filter)
+        required = required_of(run.config)
+        self._scorer = Scorer(run.space, run.config.profiler, self.limits, required, measures=run.config.measures)
         self._verdicts: dict[bytes, Verdict] = {}
 
     def of(self, sample: Sample) -> Verdict:
@@ -30,23 +32,26 @@ class PathVerdicts:
         key = self._space.key(sample)
         if key not in self._verdicts:
             self._verdicts[key] = self._filters.after_scoring(self._scorer.score(sample))
+            if self._has_limits and (warning := self._verdicts[key].warning):
+                self._console.warn(warning, topic='unknown cost')
         return self._verdicts[key]
 
     def excess(self, sample: Sample) -> float:
         """0 for a candidate that may be exported; otherwise less for one that is nearer to that."""
         if self._filters.model_filter and self._filters.before_scoring(self._space.mutate(sample)[1]):
             return _FAR
-        if not self._scorer.needs_cost:
+        if not self._has_limits:
             return 0.0
         verdict = self.of(sample)
         if verdict.refusal is None:
             return 0.0
-        if verdict.cost is None:
+        values = verdict.values
+        if not values:
             return _FAR
         # Reserved memory moves in steps of megabytes, so the allocated peak shows better which way is down.
-        smooth = dataclasses.replace(verdict.cost, peak_reserved=verdict.cost.peak_allocated)
-        over = [smooth[name] / limit for name, limit in self.limits.items() if verdict.cost[name] > limit]
-        return sum(over) or float(verdict.cost.params + 1)
+        slope = values['peak_allocated'] / self.limits.upper['peak_reserved'] if verdict.only_memory else 0.0
+        values.pop('peak_reserved', None)
+        return slope + self.limits.excess(values) or values.get('params', _FAR) + 1.0
 
     def smallest_refused(self) -> str:
         """Why the cheapest candidate so far was refused."""

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..mutators import Model, Mutation
+from ..mutators import Model, Mutation, SearchSpace
 from ..space.decision import Sample
 from ..strategy import Proposal, Strategy
+from ..trial import Trial
 
 if TYPE_CHECKING:
     from .active_run import ActiveRun
@@ -25,6 +26,15 @@ class Candidate:
     mutations: list[Mutation]
     """What leads to it from its parent, or from the space."""
     parent_id: int | None = None
+    trial_id: int | None = None
+    """The id that it has already, if it is a stored trial that is scored again."""
+
+    @classmethod
+    def of_stored(cls, trial: Trial, space: SearchSpace) -> Candidate:
+        """The candidate of a stored trial."""
+        sample, model = space.mutate(trial.sample)
+        own_mutations = [mutation for mutation in trial.history if mutation.trial_id == trial.id]
+        return cls(sample, model, own_mutations, trial.parent_id, trial.id)
 
 
 def next_candidate(run: ActiveRun) -> Candidate | None:

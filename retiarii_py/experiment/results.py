@@ -6,9 +6,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from .._util.checks import suggestion
 from ..mutators import SearchSpace
 from ..store.store import Store
-from ..trial import OptimizeMode, Trial, best_trials, pareto_front
+from ..trial import COST_NAMES, OptimizeMode, Trial, best_trials, pareto_front, values_of
 from . import fields
 from .weights import trained_model
 
@@ -79,12 +80,16 @@ class Results:
         """The candidates that no other beats in both the metric and a cost, cheapest first.
 
         Args:
-            cost: A field of `Cost`.
+            cost: The name of a cost, of a measure, or of an entry of a dict result. Less is better.
             formatter: As in `export_top_models`.
         """
         trials = self.trials
-        if trials and not any(trial.cost for trial in trials):
-            raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
+        names = {name for trial in trials for name in values_of(trial)}
+        if trials and cost not in names:
+            if cost in COST_NAMES:
+                raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
+            known = sorted(names.union(COST_NAMES))
+            raise ValueError(f'{cost!r} is not a cost, a measure or an entry of a result.{suggestion(cost, known)}')
         return self._export(pareto_front(trials, self.optimize_mode, cost, with_ties=True), formatter)
 
     def _export(self, trials: list[Trial], formatter: str) -> list[Any]:

@@ -9,13 +9,14 @@ from datetime import timedelta
 from typing import Any
 
 from .._util.files import replacing
+from ..cost.limits import Limits
 from ..engines.workers.payload import pack, unpack
 from ..errors import StoreError, WorkerError
 from ..store.store import Store
 from .config import RetiariiExeConfig, parse_gpu_indices
 
 _OBJECTS_FILE = 'config.pickle'
-_OBJECTS = ('profiler', 'cost_filter', 'early_stopping')
+_OBJECTS = ('profiler', 'cost_filter', 'early_stopping', 'measures')
 
 
 def _plain(value: Any) -> bool | int | float | str | None:
@@ -36,7 +37,10 @@ def described(config: RetiariiExeConfig) -> tuple[dict[str, Any], dict[str, byte
     service: dict[str, object] = {name: _plain(value) for name, value in vars(config.training_service).items()}
     if (indices := config.training_service.gpu_indices) is not None:
         service['gpu_indices'] = parse_gpu_indices(indices)
-    plain = {name: _plain(value) for name, value in vars(config).items()}
+    plain: dict[str, object] = {name: _plain(value) for name, value in vars(config).items()}
+    limits = Limits.parse(config.limits)
+    plain['limits'] = {name: [limits.lower.get(name), limits.upper.get(name)] for name in sorted(limits.names)}
+    plain['measures'] = {name: type(measure).__name__ for name, measure in config.measures.items()}
     files = {}
     if objects := {name: getattr(config, name) for name in _OBJECTS if plain.get(name)}:
         with suppress(WorkerError):  # then a resume asks for the config

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+from .._util.checks import suggestion
 from ..cost.scorer import Scorer
 from ..mutators import SearchSpace
 from ..strategy import Strategy
+from ..trial import COST_FIELDS, COST_NAMES
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, limits_of
 
 
-def _uses_of_cost(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:
-    """The settings that cannot work without costs."""
+def _uses_of_profile(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:
+    """The settings that cannot work without a profile. Parameters can be counted without one."""
+    objective = strategy.minimize_cost if strategy._needs_cost and strategy.minimize_cost in COST_NAMES else None
     settings = {
         'config.memory_limit': config.memory_limit,
-        'config.params_limit': config.params_limit,
         'config.flops_limit': config.flops_limit,
+        **{f'config.limits[{name!r}]': config.limits.get(name) for name in COST_NAMES if name != 'params'},
         'config.cost_filter': config.cost_filter,
-        "the strategy's minimize_cost": strategy.minimize_cost if strategy._needs_cost else None,
+        "the strategy's minimize_cost": objective,
     }
     return [name for name, value in settings.items() if value is not None]
 
 
 def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) -> None:
     """Refuse a limit that nothing could enforce."""
-    uses = _uses_of_cost(config, strategy)
+    known = [*COST_NAMES, *config.measures]
+    for name in config.limits:
+        if name not in known:
+            raise ValueError(
+                f'config.limits has {name!r}, which is neither a cost nor one of config.measures, and so is not known '
+                f'before training.{suggestion(name, known)}'
+            )
+    uses = _uses_of_profile(config, strategy)
     if uses and config.profiler is None and not space.evaluator.knows_its_step:
         raise ValueError(
             f"{uses[0]} needs each candidate's cost: set config.profiler = MemoryProfiler(inputs), with a batch like "
@@ -31,15 +41,22 @@ def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strateg
         )
 
 
+def required_of(config: RetiariiExeConfig) -> frozenset[str]:
+    """The costs and measures that a candidate must have, if it is to be trained."""
+    if config.unknown_cost == 'train':
+        return frozenset()
+    return frozenset(limits_of(config).names).union(COST_FIELDS if config.cost_filter else ())
+
+
 def scorer_of(run: ActiveRun, largest_gpu: int | None) -> Scorer | None:
-    """The scorer, if costs are wanted and can be known. Without a memory limit, the largest GPU is the limit."""
+    """The scorer, if anything is to be known before training. Without a memory limit, the largest GPU is the limit."""
     config = run.config
-    needed = bool(_uses_of_cost(config, run.strategy))
-    wanted = needed or largest_gpu or run.strategy.minimize_cost
-    if config.profiler is None and not (run.space.evaluator.knows_its_step and wanted):
-        return None
     limits = limits_of(config)
-    if largest_gpu:
-        limits['peak_reserved'] = min(largest_gpu, limits.get('peak_reserved', largest_gpu))
+    wants_profile = limits.names & set(COST_NAMES) or config.cost_filter or largest_gpu or run.strategy.minimize_cost
+    profiles = config.profiler is not None or (run.space.evaluator.knows_its_step and bool(wants_profile))
+    if not (profiles or config.measures or limits.names):
+        return None
+    if profiles and largest_gpu:
+        limits = limits.capped('peak_reserved', largest_gpu)
     max_recomputation = config.max_recomputation if config.over_memory == 'checkpoint' else None
-    return Scorer(run.space, config.profiler, limits, needed, max_recomputation)
+    return Scorer(run.space, config.profiler, limits, required_of(config), max_recomputation, config.measures, profiles)

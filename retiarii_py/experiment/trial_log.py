@@ -48,8 +48,8 @@ class TrialLog:
         return self.counts.total() - self.counts['rejected']
 
     def new_trial(self, candidate: Candidate, verdict: Verdict) -> Trial:
-        """A running trial with the next id. Nothing is written until it starts or ends."""
-        trial_id = next(self._ids)
+        """A running trial with the next id, unless it has one. Nothing is written until it starts or ends."""
+        trial_id = candidate.trial_id or next(self._ids)
         return Trial(
             trial_id,
             'running',

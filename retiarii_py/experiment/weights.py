@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._util.files import check_archive
 from ..mutators import SearchSpace
 from ..trial import WEIGHTS_FILE, Trial, rank
 
@@ -54,6 +55,7 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
             f'Trial {trial.id} has no weights on disk. The evaluator must call retiarii_py.save_weights(model), and '
             'config.keep_weights says how many of the best trials keep theirs.'
         )
+    check_archive(file)
     model = space.build(trial.sample)
     model.load_state_dict(torch.load(file, map_location='cpu', weights_only=True))
     return model.eval()

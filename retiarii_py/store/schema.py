@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..mutators import Mutation
 from ..space.values import from_json, to_json
-from ..trial import Cost, Status, Trial
+from ..trial import COST_FIELDS, Cost, Status, Trial
 
 APPLICATION_ID = int.from_bytes(b'Reti', 'big')
 FORMAT = 1
@@ -84,6 +83,7 @@ def trial_directory(run_directory: Path, trial_id: int) -> Path:
 def row_of(trial: Trial) -> Row:
     """The row of `trial`. Of its history it holds what the trial added to its parent's."""
     own_mutations = [each.to_json() for each in trial.history if each.trial_id in (None, trial.id)]
+    step_time = trial.cost and trial.cost.step_time  # kept in `details`, since the format's `cost` has four figures
     return _TrialRow(
         id=trial.id,
         status=trial.status,
@@ -92,11 +92,11 @@ def row_of(trial: Trial) -> Row:
         parent_id=trial.parent_id,
         metric=trial.metric,
         metrics=dumps(trial.metrics),
-        cost=dumps(dataclasses.asdict(trial.cost)) if trial.cost else None,
+        cost=dumps({name: trial.cost[name] for name in COST_FIELDS}) if trial.cost else None,
         error=trial.error and trial.error.encode(errors='backslashreplace').decode(),  # SQLite takes only Unicode
         started=trial.started,
         finished=trial.finished,
-        details=dumps(trial.details),
+        details=dumps({**trial.details, 'step_time': step_time} if step_time else trial.details),
     )
 
 
@@ -105,6 +105,8 @@ def trials_of(rows: Iterable[Row], points: Iterable[Row], run_directory: Path) -
     trials: dict[int, Trial] = {}
     for row in map(_TrialRow._make, rows):
         inherited = trials[row.parent_id].history if row.parent_id in trials else []
+        details = json.loads(row.details)
+        step_time = details.pop('step_time', None)
         trials[row.id] = Trial(
             row.id,
             row.status,
@@ -113,11 +115,11 @@ def trials_of(rows: Iterable[Row], points: Iterable[Row], run_directory: Path) -
             parent_id=row.parent_id,
             metric=row.metric,
             metrics=json.loads(row.metrics),
-            cost=Cost(**json.loads(row.cost)) if row.cost else None,
+            cost=Cost(**json.loads(row.cost), step_time=step_time) if row.cost else None,
             error=row.error,
             started=row.started,
             finished=row.finished,
-            details=json.loads(row.details),
+            details=details,
             directory=trial_directory(run_directory, row.id),
         )
     for trial_id, value in points:

@@ -32,7 +32,7 @@ class PeakMemoryProfiler(Profiler):
         super().__init__(model_space)
         self.cost = check_cost_field(cost)
         space = SearchSpace(ModelSpaceSource(model_space))
-        self._scorer = Scorer(space, MemoryProfiler(inputs, **keywords), limits={}, needs_cost=True)
+        self._scorer = Scorer(space, MemoryProfiler(inputs, **keywords))
 
     def profile(self, sample: Sample) -> float:
         """The figure for one network.

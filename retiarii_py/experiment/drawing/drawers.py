@@ -98,7 +98,7 @@ def open_drawer(
     store: Store, space: SearchSpace, config: RetiariiExeConfig, scorers: InlineScorers | None
 ) -> Iterator[InlineDrawer | WorkerDrawer]:
     """A drawer in this process if the search itself ran here, else in a process of `scorers` or a new one."""
-    scorer = Scorer(space, config.profiler, limits={}, needs_cost=False)
+    scorer = Scorer(space, config.profiler)
     if config.training_service.platform == 'inline' or store.attachment('oneshot'):
         yield InlineDrawer(scorer)
         return

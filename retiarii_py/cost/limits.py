@@ -1,0 +1,109 @@
+"""Bounds on a candidate's costs and measures, and how people write them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from numbers import Real
+from typing import TypeAlias
+
+from ..units import format_bytes, format_count, parse_bytes, parse_count, parse_duration
+
+Bound: TypeAlias = float | str | timedelta | None
+Limit: TypeAlias = Bound | tuple[Bound, Bound]
+"""An entry of `config.limits`: an upper bound, or a lower and an upper one, either of which may be `None`."""
+
+_BYTES = ('peak_allocated', 'peak_reserved')
+_COUNTS = {'params': 'parameters', 'flops': 'FLOPs'}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Inclusive bounds, by the name of a cost or a measure.
+
+    The upper one of `peak_reserved` is a cap on the allocator, as in `Profile.fits`.
+    """
+
+    upper: Mapping[str, float] = field(default_factory=dict)
+    lower: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, written: Mapping[str, Limit]) -> Limits:
+        """The limits that `config.limits` spells."""
+        if not isinstance(written, Mapping):
+            raise TypeError(f"{written!r} is not a dict such as {{'latency': '5ms', 'params': ('1M', '5M')}}")
+        upper, lower = {}, {}
+        for name, limit in written.items():
+            bounds = limit if isinstance(limit, tuple | list) else (None, limit)
+            if len(bounds) != 2:
+                raise ValueError(f'the limit of {name!r} must be an upper bound or (low, high), not {limit!r}')
+            if bounds[0] is not None:
+                lower[name] = _parse_bound(name, bounds[0])
+            if bounds[1] is not None:
+                upper[name] = _parse_bound(name, bounds[1])
+            if lower.get(name, -math.inf) > upper.get(name, math.inf):
+                raise ValueError(f'the limit of {name!r} is {limit!r}, whose low end is above its high end')
+        finite_upper = {name: bound for name, bound in upper.items() if math.isfinite(bound)}
+        finite_lower = {name: bound for name, bound in lower.items() if math.isfinite(bound)}
+        return cls(finite_upper, finite_lower)
+
+    @property
+    def names(self) -> set[str]:
+        """The costs and measures that have a bound."""
+        return {*self.upper, *self.lower}
+
+    def capped(self, name: str, bound: float) -> Limits:
+        """These limits, with `name` at most `bound` too."""
+        return Limits({**self.upper, name: min(bound, self.upper.get(name, bound))}, self.lower)
+
+    def refusal(self, values: Mapping[str, float]) -> str | None:
+        """A sentence about the first of `values` that is out of bounds, or `None`."""
+        for name, value in values.items():
+            if value > self.upper.get(name, math.inf):
+                return f'{_statement(name, value)}, over the {name} limit of {format_amount(name, self.upper[name])}.'
+            if value < self.lower.get(name, -math.inf):
+                least = format_amount(name, self.lower[name])
+                return f'{_statement(name, value)}, under the lower {name} limit of {least}.'
+        return None
+
+    def excess(self, values: Mapping[str, float]) -> float:
+        """How far `values` are out of bounds, summed in units of each bound. 0 if they are within."""
+        total = 0.0
+        for name, value in values.items():
+            nearest = min(max(value, self.lower.get(name, value)), self.upper.get(name, math.inf))
+            total += abs(value - nearest) / (abs(nearest) or 1.0)
+        return total
+
+
+def format_amount(name: str, value: float) -> str:
+    """A cost in its unit. A measure has none that we know."""
+    if name in _BYTES:
+        return format_bytes(value)
+    if name in _COUNTS:
+        return format_count(value)
+    return f'{value * 1000:.4g} ms' if name == 'step_time' else f'{value:.4g}'
+
+
+def _statement(name: str, value: float) -> str:
+    amount = format_amount(name, value)
+    return f'It has {amount} {_COUNTS[name]}' if name in _COUNTS else f'Its {name} is {amount}'
+
+
+def _parse_bound(name: str, bound: object) -> float:
+    """A cost has its unit. For a measure the text tells: `'5ms'` is a time, `'5MB'` a size and `'5M'` a count."""
+    if isinstance(bound, timedelta):
+        return bound.total_seconds()
+    if isinstance(bound, Real) and not isinstance(bound, bool) and not math.isnan(bound):
+        return int(bound) if float(bound).is_integer() else float(bound)
+    if not isinstance(bound, str):
+        raise ValueError(f"the limit of {name!r} must be a number or text such as '5ms', not {bound!r}")
+    ending = bound.strip()[-1:]
+    if name in _COUNTS:
+        return parse_count(bound)
+    if name in _BYTES or ending in ('b', 'B'):
+        return parse_bytes(bound)
+    if ending.isdigit() and ':' not in bound:
+        return float(bound)
+    return parse_count(bound) if ending in ('k', 'K', 'M', 'G', 'T') else parse_duration(bound)

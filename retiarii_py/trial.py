@@ -76,6 +76,12 @@ class TrialDetails(TypedDict, total=False):
     """The plan that brought it under the memory limit."""
     gpus: list[int | str]
     """Those that it ran on, as `nvidia-smi` or Ray names them."""
+    gpu_kind: str
+    """The kind of GPU that it ran on, as the profiler's `gpu` takes it."""
+    costs_by_gpu: dict[str, dict[str, Any]]
+    """Where the run has several kinds of GPU: the fields of its `Cost` on each kind that it may run on."""
+    failed_on_gpus: list[int]
+    """It failed on these, perhaps by their fault, and ran again on others."""
     retried_alone: bool
     """It ran out of memory on a shared GPU, and ran again with one to itself."""
     measured: MeasuredPeaks

@@ -4,13 +4,16 @@ import sys
 
 import pytest
 
+from retiarii_py.engines.gpu import probe
 from tests.engines import fake_nvml
 from tests.engines.ray_cluster import LocalCluster
 
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """A machine whose GPUs are `nvml.cards`."""
+    """A machine whose GPUs are `nvml.cards`, and whose torch says that it can use those from sm_75 to sm_90."""
+    monkeypatch.setattr(probe, 'start_cuda', lambda environment: probe.CudaSupport(None, ['sm_75', 'sm_80', 'sm_90']))
+    monkeypatch.setattr(fake_nvml, 'process_names', {})
     monkeypatch.setitem(sys.modules, 'pynvml', fake_nvml)
     monkeypatch.setattr(fake_nvml, 'cards', [])
     monkeypatch.delenv('CUDA_VISIBLE_DEVICES', raising=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 GiB = 1024**3
+NVML_COMPUTEMODE_PROHIBITED = 2
 NVML_COMPUTEMODE_EXCLUSIVE_PROCESS = 3
 
 
@@ -19,9 +20,13 @@ class Card:
     uuid: str = 'GPU-unnamed'
     mode: int = 0
     lost: bool = False
+    name: str = 'NVIDIA L40S'
+    capability: tuple = (8, 9)
+    mps_clients: list = field(default_factory=list)
 
 
 cards = []
+process_names = {}
 
 
 def nvmlInit():
@@ -34,6 +39,8 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if cards[index].lost:
+        raise NVMLError('GPU is lost')
     return cards[index]
 
 
@@ -58,3 +65,25 @@ def nvmlDeviceGetMemoryInfo(card):
 
 def nvmlDeviceGetComputeRunningProcesses(card):
     return [SimpleNamespace(pid=pid) for pid in card.pids]
+
+
+def nvmlDeviceGetMPSComputeRunningProcesses(card):
+    return [SimpleNamespace(pid=pid) for pid in card.mps_clients]
+
+
+def nvmlDeviceGetName(card):
+    return card.name
+
+
+def nvmlDeviceGetCudaComputeCapability(card):
+    return card.capability
+
+
+def nvmlSystemGetDriverVersion():
+    return '550.54.15'
+
+
+def nvmlSystemGetProcessName(pid):
+    if pid not in process_names:
+        raise NVMLError('Not Found')
+    return process_names[pid]

@@ -68,7 +68,7 @@ def _record_builtin(recorder: Recorder, name: str, parameters: list[nn.Parameter
         for _ in range(1 if name == 'sgd' else 2):  # a momentum, or two moments
             log.allocate(size, MemoryKind.STATE, module)
     creation = range(start, len(log.events))
-    recorder.note_kernel(f'{name} update', 0)
+    recorder.note_kernel(f'{name} update', 0, (sum(size for size, _ in learning), len(learning)))
     if name != 'sgd':  # the square roots of all second moments exist at once
         roots = [log.allocate(size, MemoryKind.TEMPORARIES, module) for size, module in learning]
         for root in reversed(roots):

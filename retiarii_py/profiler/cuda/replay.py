@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..recording.log import Log, MemoryKind, Storage
+from ..recording.log import Log, MemoryKind, Operator, Storage
 from .allocator import CachingAllocator, MemoryBlock, OutOfMemory
 
 _LASTING = (MemoryKind.WEIGHTS, MemoryKind.STATE, MemoryKind.WORKSPACES)
@@ -34,6 +34,10 @@ class Loop:
     def positions(self) -> list[int]:
         """Where the events of a step are in the log."""
         return [*range(self.skipped.start), *range(self.skipped.stop, len(self.log.events))]
+
+    def operators(self) -> list[Operator]:
+        """The operators of one step, in order."""
+        return [op for op in self.log.operators if op.start not in self.skipped]
 
     def _lasting(self) -> list[Storage]:
         return [storage for kind in _LASTING for storage in self.log.storages if storage.kind is kind]

@@ -21,7 +21,7 @@ from ..._util.torch_compat import (
 )
 from ..cuda.scratch import Scratch
 from . import memo
-from .log import OFFLOADED, RANDOM, MemoryKind, Operator, Phase
+from .log import OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase
 from .storages import GradientSum, LiveStorage
 from .traits import Overload, Traits, traits_of
 from .values import Value
@@ -58,6 +58,7 @@ class OperatorMode(EagerDispatchMode):
                 with self:
                     return op.decompose(*args, **(kwargs or {}))
             if traits.is_view:
+                self.log.operators[-1].views += 1
                 return op(*args, **(kwargs or {}))
             return self._run(op, traits, args, kwargs or {})
 
@@ -112,7 +113,7 @@ class OperatorMode(EagerDispatchMode):
             if result is not NotImplemented:
                 return result
         if traits.is_multi_tensor_update:  # it allocates nothing, and its meta kernel is slow
-            result = self._log(traits, None)
+            result = self._log(traits, None, memo.plain_call(traits.name, args))
         else:
             try:
                 result, cost = memo.call(op, args, kwargs, key, tensors, self.gpu)
@@ -120,7 +121,7 @@ class OperatorMode(EagerDispatchMode):
                 if lacks_meta_kernel(error):
                     raise unsupported(traits.name, 'it has no meta kernel, or one that needs data') from error
                 raise
-            self._log(traits, result, cost.flops, cost.scratch)
+            self._log(traits, result, cost.call, cost.scratch)
         if op is _ADD and self.recorder.phase is Phase.BACKWARD:
             self._watch_sum(args, result)
         self._follow_values(op, traits, args, kwargs, tensors, result)
@@ -132,12 +133,13 @@ class OperatorMode(EagerDispatchMode):
             tensor if tensor.is_meta or not tensor.dim() else self.tracker.twin(tensor, MemoryKind.INPUTS, known=True)
         )
 
-    def _log(self, traits: Traits, result: Any, flops: int = 0, scratch: Scratch | None = None) -> Any:
+    def _log(self, traits: Traits, result: Any, call: Call | None = None, scratch: Scratch | None = None) -> Any:
         """Log an operator, its results and what it borrows, in the order of CUDA's allocations. Returns `result`."""
         recorder = self.recorder
         log = self.log
         module = recorder.current_module()
-        log.operators.append(Operator(traits.name, recorder.phase, module, flops, len(log.events)))
+        call = call or memo.plain_call(traits.name, (), result)
+        log.operators.append(Operator(traits.name, recorder.phase, module, call.flops, len(log.events), call))
         kind = recorder.result_kind()
         held = [log.allocate(size, MemoryKind.TEMPORARIES, module) for size in scratch.copies] if scratch else []
         for position, output in enumerate(result if isinstance(result, tuple | list) else (result,)):

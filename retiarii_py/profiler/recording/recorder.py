@@ -40,6 +40,7 @@ from ..cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
 from .isolation import BORROWING_LOCK, collector_paused, eager, own_randomness
 from .log import Log, MemoryKind, Operator, Phase, Storage
+from .memo import plain_call
 from .placement import PlacementMode
 from .storages import StorageTracker
 from .values import Value
@@ -164,9 +165,11 @@ class Recorder:
         if text not in self.notes:
             self.notes.append(text)
 
-    def note_kernel(self, name: str, flops: int) -> None:
-        """Log a kernel that has no meta counterpart."""
-        self.log.operators.append(Operator(name, self.phase, self.current_module(), flops, len(self.log.events)))
+    def note_kernel(self, name: str, flops: int, args: Sequence[object] = ()) -> None:
+        """Log a kernel that has no meta counterpart. `args` are those that its time depends on."""
+        with no_torch_function():
+            call = plain_call(name, args, flops=flops)
+        self.log.operators.append(Operator(name, self.phase, self.current_module(), flops, len(self.log.events), call))
 
     def use_cublas(self) -> None:
         """A thread's first matrix product takes a workspace for good, and backward has a thread of its own."""

@@ -348,3 +348,13 @@ def is_shape_error(error: BaseException) -> bool:
     words = ('shape', 'size', 'dim', 'channel', 'broadcast', 'divisible')
     is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | AssertionError)
     return is_refusal and any(word in str(error).lower() for word in words)
+
+
+def without_capture_checks() -> list[tuple[object, str, object]]:
+    """Patches that keep an optimizer's step from asking whether a CUDA graph is being captured.
+
+    Asking starts CUDA, which takes a context on a GPU that works, and raises on one that does not.
+    """
+    names = ('_accelerator_graph_capture_health_check', '_cuda_graph_capture_health_check')  # the newer name first
+    optimizer = torch.optim.Optimizer
+    return [(optimizer, name, lambda self: None) for name in names if hasattr(optimizer, name)]

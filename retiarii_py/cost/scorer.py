@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ..space.decision import Sample
 from ..trial import COST_NAMES
 from ..units import format_bytes
 from .faults import is_candidates_fault
+from .hardware import GpuKind, Hardware
 from .limits import Limits
 from .measures import Measure, needs_weights, take, timed_device
 from .verdict import Verdict, within_limits
@@ -35,6 +37,12 @@ class ProfileTarget(NamedTuple):
     """The module that stands for its training step: the candidate itself, or the evaluator's module around it."""
     profiler: MemoryProfiler
 
+    def on(self, gpu: str) -> ProfileTarget:
+        """The same, to be profiled for another GPU."""
+        profiler = copy.copy(self.profiler)
+        profiler.keywords = {**profiler.keywords, 'gpu': gpu}
+        return self._replace(profiler=profiler)
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -51,6 +59,8 @@ class Scorer:
     measures: Mapping[str, Measure] = field(default_factory=dict)
     profiles: bool = True
     """Whether there is a step to profile. Without one, parameters are counted and measures taken all the same."""
+    hardware: Hardware | None = None
+    """The GPUs that trials run on. Costs are predicted for them, unless the profiler names a `gpu` of its own."""
 
     @property
     def timed_devices(self) -> set[str]:
@@ -104,10 +114,30 @@ class Scorer:
 
     def _profiled(self, sample: Sample) -> Verdict:
         target = self.target(sample)
-        verdict = within_limits(target.profiler(target.step), self.limits)
-        if verdict.only_memory and self.max_recomputation is not None:
-            return self._with_plan(verdict, target, self.max_recomputation)
-        return verdict
+        if self.hardware is not None and target.profiler.keywords.get('gpu') is None:
+            return self._on_each_kind(target, self.hardware)
+        return self._with_plan(within_limits(target.profiler(target.step), self.limits), target, self.limits)
+
+    def _on_each_kind(self, target: ProfileTarget, hardware: Hardware) -> Verdict:
+        """A candidate may run on the kinds of GPU on which it is within the limits. Failing that, a plan picks one."""
+        names = dict.fromkeys(kind.name for kind in hardware.kinds)
+        profiles = {name: target.on(name).profiler(target.step) for name in names}
+        verdicts = {kind: within_limits(profiles[kind.name], self._limits_on(kind)) for kind in hardware.kinds}
+        admitting = {kind: verdict for kind, verdict in verdicts.items() if verdict.refusal is None}
+        if hardware.suffice(admitting):
+            return hardware.combined(admitting)
+        refusals = []
+        for kind, verdict in verdicts.items():
+            if hardware.suffice([kind]):
+                verdict = self._with_plan(verdict, target.on(kind.name), self._limits_on(kind))
+                if verdict.refusal is None:
+                    return hardware.combined({kind: verdict})
+            if verdict.refusal is not None:
+                refusals.append(verdict)
+        return refusals[0]
+
+    def _limits_on(self, kind: GpuKind) -> Limits:
+        return self.limits if kind.room is None else self.limits.capped('peak_reserved', kind.room)
 
     def _counted(self, unprofiled: Verdict, sample: Sample) -> Verdict:
         """Apply the limit on parameters, which needs no forward pass, to a candidate that has no profile."""
@@ -132,18 +162,18 @@ class Scorer:
         refusal = self.limits.refusal({name: value})
         return verdict.refused(refusal) if refusal else verdict
 
-    def _with_plan(self, unplanned: Verdict, target: ProfileTarget, max_recomputation: float) -> Verdict:
-        """The verdict on a candidate that is over the memory limit, once it is checkpointed."""
+    def _with_plan(self, unplanned: Verdict, target: ProfileTarget, limits: Limits) -> Verdict:
+        """The verdict once the candidate is checkpointed, if only memory refuses it and plans are allowed."""
+        if not unplanned.only_memory or self.max_recomputation is None:
+            return unplanned
         from ..checkpoint import LimitTooLow, find_plan
 
         model, step, profiler = target
         try:
-            plan = find_plan(
-                step, profiler.inputs, self.limits.upper['peak_reserved'], submodule=model, **profiler.keywords
-            )
+            plan = find_plan(step, profiler.inputs, limits.upper['peak_reserved'], submodule=model, **profiler.keywords)
         except LimitTooLow as error:
             return unplanned.refused(f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.')
-        if plan.extra_flops > max_recomputation:
+        if plan.extra_flops > self.max_recomputation:
             return unplanned.refused(f'Checkpointing would add {plan.extra_flops:.0%} of work, over max_recomputation.')
         assert unplanned.cost is not None
         cost = dataclasses.replace(unplanned.cost, peak_allocated=plan.peak_allocated, peak_reserved=plan.peak_reserved)

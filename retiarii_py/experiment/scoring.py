@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._util.checks import suggestion
+from ..cost.hardware import Hardware
 from ..cost.scorer import Scorer
 from ..mutators import SearchSpace
 from ..strategy import Strategy
@@ -48,7 +49,7 @@ def required_of(config: RetiariiExeConfig) -> frozenset[str]:
     return frozenset(limits_of(config).names).union(COST_FIELDS if config.cost_filter else ())
 
 
-def scorer_of(run: ActiveRun, largest_gpu: int | None) -> Scorer | None:
+def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None = None) -> Scorer | None:
     """The scorer, if anything is to be known before training. Without a memory limit, the largest GPU is the limit."""
     config = run.config
     limits = limits_of(config)
@@ -59,4 +60,5 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None) -> Scorer | None:
     if profiles and largest_gpu:
         limits = limits.capped('peak_reserved', largest_gpu)
     max_recomputation = config.max_recomputation if config.over_memory == 'checkpoint' else None
-    return Scorer(run.space, config.profiler, limits, required_of(config), max_recomputation, config.measures, profiles)
+    required = required_of(config)
+    return Scorer(run.space, config.profiler, limits, required, max_recomputation, config.measures, profiles, hardware)

@@ -7,10 +7,12 @@ up with `_optional`: a torch without it still searches, and fails only where the
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter, methodcaller
 from typing import Any, NoReturn
 
@@ -21,8 +23,11 @@ from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.utils import _device, _python_dispatch, _pytree
 from typing_extensions import Self
 
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split('.')[:2])
+"""Such as `(2, 6)`. A nightly build counts as the release that it leads to."""
+
 MISSING: list[str] = []
-"""The optional names that this torch lacks."""
+"""The optional names that this torch lacks, though its version should have them."""
 
 
 class _Missing:
@@ -40,14 +45,15 @@ class _Missing:
         raise RuntimeError(f'This needs {self._path}, which torch {torch.__version__} does not have.')
 
 
-def _optional(path: str) -> Any:
-    """What `module:attribute` names, or a `_Missing`."""
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        name = path.replace(':', '.')
+def _optional(path: str, *older_paths: str, since: tuple[int, int] = (0, 0)) -> Any:
+    """What `module:attribute` names, or a `_Missing`. Before torch `since`, that is to be expected."""
+    for candidate in (path, *older_paths):
+        with suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(candidate)
+    name = path.replace(':', '.')
+    if since <= TORCH_VERSION:
         MISSING.append(name)
-        return _Missing(name)
+    return _Missing(name)
 
 
 _Guard = Callable[..., AbstractContextManager[object]]
@@ -81,7 +87,9 @@ swap_tensor_contents: Callable[[Tensor, Tensor], None] = _optional('torch:_C._sw
 # The layout that kernels infer from strides, which has no public query.
 suggest_memory_format: Callable[[Tensor], torch.memory_format] = _optional('torch._prims_common:suggest_memory_format')
 # Whether the elements fill their memory, in any order, as autograd asks before it reuses a gradient.
-is_dense: Callable[[Tensor], bool] = _optional('torch._prims_common:is_non_overlapping_and_dense_or_false')
+is_dense: Callable[[Tensor], bool] = _optional(
+    'torch._prims_common:is_non_overlapping_and_dense_or_false', 'torch._prims_common:is_non_overlapping_and_dense'
+)
 
 # The names under which `__torch_function__` sees these properties read.
 BASE_PROPERTY = '_base'
@@ -181,8 +189,37 @@ is_forward_grad_enabled: Callable[[], bool] = _optional('torch:_C._is_fwd_grad_e
 set_forward_grad_enabled: _Guard = _optional('torch.autograd.forward_ad:_set_fwd_grad_enabled')
 
 
+class _OpenHooks(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[torch.autograd.graph.saved_tensors_hooks] = []
+
+
+@functools.cache
+def _watch_saved_tensors_hooks() -> _OpenHooks:
+    """Keep a list of the blocks that each thread opens from now on, since torch before 2.8 does not show its own."""
+    hooks: Any = torch.autograd.graph.saved_tensors_hooks
+    push = hooks.__enter__
+    pop = hooks.__exit__
+    opened = _OpenHooks()
+
+    def enter(self: Any) -> None:
+        push(self)
+        opened.blocks.append(self)
+
+    def leave(self: Any, *error: object) -> None:
+        pop(self, *error)
+        if opened.blocks:  # or else the block was opened before we watched
+            opened.blocks.pop()
+
+    hooks.__enter__ = enter
+    hooks.__exit__ = leave
+    return opened
+
+
 def current_saved_tensors_hooks() -> object:
-    """The innermost hooks of `saved_tensors_hooks`, or `None`. They change where the user's own checkpoint begins."""
+    """Stands for the innermost `saved_tensors_hooks`. It changes where the user's own checkpoint begins."""
+    if TORCH_VERSION < (2, 8):
+        return _watch_saved_tensors_hooks().blocks[-1:]
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -200,8 +237,8 @@ include_dispatch_key: _Guard = _optional('torch:_C._IncludeDispatchKeyGuard')
 set_dispatch_key_excluded: _Guard = _optional('torch:_C._SetExcludeDispatchKeyGuard')
 
 
-def _operator(name: str) -> Any:
-    return _optional(f'torch:ops.aten.{name}')
+def _operator(name: str, since: tuple[int, int] = (0, 0)) -> Any:
+    return _optional(f'torch:ops.aten.{name}', since=since)
 
 
 class PrivateOps:
@@ -222,7 +259,10 @@ class PrivateOps:
     efficient_attention_backward = _operator('_scaled_dot_product_efficient_attention_backward')
     cudnn_attention = _operator('_scaled_dot_product_cudnn_attention')
     cudnn_attention_backward = _operator('_scaled_dot_product_cudnn_attention_backward')
-    grouped_mm = _operator('_grouped_mm')
+    grouped_mm = _operator('_grouped_mm', since=(2, 8))
+    int_mm = _operator('_int_mm')
+    addmm_activation = _operator('_addmm_activation')
+    euclidean_dist = _operator('_euclidean_dist')  # `torch.cdist` as a matrix product
     trilinear = _operator('_trilinear')  # `nn.Bilinear`
     ctc_loss = _operator('_ctc_loss')
     ctc_loss_backward = _operator('_ctc_loss_backward')
@@ -248,6 +288,17 @@ assign_attribute: Callable[[object, nn.Module, str], None] = _optional('torch.fx
 def is_compiler_imported() -> bool:
     """Until it is, nothing can have been compiled, and we can save the seconds that importing it takes."""
     return 'torch._dynamo' in sys.modules
+
+
+def _is_exporting() -> bool:
+    """`torch.compiler.is_exporting` for torch 2.6. A strict export runs under the compiler, and the other sets a flag."""
+    compiler = sys.modules.get('torch._dynamo.symbolic_convert')
+    translator = getattr(compiler.tls, 'current_tx', None) if compiler else None
+    return torch.compiler._is_compiling_flag if translator is None else translator.export
+
+
+vars(_is_exporting)['_dynamo_marked_constant'] = True  # `assume_constant_result`, without importing the compiler
+is_exporting: Callable[[], bool] = getattr(torch.compiler, 'is_exporting', _is_exporting)
 
 
 def import_compiler() -> None:

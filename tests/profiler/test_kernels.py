@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from retiarii_py._util.torch_compat import TORCH_VERSION
 from retiarii_py.profiler import profile
 from retiarii_py.profiler.cuda.gpus import find_gpu
 from tests.profiler.models import Lambda, kept, meta, operators
@@ -39,17 +40,29 @@ def attention_kernel(result):
         ('L40S', 'fp16', (2, 4, 128, 64), {'attn_mask': torch.ones(128, 128, dtype=torch.bool)}, 'efficient'),
         ('L40S', 'fp16', (2, 4, 128, 200), {}, 'efficient'),
         ('A100', 'fp16', (2, 4, 128, 200), {}, 'flash'),
-        ('H100', 'bf16', (2, 4, 128, 64), {}, 'cudnn'),
+        ('H100', 'bf16', (2, 4, 128, 64), {}, 'cudnn' if TORCH_VERSION >= (2, 11) else 'flash'),
         ('T4', 'fp16', (2, 4, 128, 64), {}, 'efficient'),
         ('T4', 'bf16', (2, 4, 128, 64), {}, 'math'),
         ('L40S', 'fp32', (2, 4, 128, 30), {}, 'math'),
-        ('L40S', 'fp16', (8, 128, 64), {}, 'math'),
+        ('L40S', 'fp16', (8, 128, 64), {}, 'flash' if TORCH_VERSION >= (2, 14) else 'math'),
     ],
 )
 def test_the_choice_of_attention(gpu, precision, shape, options, kernel):
     result = step(attend(**options), *shape, gpu=gpu, precision=precision)
     assert attention_kernel(result) == kernel
-    assert result.flops == pytest.approx(4 * 8 * 128 * 128 * shape[-1], rel=0.07)  # flash pads its heads
+    assert result.flops == 4 * 8 * 128 * 128 * shape[-1]
+
+
+@pytest.mark.parametrize(('precision', 'mask'), [('fp32', None), ('bf16', torch.ones(1024, 1024, dtype=torch.bool))])
+def test_grouped_queries_where_flash_attention_cannot_run(precision, mask):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], attn_mask=mask, enable_gqa=True)
+
+    result = step(Lambda(forward), 2, 8, 1024, 64, precision=precision)
+    fused = TORCH_VERSION >= (2, 14)
+    assert attention_kernel(result) == ('efficient' if fused else 'math')
+    assert (result.peak_allocated < 2 * 8 * 1024 * 1024 * 4) == fused  # less than the attention weights alone
+    assert result.flops == 4 * 2 * 8 * 1024 * 1024 * 64
 
 
 def test_only_math_attention_keeps_the_weights():
@@ -73,6 +86,7 @@ def test_batch_norm(precision, name):
     assert name in operators(step(model, 2, 3, 8, 8, precision=precision))
 
 
+@pytest.mark.skipif(TORCH_VERSION < (2, 9), reason='the fused kernel came with torch 2.9')
 def test_rms_norm_is_fused():
     assert kept(step(nn.RMSNorm(64), 100, 64)) == 100 * 4 + LOSS
 

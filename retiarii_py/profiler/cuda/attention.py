@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._util.state import Patch
-from ..._util.torch_compat import CAUSAL_MASK_DETECTOR, PrivateOps
+from ..._util.torch_compat import CAUSAL_MASK_DETECTOR, TORCH_VERSION, PrivateOps
 from ...errors import UnsupportedOperation
 from .gpus import Gpu
 from .layers import dropout
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
+
+# What torch's choice of a kernel has gained over its versions.
+PREFERS_CUDNN = TORCH_VERSION >= (2, 11)  # on compute capability 9 and 10, given the cuDNN of its wheels
+EFFICIENT_TAKES_GROUPS = TORCH_VERSION >= (2, 14)
+FUSES_UNBATCHED = TORCH_VERSION >= (2, 14)
 
 
 class _Attention(NamedTuple):
@@ -69,7 +74,7 @@ class _Attention(NamedTuple):
             alignment = 8
         return (
             self.q.dtype in dtypes
-            and self.q.shape[1] == self.k.shape[1]
+            and (self.q.shape[1] == self.k.shape[1] or (self.grouped and EFFICIENT_TAKES_GROUPS))
             and self.q.shape[-1] % alignment == self.v.shape[-1] % alignment == 0
             and (self.mask is None or self.mask.stride(-1) == 1)
         )
@@ -84,7 +89,7 @@ def _choose_kernel(call: _Attention, gpu: Gpu) -> Literal['cudnn', 'flash', 'eff
     backends = torch.backends.cuda
     if call.is_fusable():
         cudnn = backends.cudnn_sdp_enabled() and call.suits_cudnn(gpu)
-        if cudnn and gpu.capability[0] in (9, 10):
+        if cudnn and PREFERS_CUDNN and gpu.capability[0] in (9, 10):
             return 'cudnn'
         if backends.flash_sdp_enabled() and call.suits_flash(gpu):
             return 'flash'
@@ -148,6 +153,8 @@ def attention(
     mask = attn_mask
     p = dropout_p
     _check(q, k, v, mask, enable_gqa)
+    if FUSES_UNBATCHED and q.dim() == k.dim() == v.dim() == 3:
+        return attention(gpu, q[None], k[None], v[None], mask, p, is_causal, enable_gqa=enable_gqa).squeeze(0)
     kernel = _choose_kernel(_Attention(q, k, v, mask, p, is_causal, enable_gqa), gpu)
     if mask is not None and mask.dtype == torch.bool:
         mask = _additive(mask, q.dtype)
@@ -157,7 +164,8 @@ def attention(
         width = q.shape[-1]
         if width % 8:
             q, k, v = (F.pad(t, (0, -width % 8)) for t in (q, k, v))
-        output = PrivateOps.flash_attention(q, k, v, p, is_causal)[0]
+        # The scale tells the FLOP count how much of each head is not padding.
+        output = PrivateOps.flash_attention(q, k, v, p, is_causal, scale=width**-0.5)[0]
         return output[..., :width] if width % 8 else output
     if mask is not None:
         length = mask.shape[-1]

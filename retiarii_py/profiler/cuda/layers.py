@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._util.torch_compat import PrivateOps
+from ..._util.torch_compat import TORCH_VERSION, PrivateOps
 from .scratch import memory_format
 
 aten = torch.ops.aten
+
+FUSES_RMS_NORM = TORCH_VERSION >= (2, 9)
 
 
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
@@ -63,7 +65,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """One fused kernel, unless the dtypes differ. The composite also reports shapes that do not fit."""
     fits = list(x.shape[-len(shape) :]) == shape and (weight is None or list(weight.shape) == shape)
-    if not fits or (weight is not None and weight.dtype != x.dtype):
+    if not FUSES_RMS_NORM or not fits or (weight is not None and weight.dtype != x.dtype):
         return aten.rms_norm.default(x, shape, weight, eps)
     return _FusedRmsNorm.apply(x.contiguous(), weight, len(shape))
 

@@ -80,23 +80,30 @@ def _embedding_backward(args: Args) -> Scratch:
     return Scratch((*dense_copies(grad), count * 8, count * 8), (partial_sums * grad.shape[-1] * 4,))
 
 
+def _grouped_gradients(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
+    """Keys and values that several heads share get a gradient for each head, and these are then summed."""
+    group = query.shape[1] // key.shape[1]
+    return (nbytes(key) * group, nbytes(value) * group) if group > 1 else ()
+
+
 def _flash_backward(args: Args) -> Scratch:
-    """An fp32 accumulator for the query's gradient, a sum per row, and per-head gradients of grouped keys."""
-    grad, query, key = args[:3]
+    """An fp32 accumulator for the query's gradient, and a sum per row."""
+    grad, query, key, value = args[:4]
     batch, heads, length, width = query.shape
     rows = batch * heads * round_up(length, 128)
-    grouped = (nbytes(key) * heads // key.shape[1],) * 2 if key.shape[1] != heads else ()
+    grouped = _grouped_gradients(query, key, value)
     return Scratch(dense_copies(grad.transpose(1, 2)), (rows * 4, rows * round_up(width, 32) * 4, *grouped))
 
 
 def _efficient_backward(args: Args) -> Scratch:
     """An fp32 accumulator for the query's gradient in 64 by 64 tiles, and a sum per row."""
-    grad, query = args[:2]
+    grad, query, key, value = args[:4]
     batch, heads, length, width = query.shape
     accumulator = batch * heads * round_up(length, 64) * round_up(width, 64) * 4
     # In fp32 the row sums come from a separate product of the output and its gradient, freed before the accumulator.
     product = nbytes(grad) if query.dtype == torch.float32 else 0
-    return Scratch(dense_copies(grad.transpose(1, 2)), (batch * heads * length * 4, max(accumulator, product)))
+    buffers = (*_grouped_gradients(query, key, value), batch * heads * length * 4, max(accumulator, product))
+    return Scratch(dense_copies(grad.transpose(1, 2)), buffers)
 
 
 def _softmax_backward(args: Args) -> Scratch:
@@ -108,7 +115,9 @@ RULES: dict[object, _Rule] = {
     aten.mm: _matmul(0, 1),
     aten.bmm: _matmul(0, 1),
     aten.addmm: _matmul(1, 2),
+    aten.addmm_: _matmul(1, 2),
     aten.baddbmm: _matmul(1, 2),
+    aten.baddbmm_: _matmul(1, 2),
     aten.native_layer_norm: _needs_contiguous(0),
     aten.native_layer_norm_backward: _needs_contiguous(0, 1),
     PrivateOps.softmax: _needs_contiguous(0),
@@ -126,4 +135,8 @@ RULES: dict[object, _Rule] = {
     PrivateOps.efficient_attention_backward: _efficient_backward,
 }
 
-CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot, PrivateOps.trilinear}
+CUBLAS = {
+    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot, aten.vdot),
+    *(aten.addmm_, aten.baddbmm_, aten.addbmm_, aten.addmv_, aten.conv_tbc),
+    *(PrivateOps.trilinear, PrivateOps.addmm_activation, PrivateOps.euclidean_dist),
+}

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from typing_extensions import Self
 
@@ -20,6 +20,7 @@ from ..errors import StoreError
 from ..evaluator import Evaluator
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
+from ..store.schema import STORE_FILE
 from ..store.store import Store
 from ..strategy import Strategy
 from ..trial import OptimizeMode, Trial
@@ -119,12 +120,17 @@ class RetiariiExperiment(Results):
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         """Search in a new folder, and return when the search has ended. Ctrl-C ends it early.
 
+        With `config.run_directory` it searches in that folder, or resumes the run that is there.
+
         Args:
             config: The budget, the limits and where trials run. By default `RetiariiExeConfig('local')`.
             port: Serves the report there, on loopback, while the search runs.
             debug: Has no effect. Scripts for NNI pass it.
         """
-        config = self._checked(RetiariiExeConfig() if config is None else config)
+        config = RetiariiExeConfig() if config is None else config
+        if isinstance(config, RetiariiExeConfig) and _holds_run(config.run_directory):
+            return self.resume(config.run_directory, config, port)
+        config = self._checked(config)
         settings, files = described(config)
         origin = {**provenance.origin(config, self.space, self.strategy), 'config': settings, 'ending': None}
         with Store.create(provenance.new_directory(config, self.space), origin, files) as store:
@@ -146,9 +152,23 @@ class RetiariiExperiment(Results):
             stored = store.trials()
             provenance.check_same_search(store, stored, self.space, self.strategy)
             config = self._checked(saved_config(store) if config is None else config)
+            console = Console(config.log_level)
+            self._keep_direction(store.get('optimize_mode'), console)
+            if warning := provenance.note_changes(store, stored, self.space):
+                console.warn(warning)
             store.set('ending', None)
             save_config(store, config)
             self._search(store, config, stored, port)
+
+    def _keep_direction(self, stored: OptimizeMode, console: Console) -> None:
+        """A strategy that was given no direction takes that of the run which it resumes."""
+        self.strategy.optimize_mode = stored
+        if self.evaluator.optimize_mode not in (None, stored) and not self.strategy._has_direction:
+            console.warn(
+                f"This run was started to {stored} its metric and goes on so, but the evaluator's is one to "
+                f'{self.evaluator.optimize_mode}. Start a new run, or export with '
+                f'optimize_mode={self.evaluator.optimize_mode!r}.'
+            )
 
     def stop(self) -> None:
         """End the search that another thread is running, if any, and leave it resumable. An inline trial ends first."""
@@ -189,6 +209,8 @@ class RetiariiExperiment(Results):
             enqueued=self._enqueued,
         )
         console.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
+        console.say(self._objective())
+        store.notify = console.warn
         self._run = run
         try:
             with console.showing_debug_log(), _served(store, port) as url:
@@ -207,6 +229,13 @@ class RetiariiExperiment(Results):
                 run.scorers.close()
         if run.terminated:
             sys.exit(128 + signal.SIGTERM)
+
+    def _objective(self) -> str:
+        """What is optimized, and which way."""
+        verb = 'Maximizing' if self.strategy.optimize_mode == 'maximize' else 'Minimizing'
+        metric = self.evaluator.metric_name or "the evaluator's result"
+        cost = f', and minimizing {self.strategy.minimize_cost}' if self.strategy.minimize_cost else ''
+        return f'{verb} {metric}{cost}.'
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
         if config.profiler or self.evaluator.knows_its_step:
@@ -263,8 +292,18 @@ class RetiariiExperiment(Results):
             results = summarize(best, repeats.trials, optimize_mode)
             for result in results:
                 store.attach('retrained', result.metrics, result.trial_id)
-        Console(config.log_level).say('\n'.join(['\nRetrained', *map(str, results)]))
+        console = Console(config.log_level)
+        console.say('\n'.join(['\nRetrained', *map(str, results)]))
+        if any(result._seeds_had_no_effect for result in results):
+            console.warn(
+                'Repeats gave the very same result, so their spread says nothing. If the evaluator sets a seed of its '
+                "own, as Hugging Face's Trainer does, give it current_trial().seed."
+            )
         return results
+
+
+def _holds_run(directory: str | os.PathLike[str] | None) -> TypeGuard[str | os.PathLike[str]]:
+    return directory is not None and Path(directory, STORE_FILE).expanduser().exists()
 
 
 def _is_from_nni(value: object) -> bool:
@@ -275,7 +314,7 @@ def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
     """The strategy to use. An evaluator can know its metric's direction, which a strategy then takes by default."""
     natural = evaluator.optimize_mode
     if strategy is None:
-        return strategies.Bayesian(optimize_mode=natural or 'maximize')
+        strategy = strategies.Bayesian()
     if natural and not strategy._has_direction:
         strategy.optimize_mode = natural
     return strategy

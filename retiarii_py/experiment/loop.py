@@ -12,14 +12,14 @@ import logging
 import math
 import queue
 import random
-import shutil
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from ..cost.verdict import Filters, Verdict
 from ..engines.base import Broken, Event, Finished, Intermediate, Job, Notice, Outcome, Scored, Slow, Started
 from ..errors import StoreError
+from ..store.causes import fault_of_run
 from ..store.schema import trial_directory
 from ..strategy import Strategy
 from ..trial import COST_FIELDS, Trial, awaits_cost, sign_of, was_interrupted
@@ -33,16 +33,22 @@ from .scoring import scorer_of
 
 _logger = logging.getLogger(__name__)
 
-_FULL_DISK_BYTES = 64 * 1024
-
 
 def search(run: ActiveRun) -> Ending:
     """Run trials until the budget is met or the run is stopped."""
     with closing(TrialProgress(run.console, run.log, run.config.max_trial_number)) as progress:
         with ExitStack() as resources:
             loop = _Loop(run, progress, resources)
-            ending = loop.run()
+            try:
+                ending = loop.run()
+            except StoreError:
+                resources.close()
+                with suppress(StoreError):  # the store may take no more
+                    loop.collect_last_results()
+                raise
         loop.collect_last_results()
+        if not run.interruption:
+            loop.mark_cut_short()
     return ending
 
 
@@ -288,9 +294,8 @@ class _Loop:
         return bool(rule.should_stop(trial_id, step, sign_of(self._run.strategy.optimize_mode) * value))
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:
-        directory = self._run.store.directory
-        if outcome.status == 'failed' and shutil.disk_usage(directory).free < _FULL_DISK_BYTES:
-            raise StoreError(f'The disk of {directory} is full. Make room, then resume.')
+        if outcome.status == 'failed' and (fault := fault_of_run(self._run.store.directory)):
+            raise StoreError(fault)  # the trial is not to blame, and a resume runs it again
         _settle(trial, outcome)
         self._log.ended(trial)
         if trial.status == 'rejected':  # nothing is lost with a rejection, so it waits for the next commit
@@ -305,16 +310,18 @@ class _Loop:
         for trial in self._log.commit():
             if trial.status != 'rejected':
                 self._progress.show(trial)
+        self._run.store.check()
 
     def collect_last_results(self) -> None:
-        """Once the engine is closed: keep what finished meanwhile, and mark what the time limit cut short."""
+        """Once the engine is closed: keep what finished meanwhile."""
         while not self._run.events.empty():
             event = self._run.events.get()
             if isinstance(event, Started | Intermediate | Finished):
                 self._handle(event)
         self._commit()
-        if self._run.interruption:
-            return
+
+    def mark_cut_short(self) -> None:
+        """Settle the trials that were running when the time limit came."""
         outcome = Outcome('pruned', error='Cut short by max_experiment_duration.', details={'interrupted': True})
         for trial in self._running.values():
             _settle(trial, outcome)

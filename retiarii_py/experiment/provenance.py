@@ -22,6 +22,7 @@ from ..space.values import is_plain, to_json
 from ..store.store import Store
 from ..strategy import Strategy
 from ..trial import Trial
+from .changes import differences, recipe_of
 from .config import RetiariiExeConfig
 
 _PACKAGES = ('torch', 'numpy', 'torchvision', 'pytorch_lightning', 'lightning', 'transformers', 'optuna', 'ray')
@@ -36,7 +37,9 @@ _COMPARED = {
 
 
 def new_directory(config: RetiariiExeConfig, space: SearchSpace) -> Path:
-    """A name that no other run has."""
+    """`config.run_directory`, or else a name that no other run has."""
+    if config.run_directory is not None:
+        return Path(config.run_directory).expanduser().absolute()
     name = re.sub(r'[^\w.-]+', '-', config.experiment_name or space.source.cls.__name__).strip('.-')[:60] or 'run'
     parent = Path(config.experiment_working_directory).expanduser().absolute()
     return parent / f'{name}-{time.strftime("%Y%m%d-%H%M%S")}-{secrets.token_hex(3)}'
@@ -55,6 +58,7 @@ def origin(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) ->
         'model': {'class': space.source.cls.__name__, 'arguments': _arguments(space)},
         'space': space.describe(),
         'shapes': space.source.blueprint.shapes,
+        'recipe': recipe_of(space),
         'versions': {'python': platform.python_version(), 'retiarii_py': __version__, **loaded},
         'git': _git_state(),
     }
@@ -81,20 +85,36 @@ def _git_state() -> dict[str, Any] | None:
 
 def check_same_search(store: Store, trials: list[Trial], space: SearchSpace, strategy: Strategy) -> None:
     """Refuse to continue a run whose results would mean something else now."""
-    differences = (
+    changes = (
         [*_differences(store, space), *_changed_arguments(store, space)]
         or list(itertools.islice(_changed_shapes(store, space), _SHAPES_SHOWN))
         or list(_lost_candidates(trials, space))
     )
-    if differences:
-        listed = ''.join(f'\n  {difference}' for difference in differences)
+    if changes:
+        listed = ''.join(f'\n  {difference}' for difference in changes)
         raise SpaceError(f'{store.directory} cannot be resumed with a different space:{listed}')
     stored = store.get('optimize_mode')
-    if stored != strategy.optimize_mode:
+    if stored != strategy.optimize_mode and strategy._has_direction:
         raise ValueError(
             f'{store.directory} was run to {stored} its metric, but the strategy has '
             f'optimize_mode={strategy.optimize_mode!r}. Give the strategy optimize_mode={stored!r}.'
         )
+
+
+def note_changes(store: Store, trials: list[Trial], space: SearchSpace) -> str | None:
+    """Store how the evaluator and the code differ from those that the run last had. Returns a warning, if they do."""
+    now = recipe_of(space)
+    found = differences(store.get('recipe', now), now)
+    store.set('recipe', now)
+    results = [trial.id for trial in trials if trial.metric is not None]
+    if not (found and results):
+        return None
+    store.set('changes', [*store.get('changes', []), {'after_trial': results[-1], 'differences': found}])
+    listed = ''.join(f'\n  {difference}' for difference in found)
+    return (
+        f'The evaluator or the code has changed since trial {results[-1]}. New results will be ranked with the earlier '
+        f'ones, although they may not be comparable:{listed}'
+    )
 
 
 def _differences(store: Store, space: SearchSpace) -> Iterator[str]:

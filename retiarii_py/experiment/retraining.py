@@ -39,7 +39,13 @@ class Retrained:
         """The sample standard deviation; NaN with fewer than two results."""
         return statistics.stdev(self.metrics) if len(self.metrics) > 1 else float('nan')
 
+    @property
+    def _seeds_had_no_effect(self) -> bool:
+        return len(self.metrics) > 1 and len(set(self.metrics)) == 1
+
     def __str__(self) -> str:
+        if self._seeds_had_no_effect:
+            return f'trial {self.trial_id}: {self.mean:.6g}, the same with each of {len(self.metrics)} seeds'
         return f'trial {self.trial_id}: {self.mean:.6g} ± {self.std:.2g} over {len(self.metrics)} seeds'
 
 
@@ -66,6 +72,7 @@ def repeats_config(config: RetiariiExeConfig, store: Store) -> RetiariiExeConfig
     """`config` for the repeats of the run in `store`: with other seeds, and nothing that would cut them short."""
     config = copy_of(config)
     config.experiment_working_directory = store.directory / 'retrain'
+    config.run_directory = None
     config.execution_engine = 'py'
     config.seed = abs(store.get('seed') + 1)  # a strategy's own may be negative
     config.max_trial_number = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, deque
 
 from ..cost.verdict import Verdict
 from ..space.decision import Sample
@@ -16,6 +16,7 @@ from .proposals import Candidate
 from .weights import KeptWeights
 
 _BEST_KEPT = 5
+_RECENT_KEPT = 200
 
 
 class TrialLog:
@@ -41,6 +42,8 @@ class TrialLog:
         self._ids = itertools.count(stored[-1].id + 1 if stored else 1)
         self._weights = KeptWeights(keep_weights, optimize_mode)
         self._uncommitted: dict[int, Trial] = {}
+        # Parents are mostly recent, and reading the store would wait for a program that has it locked.
+        self._recent: deque[tuple[int, Sample]] = deque(maxlen=_RECENT_KEPT)
 
     @property
     def trained(self) -> int:
@@ -65,7 +68,8 @@ class TrialLog:
         """The sample of one trial, if there is such a trial."""
         if trial_id in self._uncommitted:
             return self._uncommitted[trial_id].sample
-        return self._store.sample_of(trial_id)
+        recent = next((sample for each, sample in reversed(self._recent) if each == trial_id), None)
+        return self._store.sample_of(trial_id) if recent is None else recent
 
     def recall(self, trial: Trial) -> None:
         """Count a stored trial that ended before this `run` or `resume` began."""
@@ -119,6 +123,7 @@ class TrialLog:
     def count(self, trial: Trial) -> None:
         """Count a trial that has ended, and do no more."""
         self.counts[trial.status] += 1
+        self._recent.append((trial.id, trial.sample))
         if trial.status == 'succeeded':
             bisect.insort(self.best, trial, key=lambda each: rank(each, self._optimize_mode))
             del self.best[_BEST_KEPT:]

@@ -34,6 +34,7 @@ def content_of(directory: Path) -> str:
     with Store(directory) as store:
         trials = store.trials()
         facts = {name: store.get(name) for name in _FACTS}
+        changes = store.get('changes', [])
         labels = Labels(store.get('space', {}))
         budget = store.get('config', {}).get('max_trial_number')
         drawings = store.attachment(ATTACHMENT) or {}
@@ -62,6 +63,7 @@ def content_of(directory: Path) -> str:
         'folder': store.directory.name,
         'live': live and not facts['ending'],
         'budget': budget,
+        'changes': changes,
         'ranking': [trial.id for trial in ranked],
         'fronts': [[trial.id for trial in pareto_front(trials, mode, cost)] for cost in COST_FIELDS],
         'errors': errors,

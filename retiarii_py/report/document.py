@@ -12,7 +12,7 @@ import re
 from pathlib import Path, PosixPath
 
 from .._util.files import replacing
-from ..store.store import STORE_FILE
+from ..store.schema import STORE_FILE
 from .content import content_of
 
 REPORT_FILE = 'report.html'

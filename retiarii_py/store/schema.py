@@ -12,6 +12,7 @@ from ..mutators import Mutation
 from ..space.values import from_json, to_json
 from ..trial import COST_FIELDS, Cost, Status, Trial
 
+STORE_FILE = 'run.db'
 APPLICATION_ID = int.from_bytes(b'Reti', 'big')
 FORMAT = 1
 
@@ -67,7 +68,17 @@ class _TrialRow(NamedTuple):
     details: str
 
 
-PUT_TRIAL = f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * len(_TrialRow._fields))})'
+WRITES = {
+    'set': 'INSERT OR REPLACE INTO meta VALUES (?, ?)',
+    'put': f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * len(_TrialRow._fields))})',
+    'put_intermediate': 'INSERT OR REPLACE INTO intermediates VALUES (?, ?, ?)',
+    'drop_intermediates': 'DELETE FROM intermediates WHERE trial_id = ?',
+    'attach': 'INSERT OR REPLACE INTO attachments VALUES (?, ?, ?)',
+}
+"""Every statement that changes a store. The names are part of the format, since the spool holds them."""
+
+Write: TypeAlias = tuple[str, Row]
+"""A name in `WRITES`, and the arguments of that statement."""
 
 
 def dumps(value: object) -> str:

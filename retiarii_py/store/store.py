@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import os
+import secrets
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,17 @@ from ..errors import StoreError
 from ..space.decision import Sample
 from ..trial import Trial
 from . import schema
+from .causes import MAKE_ROOM, fault_of_folder, fault_of_run, is_locked, lack_of_locks
 from .lock import Busy, DriverLock
+from .schema import STORE_FILE, Write
+from .spool import SPOOL_FILE, Spool, read_spool
 
 _logger = logging.getLogger(__name__)
 
-STORE_FILE = 'run.db'
-
 _RESERVE_FILE = 'reserve'
 _RESERVE_BYTES = 256 * 1024
-_WAIT_SECONDS = 120
+_READ_WAIT_MILLISECONDS = 120_000
+_WRITE_WAIT_MILLISECONDS = 2_000  # enough for our own readers; after it the spool takes the commit
 _TICK_NANOSECONDS = 20_000_000
 _RUN = 0  # the `trial_id` of an attachment that belongs to the whole run
 
@@ -38,6 +41,8 @@ class Store:
     - Any number of processes may read at once, during the run too. One may write: see `create` and `take`.
     - Writes wait in memory until `commit`, which stores all of them durably or none. A read sees only what has
       been committed, in the writing process too.
+    - No other program can hold up a commit. While one has the database locked, commits go to a spool file beside it,
+      which readers take into account.
     - Every value is JSON. Reading runs none of the user's code.
     """
 
@@ -45,7 +50,11 @@ class Store:
         """Open a run for reading."""
         self.directory = Path(directory).expanduser().absolute()
         self._lock: DriverLock | None = None
-        self._pending: list[tuple[str, schema.Row]] = []
+        self._spool: Spool | None = None
+        self._pending: list[Write] = []
+        self._fault: StoreError | None = None
+        self.notify: Callable[[str], None] = _logger.warning
+        """Tells the user that the database is locked."""
         file = self.directory / STORE_FILE
         if not file.is_file():
             raise StoreError(_no_run(self.directory))
@@ -60,21 +69,29 @@ class Store:
 
     @classmethod
     def create(cls, directory: Path, meta: Mapping[str, object], files: Mapping[str, bytes] | None = None) -> Self:
-        """Start a run in a new folder, which appears whole, with its `files`, or not at all."""
-        partial = directory.with_name(f'.{directory.name}')
+        """Start a run in `directory`, which may exist. The run appears whole, with its `files`, or not at all."""
+        exists = directory.exists()
+        partial = (directory if exists else directory.parent) / f'.{directory.name[:100]}.{secrets.token_hex(4)}'
         try:
             partial.mkdir(parents=True)
+            if fault := lack_of_locks(partial.parent):
+                raise StoreError(fault)
             for name, content in (files or {}).items():
                 (partial / name).write_bytes(content)
             with closing(_connect((partial / STORE_FILE).absolute().as_uri())) as db:
                 db.execute('PRAGMA synchronous = OFF')  # there is nothing to lose yet, and the next commit syncs
                 db.executescript(f'PRAGMA journal_mode = TRUNCATE; BEGIN; {schema.SCHEMA}')
-                db.executemany('INSERT INTO meta VALUES (?, ?)', [(key, schema.dumps(meta[key])) for key in meta])
+                _apply(db, [('set', (key, schema.dumps(value))) for key, value in meta.items()])
                 db.execute('COMMIT')
-            partial.rename(directory)
-        except (OSError, sqlite3.Error) as error:
+            if exists:
+                _move_in(partial, [*(files or {}), STORE_FILE])
+            else:
+                partial.rename(directory)
+        except (Busy, OSError, sqlite3.Error) as error:
+            fault = fault_of_folder(partial.parent) if partial.parent.is_dir() else None
+            raise StoreError(f'A run cannot be created in {partial.parent}: {fault or error}') from error
+        finally:
             shutil.rmtree(partial, ignore_errors=True)
-            raise StoreError(f'A run cannot be created in {directory.parent}: {error}') from error
         return cls.take(directory)
 
     @classmethod
@@ -84,13 +101,19 @@ class Store:
         try:
             store._lock = DriverLock(store.directory)
             store._db.execute('PRAGMA journal_mode = TRUNCATE')  # WAL does not work on network file systems
+            with store._reading():
+                store._spool = Spool(store.directory)
+        except StoreError:
+            store.close()
+            raise
         except (Busy, OSError, sqlite3.Error) as error:
             store.close()
             if isinstance(error, Busy):
                 raise StoreError(
                     f'{store.directory} is in use: another driver ({error}) is already running it.'
                 ) from None
-            raise StoreError(f'{store.directory} cannot be written: {error}') from error
+            cause = fault_of_run(store.directory) or f'{store.directory} cannot be written: {error}'
+            raise StoreError(cause) from error
         with suppress(OSError):  # room for the last results, should the disk fill up
             (store.directory / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
         return store
@@ -106,12 +129,14 @@ class Store:
             return None
         now = time.time_ns()
         just_changed = abs(now - status.st_mtime_ns) < _TICK_NANOSECONDS
-        return status.st_mtime_ns, status.st_size, now if just_changed else 0
+        return status.st_mtime_ns, status.st_size, _spooled_bytes(directory), now if just_changed else 0
 
     def _check(self) -> None:
         with self._reading():
-            [(application,)] = self._select('PRAGMA application_id')
-            [(version,)] = self._select('PRAGMA user_version')
+            if fault := lack_of_locks(self.directory):  # SQLite would wait for them
+                raise StoreError(fault)
+            [(application,)] = self._db.execute('PRAGMA application_id')
+            [(version,)] = self._db.execute('PRAGMA user_version')
             if application != schema.APPLICATION_ID:
                 raise sqlite3.DatabaseError('it is empty, or the database of another program')
             if version > schema.FORMAT:
@@ -119,7 +144,7 @@ class Store:
                     f'{self.directory} was written by a newer version of retiarii-py (store format {version}; this '
                     f'version reads up to {schema.FORMAT}). Upgrade to open it.'
                 )
-            [(integrity,)] = self._select('PRAGMA quick_check(1)')
+            [(integrity,)] = self._db.execute('PRAGMA quick_check(1)')
             if integrity != 'ok':
                 raise sqlite3.DatabaseError(integrity)
 
@@ -129,12 +154,31 @@ class Store:
         try:
             yield
         except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
-            if getattr(error, 'sqlite_errorname', '').startswith(('SQLITE_BUSY', 'SQLITE_CANTOPEN', 'SQLITE_READONLY')):
-                raise StoreError(f'The store {file} cannot be opened: {error}.') from error
+            if is_locked(error):
+                raise StoreError(f'The store {file} cannot be read: another program keeps it locked.') from error
+            if any(word in str(error) for word in ('unable to open', 'readonly', 'I/O')):
+                cause = fault_of_run(self.directory) or f'{error}.'
+                raise StoreError(f'The store {file} cannot be opened: {cause}') from error
             raise StoreError(f'The store {file} is damaged: {error}. It has been left untouched.') from error
 
+    @contextmanager
+    def _snapshot(self) -> Iterator[sqlite3.Connection]:
+        """All that has been committed, as of one moment."""
+        with self._db:
+            self._db.execute('BEGIN')
+            self._db.execute('SELECT 1 FROM meta').fetchall()  # takes the lock that keeps the spool from being merged
+            spooled = read_spool(self.directory)
+            if not spooled:
+                yield self._db
+                return
+            with closing(sqlite3.connect(':memory:')) as copy:
+                self._db.backup(copy)
+                _apply(copy, spooled)
+                yield copy
+
     def _select(self, query: str, *arguments: object) -> list[schema.Row]:
-        return self._db.execute(query, arguments).fetchall()
+        with self._snapshot() as db:
+            return db.execute(query, arguments).fetchall()
 
     def get(self, key: str, default: Any = None) -> Any:
         """A fact about the run."""
@@ -145,10 +189,9 @@ class Store:
     def trials(self) -> list[Trial]:
         """Every trial, in id order, as of one moment."""
         with self._reading():
-            with self._db:
-                self._db.execute('BEGIN')
-                found = self._select('SELECT * FROM trials ORDER BY id')
-                points = self._select('SELECT trial_id, value FROM intermediates ORDER BY trial_id, step')
+            with self._snapshot() as db:
+                found = db.execute('SELECT * FROM trials ORDER BY id').fetchall()
+                points = db.execute('SELECT trial_id, value FROM intermediates ORDER BY trial_id, step').fetchall()
             return schema.trials_of(found, points, self.directory)
 
     def sample_of(self, trial_id: int) -> Sample | None:
@@ -171,52 +214,86 @@ class Store:
 
     def set(self, key: str, value: object) -> None:
         """Write a fact about the run."""
-        self._write('INSERT OR REPLACE INTO meta VALUES (?, ?)', key, schema.dumps(value))
+        self._write('set', key, schema.dumps(value))
 
     def put(self, trial: Trial) -> None:
         """Write a trial, new or changed, apart from its intermediate results."""
-        self._write(schema.PUT_TRIAL, *schema.row_of(trial))
+        self._write('put', *schema.row_of(trial))
 
     def put_intermediate(self, trial_id: int, step: int, value: float) -> None:
         """Write one point of a learning curve."""
-        self._write('INSERT OR REPLACE INTO intermediates VALUES (?, ?, ?)', trial_id, step, value)
+        self._write('put_intermediate', trial_id, step, value)
 
     def drop_intermediates(self, trial_id: int) -> None:
         """Forget the learning curve of a trial that starts again."""
-        self._write('DELETE FROM intermediates WHERE trial_id = ?', trial_id)
+        self._write('drop_intermediates', trial_id)
 
     def attach(self, name: str, value: object, trial_id: int = _RUN) -> None:
         """Write JSON that belongs to a trial, or to the run."""
-        self._write('INSERT OR REPLACE INTO attachments VALUES (?, ?, ?)', name, trial_id, schema.dumps(value))
+        self._write('attach', name, trial_id, schema.dumps(value))
 
-    def _write(self, statement: str, *arguments: object) -> None:
-        if self._lock is None:
+    def _write(self, name: str, *arguments: object) -> None:
+        if self._spool is None:
             raise StoreError(f'{self.directory} is open for reading only.')
-        self._pending.append((statement, arguments))
+        self._pending.append((name, arguments))
 
     def commit(self) -> None:
-        """Make the writes so far durable. On a full disk the reserve takes them, and `StoreError` is raised."""
-        if not self._pending:
-            return
-        try:
-            self._transact()
-        except sqlite3.Error as error:
-            _logger.debug('A commit of %d writes failed.', len(self._pending), exc_info=True)
-            self._free_reserve()
-            with suppress(sqlite3.Error):
-                self._transact()
-            self._pending.clear()
-            raise StoreError(
-                f'The store in {self.directory} cannot be written ({error}). Is the disk full? '
-                'Finished trials are kept: make room, then resume.'
-            ) from error
+        """Make the writes so far durable, or raise `StoreError`.
 
-    def _transact(self) -> None:
-        with self._db:
-            self._db.execute('BEGIN IMMEDIATE')
-            for statement, arguments in self._pending:
-                self._db.execute(statement, arguments)
-        self._pending.clear()
+        If the database fails but the writes can be saved all the same, it returns, so that the caller can act on
+        them. `check` then raises, and so does the next commit.
+        """
+        self.check()
+        spool = self._spool
+        if spool is None or not (self._pending or spool.writes):
+            return
+        writes, self._pending = self._pending, []
+        try:
+            self._commit(writes, spool)
+        except (OSError, sqlite3.Error) as error:
+            _logger.debug('A commit of %d writes failed.', len(writes), exc_info=True)
+            cause = fault_of_run(self.directory) or f'The store in {self.directory} cannot be written. {MAKE_ROOM}'
+            self._fault = StoreError(f'{cause} ({error})')
+            self._free_reserve()
+            try:
+                spool.append(writes)
+            except OSError:
+                self.check()
+
+    def check(self) -> None:
+        """Raise the `StoreError` of a commit that could only just be saved."""
+        fault, self._fault = self._fault, None
+        if fault is not None:
+            raise fault
+
+    def _commit(self, writes: list[Write], spool: Spool) -> None:
+        if spool.writes:
+            if writes:
+                spool.append(writes)  # first, so that the spool is never behind the database
+            if self._transact(spool.writes, wait_milliseconds=0):
+                spool.clear()
+        elif not self._transact(writes, _WRITE_WAIT_MILLISECONDS):
+            spool.append(writes)
+            self.notify(
+                f'Another program, such as a database browser, has {self.directory / STORE_FILE} locked. The search '
+                f'goes on, and its results wait safely in {SPOOL_FILE} until that program lets go.'
+            )
+
+    def _transact(self, writes: list[Write], wait_milliseconds: int) -> bool:
+        """Apply `writes` to the database. Returns false if another program has it locked."""
+        self._db.execute(f'PRAGMA busy_timeout = {wait_milliseconds}')
+        try:
+            self._db.execute('BEGIN EXCLUSIVE')
+            _apply(self._db, writes)
+            self._db.execute('COMMIT')
+        except sqlite3.Error as error:
+            if not is_locked(error):
+                raise
+            return False
+        finally:
+            self._db.rollback()
+            self._db.execute(f'PRAGMA busy_timeout = {_READ_WAIT_MILLISECONDS}')
+        return True
 
     def _free_reserve(self) -> None:
         with suppress(OSError):
@@ -226,8 +303,12 @@ class Store:
         """Commit, and let the next driver in."""
         try:
             self.commit()
+            self.check()
         finally:
             self._db.close()
+            if self._spool is not None:
+                self._spool.close()
+                self._spool = None
             if self._lock is not None:
                 self._free_reserve()
                 self._lock.release()
@@ -241,7 +322,34 @@ class Store:
 
 
 def _connect(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(uri, uri=True, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(
+        uri, uri=True, timeout=_READ_WAIT_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False
+    )
+
+
+def _apply(db: sqlite3.Connection, writes: Iterable[Write]) -> None:
+    for name, arguments in writes:
+        db.execute(schema.WRITES[name], arguments)
+
+
+def _move_in(partial: Path, names: list[str]) -> None:
+    """Move a new run's files up into the folder that holds `partial`, unless another driver has just done so."""
+    lock = DriverLock(partial.parent)
+    try:
+        for name in (STORE_FILE, 'trials'):
+            if (partial.parent / name).exists():
+                raise FileExistsError(f'it already has {name!r}, which a run would overwrite')
+        for name in names:
+            (partial / name).replace(partial.parent / name)
+    finally:
+        lock.release()
+
+
+def _spooled_bytes(directory: Path) -> int:
+    try:
+        return (directory / SPOOL_FILE).stat().st_size
+    except OSError:
+        return 0
 
 
 def _no_run(directory: Path) -> str:

@@ -12,10 +12,16 @@ export function drawSummary() {
   const began = new Date(run.created * 1000).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'short' });
   byId('origin').textContent = `${run.model?.class} · ${run.strategy} · ${began}`;
   refill(byId('summary'), bestTiles(), tallyTile(), timeTile());
+  refill(byId('changes'), run.changes.map(changeNotice));
   byId('state').textContent = stateText();
   const versions = Object.entries(run.versions ?? {}).map(([name, version]) => `${name} ${version}`);
   const commit = run.git ? [`commit ${run.git.commit.slice(0, 12)}${run.git.dirty ? ' with changes' : ''}`] : [];
   byId('provenance').textContent = [run.folder, `seed ${run.seed}`, ...commit, ...versions].join(' · ');
+}
+
+function changeNotice({ after_trial: last, differences }) {
+  const warning = `The evaluator or the code changed after trial ${last}, so later results may not be comparable.`;
+  return html('div', { class: 'notice' }, warning, html('pre', { tabindex: 0 }, differences.join('\n')));
 }
 
 function bestTiles() {

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ..errors import StoreError
 
+_FOLDER_BIT = 0x10
+
 
 @contextmanager
 def replacing(target: Path, only_writer: bool = False) -> Iterator[Path]:
@@ -34,10 +36,12 @@ def check_archive(path: Path) -> None:
     """Raise `StoreError` if what `torch.save` wrote is damaged. It stores checksums, but `torch.load` reads none."""
     try:
         with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()
+            # torch leaves a tensor unread, and so full of garbage, if its entry is marked as a folder.
+            folders = (entry.filename for entry in archive.infolist() if entry.external_attr & _FOLDER_BIT)
+            damaged = archive.testzip() or next(folders, None)
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # a changed byte in a header can lead to almost any
         raise StoreError(f'{path} is damaged: it is empty, cut short or overwritten ({error}).') from error
     if damaged is not None:
-        raise StoreError(f'{path} is damaged: its part {damaged} no longer matches its checksum.')
+        raise StoreError(f'{path} is damaged: its part {damaged} is not as it was written.')

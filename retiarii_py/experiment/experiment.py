@@ -233,7 +233,7 @@ class RetiariiExperiment(Results):
     def _objective(self) -> str:
         """What is optimized, and which way."""
         verb = 'Maximizing' if self.strategy.optimize_mode == 'maximize' else 'Minimizing'
-        metric = self.evaluator.metric_name or "the evaluator's result"
+        metric = "the evaluator's result"
         cost = f', and minimizing {self.strategy.minimize_cost}' if self.strategy.minimize_cost else ''
         return f'{verb} {metric}{cost}.'
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import pickle
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._util.files import check_archive
+from ..errors import StoreError
 from ..mutators import SearchSpace
 from ..trial import WEIGHTS_FILE, Trial, rank
 
@@ -56,6 +58,10 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
             'config.keep_weights says how many of the best trials keep theirs.'
         )
     check_archive(file)
+    try:
+        weights = torch.load(file, map_location='cpu', weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError) as error:  # the archive's index has no checksum
+        raise StoreError(f'{file} is damaged, or holds more than weights: {error}') from error
     model = space.build(trial.sample)
-    model.load_state_dict(torch.load(file, map_location='cpu', weights_only=True))
+    model.load_state_dict(weights)
     return model.eval()

@@ -125,7 +125,7 @@ def test_damaged_weights_are_refused_by_name_or_load_unchanged(make_config):
     expected = experiment.export_top_models(formatter='instance')[0].layer.weight
     rng = random.Random(0)
     places = [whole.index(expected.detach().numpy().tobytes()), *rng.sample(range(len(whole)), 200)]
-    flipped = [whole[:place] + bytes([whole[place] ^ 0x41]) + whole[place + 1 :] for place in places]
+    flipped = [whole[:place] + bytes([whole[place] ^ 0x51]) + whole[place + 1 :] for place in places]
     refused = 0
     for content in [b'', whole[: len(whole) // 2], *flipped]:
         file.write_bytes(content)

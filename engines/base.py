@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -12,6 +12,7 @@ from ..space.decision import Sample
 from ..trial import LOG_FILE, Cost, PlanJson, Status, TrialDetails
 
 if TYPE_CHECKING:
+    from ..cost.hardware import Hardware
     from ..cost.verdict import Verdict
 
 
@@ -31,6 +32,8 @@ class Job:
     """Seconds, counted from when its worker is ready."""
     awaits_answers: bool = False
     """Whether each intermediate result waits for `Engine.answer`."""
+    costs_by_gpu: Mapping[str, Cost] = field(default_factory=dict)
+    """If the engine has several kinds of GPU: those that it may run on, each with its cost there."""
 
     @property
     def log(self) -> Path:
@@ -165,6 +168,8 @@ class Engine:
     """Whether `submit` runs the trial itself. Then `emit` handles each event at once; otherwise any thread may emit."""
     largest_gpu: int | None = None
     """The most bytes that one trial can reserve, if this engine places trials on GPUs."""
+    hardware: Hardware | None = None
+    """The kinds of GPU that costs are predicted for, if it knows of any."""
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
         self.setup = setup

@@ -6,9 +6,9 @@ import functools
 import queue
 from collections.abc import Mapping
 
-from .base import Emit, Engine, Finished, Job, Notice, Setup
-from .gpu.cards import VISIBLE, Card, allowed_cards
+from .base import Emit, Engine, Finished, Job, Setup
 from .gpu.pool import GpuPool
+from .gpu.selection import select_gpus
 from .workers.attempt import run_job
 from .workers.payload import Payload, Preamble, pack
 from .workers.process import WorkerProcess, thread_limits
@@ -20,14 +20,13 @@ class LocalEngine(Engine):
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
         super().__init__(setup, emit)
-        cards = _cards_to_place_on(setup, emit)
+        gpus = select_gpus(setup, emit)
+        self.hardware = gpus.hardware
         payload = Preamble.of_this_process(), pack(setup.space)
-        environment = thread_limits(self.capacity)
-        if setup.gpus_per_trial == 0:
-            environment[VISIBLE] = ''
+        environment = thread_limits(self.capacity) | gpus.environment
         self._pool: GpuPool | PlainPool
-        if cards:
-            self._pool = GpuPool(setup, cards, environment, payload, emit)
+        if gpus.cards:
+            self._pool = GpuPool(setup, gpus.cards, environment, payload, emit)
             self.largest_gpu = self._pool.largest_gpu
         else:
             self._pool = PlainPool(setup, environment, payload, emit)
@@ -68,21 +67,3 @@ class PlainPool:
         if outcome is not None:
             thread.mark_idle()
             self._emit(Finished(job.id, outcome))
-
-
-def _cards_to_place_on(setup: Setup, emit: Emit) -> list[Card]:
-    """The GPUs among which trials are placed. With none, workers see what the driver sees."""
-    import torch
-
-    if setup.gpus_per_trial == 0:
-        return []
-    indices = setup.resources.gpu_indices
-    if setup.gpus_per_trial is None and not indices:
-        placement_matters = setup.concurrency > 1 or setup.profiled or setup.resources.use_active_gpu is False
-        if not placement_matters or not torch.backends.cuda.is_built():
-            return []
-    cards = allowed_cards(indices, setup.gpus_per_trial)
-    found = [card.index for card in cards]
-    if missing := sorted(set(indices or ()) - set(found)):
-        emit(Notice(f'Of gpu_indices, {missing} are not visible. Trials use {found}.'))
-    return cards

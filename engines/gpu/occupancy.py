@@ -21,6 +21,7 @@ class Occupancy:
 
     def __init__(self, card: Card, rules: PlacementRules) -> None:
         self.card = card
+        self._kind = card.kind
         self._rules = rules
         self._foreign_bytes = 0
         self._foreign_processes = 0
@@ -37,7 +38,7 @@ class Occupancy:
             self._foreign_bytes = used
             self._foreign_processes = processes
         active = self._foreign_processes > 0 or self._foreign_bytes > _DESKTOP * self.card.memory
-        device = Device(self.card.index, self.card.memory, self._foreign_bytes, active, running, warm)
+        device = Device(self.card.index, self.card.memory, self._foreign_bytes, active, running, warm, self._kind)
         claimed = device.available - unclaimed(device, self._rules)
         return dataclasses.replace(device, others=max(self._foreign_bytes, used - claimed))
 

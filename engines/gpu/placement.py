@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..base import Job
 
 CONTEXT_BYTES = 512 * 1024**2
 """What a process takes from a GPU outside torch's allocator."""
@@ -22,6 +24,25 @@ class Demand:
     gpus: int = 1
     alone: bool = False
     """Whether it has run out of memory beside other work, and now gets the most room that there is."""
+    reserved_by_kind: Mapping[str, int] = field(default_factory=dict)
+    """If GPUs are of several kinds: those that it may run on, each with its prediction, in place of `reserved`."""
+    avoids: frozenset[int] = frozenset()
+    """The indices of GPUs that it stays off."""
+
+    @classmethod
+    def of(cls, job: Job, gpus: int) -> Demand:
+        """What `job` asks for at first."""
+        by_kind = {kind: cost.peak_reserved for kind, cost in job.costs_by_gpu.items()}
+        return cls(job.reserved, gpus, reserved_by_kind=by_kind)
+
+    def runs_on(self, kind: str) -> bool:
+        """Whether it is within the limits on that kind of GPU."""
+        return not self.reserved_by_kind or kind in self.reserved_by_kind
+
+    def need_on(self, kind: str) -> int:
+        """The bytes that it takes from a GPU of that kind, with its context. Its cost must be known."""
+        assert self.reserved is not None
+        return self.reserved_by_kind.get(kind, self.reserved) + CONTEXT_BYTES
 
     @property
     def whole(self) -> bool:
@@ -42,6 +63,7 @@ class Device:
     running: tuple[Demand, ...] = ()
     warm: bool = False
     """Whether an idle worker is pinned to it."""
+    kind: str = ''
 
     @property
     def available(self) -> int:
@@ -69,7 +91,7 @@ def claim(demand: Demand, device: Device, rules: PlacementRules) -> int:
         return device.available
     if demand.reserved is None:
         return device.available // rules.blind_per_gpu
-    return demand.reserved + CONTEXT_BYTES
+    return demand.need_on(device.kind)
 
 
 def unclaimed(device: Device, rules: PlacementRules) -> int:
@@ -79,7 +101,10 @@ def unclaimed(device: Device, rules: PlacementRules) -> int:
 
 def possible_devices(demand: Demand, devices: Sequence[Device], rules: PlacementRules) -> list[Device]:
     """The devices that could take a trial once this run's other trials have left them."""
-    allowed = [device for device in devices if rules.use_active is not False or not device.active]
+    devices = [device for device in devices if demand.runs_on(device.kind)]
+    allowed = [device for device in devices if device.index not in demand.avoids]
+    if rules.use_active is False:
+        allowed = [device for device in allowed if not device.active]
     if len(allowed) < demand.gpus:
         return []
     # For a trial on several GPUs, the least roomy of its best choice is what counts.
@@ -91,10 +116,18 @@ def possible_devices(demand: Demand, devices: Sequence[Device], rules: Placement
             return [device for device in allowed if device.available >= min(2 * CONTEXT_BYTES, device.memory // 2)]
         roomy = [device for device in allowed if device.available >= _ROOM_FOR_UNKNOWN_COST * device.memory]
         return roomy or [device for device in allowed if rules.optional and device.available == roomiest]
+    largest = sorted(device.memory for device in devices)[-demand.gpus]
+    return [device for device in allowed if _could_hold(device, demand.need_on(device.kind), largest)]
+
+
+def _could_hold(device: Device, need: int, largest: int) -> bool:
     # An unused GPU never has more room than it has now, and a trial that finds it short gives up its cache first.
-    need = demand.reserved + CONTEXT_BYTES
-    size = min(need, _NEARLY * sorted(device.memory for device in devices)[-demand.gpus])
-    return [device for device in allowed if device.available >= need or (not device.active and device.memory >= size)]
+    return device.available >= need or (not device.active and device.memory >= min(need, _NEARLY * largest))
+
+
+def has_more_room(memory: int, than: int) -> bool:
+    """Whether a GPU of one size is really larger than one of another."""
+    return _NEARLY * memory > than
 
 
 def place(waiting: Sequence[Demand], devices: Sequence[Device], rules: PlacementRules) -> list[tuple[int, ...]]:

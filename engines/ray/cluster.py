@@ -1,34 +1,33 @@
-"""The user's Ray cluster: connecting to it, and what part of its GPUs a trial reserves."""
+"""The user's Ray cluster: connecting to it, and asking it for resources."""
 
 from __future__ import annotations
 
 import logging
-import math
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import WorkerError
-from ..gpu.placement import CONTEXT_BYTES, Demand
 
 try:
     import ray
 except ImportError as error:
     raise ImportError("RetiariiExeConfig('ray') needs Ray: install this package with its 'ray' extra.") from error
 
-_GPU_KIND_LABEL = 'ray.io/accelerator-type'
+GPU_TYPE_LABEL = 'ray.io/accelerator-type'
+
+_NODE_LABEL = 'ray.io/node-id'
 _HOW = (
     'Start one with `ray start --head`, and give its address as config.training_service.address or RAY_ADDRESS; or '
     'call ray.init() before the search.'
 )
 _CONNECT_SECONDS = 10
-_SURVEY_SECONDS = 60
 _logger = logging.getLogger(__name__)
 _connecting = threading.Lock()
 _users = 0  # the searches that share a connection of our making
@@ -112,41 +111,22 @@ class Share:
     """The GPUs, or the fraction of one, that an actor reserves."""
 
     gpus: float = 0
-    too_small: tuple[str, ...] = ()
-    """The kinds of GPU that it stays away from."""
+    avoided_nodes: tuple[str, ...] = ()
+    """The ids of the nodes that it stays away from."""
+    avoided_types: tuple[str, ...] = ()
+    """The same for Ray's types of GPU, which also covers nodes that have yet to join."""
 
     def suits(self, wanted: Share) -> bool:
         """Whether a trial that wants `wanted` may use an actor with this share. Some waste beats a cold start."""
-        return wanted.gpus <= self.gpus <= 1.5 * wanted.gpus and self.too_small == wanted.too_small
+        return wanted.gpus <= self.gpus <= 1.5 * wanted.gpus and self.avoided_nodes == wanted.avoided_nodes
 
     def options(self) -> dict[str, object]:
         """As keywords of a Ray actor."""
         options: dict[str, object] = {'num_gpus': self.gpus}
-        if self.too_small:
-            options['label_selector'] = {_GPU_KIND_LABEL: f'!in({",".join(self.too_small)})'}
+        avoided = {_NODE_LABEL: self.avoided_nodes, GPU_TYPE_LABEL: self.avoided_types}
+        if selector := {label: f'!in({",".join(values)})' for label, values in avoided.items() if values}:
+            options['label_selector'] = selector
         return options
-
-
-def share_for(demand: Demand, sizes: Mapping[str, int], most_per_gpu: int | None, blind_per_gpu: int) -> Share:
-    """A trial's share, given the bytes of each kind of GPU. A fraction is of the smallest kind that holds the trial."""
-    largest = max(sizes.values(), default=0)
-    if demand.alone:
-        need = largest
-    elif demand.reserved is None:
-        need = 0
-    else:
-        need = min(demand.reserved + CONTEXT_BYTES, largest)
-    too_small = tuple(sorted(kind for kind, size in sizes.items() if kind and size < need))
-    if demand.whole:
-        return Share(demand.gpus, too_small)
-    if not need:
-        return Share(_one_of(blind_per_gpu), too_small)
-    fraction = math.ceil(100 * need / min(size for size in sizes.values() if size >= need)) / 100
-    return Share(max(fraction, _one_of(most_per_gpu or 100)), too_small)
-
-
-def _one_of(count: int) -> float:
-    return max(1, 10_000 // count) / 10_000  # Ray counts in ten-thousandths
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -157,7 +137,7 @@ def live_nodes() -> list[dict[str, Any]]:
 def check_some_node_has(resources: Mapping[str, float]) -> None:
     """Refuse a trial that no node could hold, unless an autoscaler may bring one."""
     nodes = [node['Resources'] for node in live_nodes()]
-    if any(_holds(node, resources) for node in nodes) or _holds(_autoscaler_limits(), resources):
+    if any(_holds(node, resources) for node in nodes) or _holds(autoscaler_limits(), resources):
         return
     most = {name: max(node.get(name, 0) for node in nodes) for name in resources}
     raise WorkerError(
@@ -170,7 +150,7 @@ def _holds(offered: Mapping[str, float], wanted: Mapping[str, float]) -> bool:
     return all(offered.get(name, 0) >= amount for name, amount in wanted.items())
 
 
-def _autoscaler_limits() -> Mapping[str, float]:
+def autoscaler_limits() -> Mapping[str, float]:
     """The most of each resource that an autoscaler may bring. Empty if there is none."""
     try:
         return ray._private.state.state.get_max_resources_from_cluster_config() or {}
@@ -184,33 +164,6 @@ def describe(resources: Mapping[str, float]) -> str:
     return ' and '.join(f'{amount:g} {name}' for name, amount in resources.items())
 
 
-def gpu_sizes() -> dict[str, int]:
-    """The bytes of each kind of GPU in the cluster, the least if cards of one kind differ. Empty if any is unknown."""
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    load = library_loader()
-
-    def smallest_card() -> int:
-        load()
-        from retiarii_py.engines.gpu.cards import VISIBLE, visible_cards
-
-        if not os.environ.get(VISIBLE):  # some versions of Ray hide all GPUs from a task that reserves none
-            os.environ.pop(VISIBLE, None)
-        return min((card.memory for card in visible_cards()), default=0)
-
-    survey = ray.remote(num_cpus=0, max_calls=1)(smallest_card)
-    kinds = {}
-    for node in live_nodes():
-        if node['Resources'].get('GPU'):
-            there = NodeAffinitySchedulingStrategy(node['NodeID'], soft=False)
-            reference = survey.options(scheduling_strategy=there).remote()
-            kinds[reference] = node.get('Labels', {}).get(_GPU_KIND_LABEL, '')
-    if not kinds:
-        return {}
-    answered, _ = ray.wait(list(kinds), num_returns=len(kinds), timeout=_SURVEY_SECONDS)
-    sizes: dict[str, int] = {}
-    for reference in answered:
-        with suppress(ray.exceptions.RayError):  # the node is gone, or an actor there will tell what is wrong
-            size = ray.get(reference)
-            sizes[kinds[reference]] = min(size, sizes.get(kinds[reference], size))
-    return sizes if all(sizes.values()) else {}
+def has_working_dir() -> bool:
+    """Whether the job's `runtime_env` gives actors a working directory, which Ray unpacks on each node."""
+    return bool(ray.get_runtime_context().runtime_env.get('working_dir'))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import threading
@@ -11,26 +12,37 @@ import uuid
 from contextlib import ExitStack
 
 from ...errors import WorkerError
-from ..base import Broken, Emit, Engine, Finished, Job, Notice, Outcome, Setup
+from ..base import Broken, Emit, Engine, Event, Finished, Job, Notice, Outcome, Setup, Started
 from ..gpu.cards import VISIBLE
-from ..gpu.placement import CONTEXT_BYTES, Demand
+from ..gpu.placement import Demand
 from ..workers.payload import Preamble, pack
 from ..workers.process import THREAD_VARIABLES
 from .actor import ActorHandle, PendingJob, actor_class
-from .cluster import Share, check_some_node_has, connected, describe, gpu_sizes, live_nodes, ray, share_for
+from .cluster import Share, autoscaler_limits, check_some_node_has, connected, describe, has_working_dir, live_nodes, ray
 from .host import TOKEN_FILE, HostSetup
+from .nodes import Survey, share_for
 from .shipping import local_modules
 
 _MOST_LOSSES = 3  # of one trial, which by then is the likely cause
 _MOST_FAILED_STARTS = 5  # in a row, for each actor that the run asks for
 _PATIENCE_SECONDS = 10.0
+_SURVEY_SECONDS = 120.0
+_LOOK_SECONDS = 5.0  # between two looks for nodes that have joined
+_UNKNOWN_GPUS = (
+    "The cluster's GPUs are unknown, so costs are predicted for the profiler's `gpu`, by default an L40S, and trials "
+    'are not packed by them.'
+)
+
+
+def _gpus_in_cluster() -> float:
+    return sum(node['Resources'].get('GPU', 0) for node in live_nodes())
 
 
 class RayEngine(Engine):
     """Keeps up to `capacity` actors. An actor's resources are fixed, so a job gets one that suits it or a new one."""
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
-        super().__init__(setup, emit)
+        super().__init__(setup, functools.partial(self._emit_with_kind, emit))
         self._lock = threading.RLock()
         self._actors: list[ActorHandle] = []
         self._leaving: list[ActorHandle] = []
@@ -38,6 +50,10 @@ class RayEngine(Engine):
         self._explained: set[str] = set()
         self._failed_starts = 0
         self._closed = False
+        self._survey: Survey | None = None
+        self._awaits_gpus = False
+        """Whether the user should hear of GPUs that join, which this run hides from its trials."""
+        self._next_look = -math.inf
         self._cpus = setup.resources.trial_cpu_number
         with ExitStack() as cleanup:
             cleanup.enter_context(connected(setup.resources.address))
@@ -52,21 +68,62 @@ class RayEngine(Engine):
                     self._start_actor(Share())
 
     def _survey_cluster(self) -> None:
-        """Settle how many GPUs a trial takes, and learn their sizes."""
+        """Settle how many GPUs a trial takes, and learn their kinds."""
         resources = self.setup.resources
         asked = self.setup.gpus_per_trial
-        total = sum(node['Resources'].get('GPU', 0) for node in live_nodes())
+        total = _gpus_in_cluster()
         self._gpus = min(1, int(total)) if asked is None else asked
         check_some_node_has(self._resources_of(Share(self._gpus)))
-        self._sizes = gpu_sizes() if self._gpus else {}
-        if self._sizes:
-            self.largest_gpu = max(self._sizes.values()) - CONTEXT_BYTES
-        elif self._gpus == 1 and self.setup.profiled:
-            self.emit(Notice("The memory of the cluster's GPUs is unknown, so trials are not packed by their cost."))
+        if self._gpus:
+            self._survey_gpus()
+        elif asked is None:
+            self._awaits_gpus = True
+            if autoscaler_limits().get('GPU'):
+                self._explain_hidden_gpus('The cluster has no GPU now, though its autoscaler could bring some')
         even = math.ceil(self.capacity / total) if asked is None and total else 1
         self._blind_per_gpu = resources.max_trial_number_per_gpu or even
         if resources.gpu_indices is not None or resources.use_active_gpu is False:
             self.emit(Notice('gpu_indices and use_active_gpu have no effect on Ray, which hands out its own GPUs.'))
+
+    def _survey_gpus(self) -> None:
+        self._survey = Survey(self._gpus, self.emit)
+        self._survey.update(_SURVEY_SECONDS)
+        faults = [gpus.fault for gpus in self._survey.nodes.values()]
+        self.hardware = self._survey.hardware()
+        if faults and all(faults):
+            if self.setup.gpus_per_trial:
+                raise WorkerError(
+                    f'No node of the Ray cluster has GPUs that trials can use. {faults[0]}\n'
+                    'To train on the CPU, set config.trial_gpu_number = 0.'
+                )
+            self._gpus = 0
+            self._survey = None
+            self.emit(Notice('Trials run on the CPU.'))
+        elif self.hardware:
+            self.largest_gpu = self.hardware.kinds[0].room
+        elif self.setup.profiled:
+            self.emit(Notice(_UNKNOWN_GPUS))
+
+    def _look_for_new_nodes(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        if self._survey:
+            self._survey.update(timeout=0)
+        elif self._awaits_gpus and _gpus_in_cluster():
+            self._explain_hidden_gpus('GPUs have joined the cluster, which had none when this run began')
+
+    def _explain_hidden_gpus(self, cause: str) -> None:
+        self._awaits_gpus = False
+        self.emit(Notice(f'{cause}. Trials run on the CPU: to give each a GPU, set config.trial_gpu_number = 1.'))
+
+    def _emit_with_kind(self, emit: Emit, event: Event) -> None:
+        """Add to `Started` the kind of GPU that its node has."""
+        if isinstance(event, Started) and self._survey:
+            gpus = self._survey.nodes.get(event.details.get('node_id', ''))
+            if gpus and gpus.kind:
+                event.details['gpu_kind'] = gpus.kind
+        emit(event)
 
     def _make_host_setup(self) -> HostSetup:
         import numpy
@@ -80,20 +137,27 @@ class RayEngine(Engine):
             environment[VISIBLE] = ''
         elif self._gpus > 1:
             environment['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
-        return HostSetup(payload, self.setup.directory, token, os.getcwd(), environment)
+        working_directory = os.curdir if has_working_dir() else os.getcwd()
+        return HostSetup(payload, self.setup.directory, token, working_directory, environment)
 
     def _resources_of(self, share: Share) -> dict[str, float]:
         return {'CPU': self._cpus, 'GPU': share.gpus} if share.gpus else {'CPU': self._cpus}
 
     def _pending(self, job: Job, alone: bool = False) -> PendingJob:
-        demand = Demand(job.reserved, self._gpus, alone)
-        if not self._gpus:
-            return PendingJob(job, demand, Share())
+        demand = dataclasses.replace(Demand.of(job, self._gpus), alone=alone)
+        return PendingJob(job, demand, self._share_for(demand))
+
+    def _share_for(self, demand: Demand) -> Share:
+        if self._survey is None:
+            return Share()
+        if self.hardware is None:  # its cost is for a GPU that the cluster may not have
+            demand = dataclasses.replace(demand, reserved=None)
         most_per_gpu = self.setup.resources.max_trial_number_per_gpu
-        return PendingJob(job, demand, share_for(demand, self._sizes, most_per_gpu, self._blind_per_gpu))
+        return share_for(demand, self._survey.nodes, most_per_gpu, self._blind_per_gpu)
 
     def submit(self, job: Job) -> None:
         with self._lock:
+            self._look_for_new_nodes()
             self._waiting.append(self._pending(job))
             self.dispatch()
 

@@ -409,3 +409,13 @@ def without_capture_checks() -> list[tuple[object, str, object]]:
     names = ('_accelerator_graph_capture_health_check', '_cuda_graph_capture_health_check')  # the newer name first
     optimizer = torch.optim.Optimizer
     return [(optimizer, name, lambda self: None) for name in names if hasattr(optimizer, name)]
+
+
+_GPU_FAULTS = ('cuda error', 'cuda unknown error', 'cuda driver', 'no cuda gpus', 'ecc error', 'no kernel image')
+_LIBRARY_FAULTS = ('cublas_status_', 'cudnn_status_', 'nccl error', 'triton error [cuda]')
+
+
+def may_be_gpus_fault(error: str) -> bool:
+    """Whether the text of an error is one that a broken card gives. An assertion in a kernel is the program's own."""
+    text = error.lower()
+    return 'assert triggered' not in text and any(phrase in text for phrase in _GPU_FAULTS + _LIBRARY_FAULTS)

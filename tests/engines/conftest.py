@@ -8,6 +8,17 @@ from retiarii_py.engines.gpu import probe
 from tests.engines import fake_nvml
 from tests.engines.ray_cluster import LocalCluster
 
+# What follows the fake's source on a Ray node. A node's labels `card` and `gib` describe its GPU.
+NODE_GPUS = """
+import ray
+from retiarii_py.engines.gpu import probe
+
+labels = ray.get_runtime_context().get_node_labels() if ray.is_initialized() else {}
+capability = {'T4': (7, 5), 'A100': (8, 0), 'P4': (6, 1), 'L40S': (8, 9)}[name := labels.get('card', 'L40S')]
+cards = [Card(int(labels.get('gib', 24)), name=name, capability=capability)]
+probe.start_cuda = lambda environment: probe.CudaSupport(None, ['sm_75', 'sm_80'])
+"""
+
 
 @pytest.fixture
 def nvml(monkeypatch):
@@ -26,7 +37,7 @@ def cluster(tmp_path_factory):
     if importlib.util.find_spec('ray') is None:
         pytest.skip('Ray is not installed')
     fakes = tmp_path_factory.mktemp('fakes')
-    (fakes / 'pynvml.py').write_text(f'{inspect.getsource(fake_nvml)}\ncards = [Card(24)]\n')
+    (fakes / 'pynvml.py').write_text(inspect.getsource(fake_nvml) + NODE_GPUS)
     started = LocalCluster(PYTHONPATH=str(fakes))
     try:
         with pytest.MonkeyPatch.context() as patch:

@@ -56,6 +56,8 @@ def obey(model_cls, orders):
     order.unlink()
     if word == 'overflow':
         raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB')
+    if word != 'succeed':
+        raise RuntimeError(word)
     return 1.0
 
 
@@ -65,9 +67,10 @@ class Driver:
     def __init__(self, directory):
         self.directory, self.events, self.seen = directory, queue.SimpleQueue(), []
 
-    def submit(self, id, gib=None):
+    def submit(self, id, gib=None, **gib_by_gpu):
+        costs = {kind: Cost(0, int(size * GiB), 0, 0) for kind, size in gib_by_gpu.items()}
         cost = None if gib is None else Cost(0, int(gib * GiB), 0, 0)
-        self.engine.submit(Job(id, {'width': 2}, self.directory / str(id), 0, 'run', cost))
+        self.engine.submit(Job(id, {'width': 2}, self.directory / str(id), 0, 'run', cost, costs_by_gpu=costs))
 
     def take(self, kind, matches):
         while not (found := [event for event in self.seen if isinstance(event, kind) and matches(event)]):

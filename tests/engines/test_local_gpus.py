@@ -55,8 +55,7 @@ def test_several_gpus_are_whole_and_active_ones_are_left_alone(nvml, tmp_path):
         assert driver.running(2) == first
 
 
-def test_without_a_request_trials_spread_and_none_waits(nvml, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.backends.cuda, 'is_built', lambda: True)
+def test_without_a_request_trials_spread_and_none_waits(nvml, tmp_path):
     nvml.cards += [nvml.Card(24), nvml.Card(24)]
     with driving(LocalEngine, tmp_path, concurrency=3, gpus=None) as driver:
         for id in (1, 2, 3):

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -95,15 +96,64 @@ def test_gpus_are_shared_by_predicted_memory(engine, add_node, tmp_path):
 
 
 def test_shares_on_mixed_gpus(cluster):
-    from retiarii_py.engines.ray.cluster import Share, share_for
+    from retiarii_py.engines.ray.cluster import Share
+    from retiarii_py.engines.ray.nodes import NodeGpus, share_for
 
-    sizes = {'T4': 16 * GiB, 'A100': 40 * GiB}
-    assert share_for(Demand(4 * GiB - CONTEXT_BYTES), sizes, None, 1) == Share(0.25)
-    assert share_for(Demand(4 * GiB - CONTEXT_BYTES), sizes, 2, 2) == Share(0.5)
-    assert share_for(Demand(20 * GiB - CONTEXT_BYTES), sizes, None, 1) == Share(0.5, ('T4',))
-    assert share_for(Demand(GiB, alone=True), sizes, None, 1) == Share(1, ('T4',))
-    assert share_for(Demand(GiB, gpus=2), sizes, None, 1) == Share(2)
-    assert share_for(Demand(None), sizes, 3, 3) == share_for(Demand(GiB), {}, 3, 3) == Share(0.3333)
+    nodes = {'t': NodeGpus('T4', 16 * GiB, 'T4'), 'a': NodeGpus('A100', 40 * GiB, 'A100')}
+    assert share_for(Demand(4 * GiB - CONTEXT_BYTES), nodes, None, 1) == Share(0.25)
+    assert share_for(Demand(4 * GiB - CONTEXT_BYTES), nodes, 2, 2) == Share(0.5)
+    assert share_for(Demand(20 * GiB - CONTEXT_BYTES), nodes, None, 1) == Share(0.5, ('t',), ('T4',))
+    assert share_for(Demand(GiB, alone=True), nodes, None, 1) == Share(1, ('t',), ('T4',))
+    assert share_for(Demand(GiB, gpus=2), nodes, None, 1) == Share(2)
+    assert share_for(Demand(None), nodes, 3, 3) == share_for(Demand(GiB), {}, 3, 3) == Share(0.3333)
+
+    small = 4 * GiB - CONTEXT_BYTES
+    assert share_for(Demand(small, reserved_by_kind={'A100': small}), nodes, None, 1) == Share(0.1, ('t',), ('T4',))
+    nodes['b'] = NodeGpus('A100', 80 * GiB, 'A100')
+    assert share_for(Demand(60 * GiB - CONTEXT_BYTES), nodes, None, 1) == Share(0.75, ('a', 't'), ('T4',))
+
+
+def test_nodes_are_told_apart_by_their_gpus_and_not_by_rays_label(engine, add_node, tmp_path):
+    def node(card, gib):
+        return add_node(num_cpus=1, num_gpus=1, labels={'card': card, 'gib': str(gib), 'ray.io/accelerator-type': card})
+
+    node('P4', 96)  # which torch has no kernels for
+    with pytest.raises(WorkerError, match='No node.*no kernels for its compute capability, 6.1'):
+        with driving(engine, tmp_path, concurrency=1, gpus=1):
+            pass
+    node('A100', 40)
+    large = node('A100', 80)
+    with driving(engine, tmp_path, concurrency=1, gpus=1) as driver:
+        driver.notice('Trials stay off the GPUs')
+        assert driver.engine.largest_gpu == 80 * GiB - CONTEXT_BYTES
+        driver.submit(1, gib=59.5)
+        trial = driver.running(1)
+        assert (trial['node_id'], trial['gpu_share'], trial['gpu_kind']) == (large, 0.75, 'A100')
+
+
+def test_gpus_that_a_run_does_not_use_are_mentioned(engine, add_node, monkeypatch, tmp_path):
+    add_node(num_cpus=1)
+    with driving(engine, tmp_path, concurrency=1, gpus=None) as driver:
+        add_node(num_cpus=0, num_gpus=1)
+        driver.submit(1)
+        assert 'trial_gpu_number = 1' in driver.notice('GPUs have joined')
+    monkeypatch.setattr('retiarii_py.engines.ray.engine._gpus_in_cluster', lambda: 0)
+    monkeypatch.setattr('retiarii_py.engines.ray.engine.autoscaler_limits', lambda: {'GPU': 8})
+    with driving(engine, tmp_path, concurrency=1, gpus=None) as driver:
+        assert 'trial_gpu_number = 1' in driver.notice('its autoscaler could bring some')
+
+
+def test_trials_run_in_the_working_directory_of_a_runtime_env(cluster, add_node, make_config, tmp_path):
+    import ray
+
+    (tmp_path / 'project').mkdir()
+    (tmp_path / 'project' / 'answer.txt').write_text('42')
+    add_node(num_cpus=1)
+    evaluator = FunctionalEvaluator(lambda model_cls: int(Path('answer.txt').read_text()))
+    experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.GridSearch())
+    with ray.init(cluster.address, runtime_env={'working_dir': str(tmp_path / 'project')}):
+        experiment.run(make_config('ray'))
+    assert [trial.metric for trial in experiment.trials] == [42]
 
 
 SCRIPT = """

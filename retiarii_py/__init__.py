@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         current_trial,
         report_final_result,
         report_intermediate_result,
+        resumable,
         save_weights,
     )
     from .experiment import RetiariiExeConfig, RetiariiExperiment, Retrained, StoreError, debug_mutated_model
@@ -65,6 +66,7 @@ _NAMES_BY_MODULE = {
         'current_trial',
         'report_final_result',
         'report_intermediate_result',
+        'resumable',
         'save_weights',
     ),
     'experiment': ('RetiariiExeConfig', 'RetiariiExperiment', 'Retrained', 'debug_mutated_model'),
@@ -119,6 +121,7 @@ __all__ = [
     'profiler',
     'report_final_result',
     'report_intermediate_result',
+    'resumable',
     'save_weights',
     'serialize',
     'serialize_cls',

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from .mutators.mutation import Mutation
     from .space.decision import Sample
 
-Status: TypeAlias = Literal['running', 'succeeded', 'failed', 'pruned', 'rejected']
+Status: TypeAlias = Literal['running', 'succeeded', 'failed', 'pruned', 'rejected', 'paused']
 OptimizeMode: TypeAlias = Literal['maximize', 'minimize']
 PlanJson: TypeAlias = dict[str, Any]
 """What `Plan.to_json` gives. A trial's also has the `unplanned_peak_reserved` of its candidate."""
@@ -24,6 +25,7 @@ COST_NAMES = (*COST_FIELDS, 'step_time')
 # In a trial's folder.
 LOG_FILE = 'trial.log'
 WEIGHTS_FILE = 'weights.pt'
+STATE_FOLDER = 'resumable'
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ class MeasuredPeaks(TypedDict):
     gpu: str
 
 
+class Origin(TypedDict):
+    """The folder of another run, and the id of a trial in it."""
+
+    run: str
+    trial: int
+
+
 class TrialDetails(TypedDict, total=False):
     """The facts that only some trials have. They are stored as JSON."""
 
@@ -90,7 +99,9 @@ class TrialDetails(TypedDict, total=False):
     gpu_share: float
     """On Ray: the machine, and the part of a GPU that was reserved."""
     interrupted: bool
-    """The run's time limit cut it short, so a resume trains it again."""
+    """The run's limit on time or steps cut it short, so a resume trains it again."""
+    origin: Origin
+    """Where it was trained, if `learn_from` took it in."""
     measures: dict[str, float]
     """The values of `config.measures`."""
     params: int
@@ -105,11 +116,11 @@ class Trial:
 
     Args:
         id: Counts from 1.
-        status: `'running'`, `'succeeded'`, `'failed'`, `'pruned'` or `'rejected'`.
+        status: `'running'`, `'succeeded'`, `'failed'`, `'pruned'`, `'rejected'` or `'paused'`.
         sample: The choice for each label that the candidate uses.
         history: The mutations from the space to this candidate, through its ancestors if it has any.
         parent_id: The trial that it was derived from.
-        metric: The final result; of a pruned trial, the last intermediate one.
+        metric: The final result; of a pruned or paused trial, the last intermediate one.
         metrics: Every entry of a final result that was a dict.
         intermediate_metrics: The learning curve.
         cost: What the profiler predicted, if there was one.
@@ -123,7 +134,7 @@ class Trial:
     id: int
     status: Status
     sample: Sample
-    history: list[Mutation] = field(default_factory=list, repr=False)
+    history: Sequence[Mutation] = field(default_factory=list, repr=False)
     parent_id: int | None = None
     metric: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -160,6 +171,11 @@ def values_of(trial: Trial) -> dict[str, float]:
     """Every number that a trial has a name for: its costs, its measures, and the entries of a dict result."""
     entries = {name: value for name, value in trial.metrics.items() if isinstance(value, int | float)}
     return entries | known_values(trial.cost, trial.details)
+
+
+def is_own(trial: Trial) -> bool:
+    """Whether this run trained it, so that it counts towards the budget."""
+    return 'origin' not in trial.details
 
 
 def awaits_cost(trial: Trial) -> bool:

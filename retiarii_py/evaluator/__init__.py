@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .base import Evaluator, FunctionalEvaluator
 from .reporting import RunningTrial, current_trial, report_final_result, report_intermediate_result, save_weights
+from .resuming import resumable
 
 if TYPE_CHECKING:
     from .lightning import Classification, DataLoader, Lightning, LightningModule, Regression, Trainer
@@ -22,6 +23,7 @@ __all__ = [
     'current_trial',
     'report_final_result',
     'report_intermediate_result',
+    'resumable',
     'save_weights',
 ]
 

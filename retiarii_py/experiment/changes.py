@@ -46,8 +46,11 @@ def recipe_of(space: SearchSpace) -> Recipe:
     return reader.recipe
 
 
-def differences(before: Recipe, now: Recipe) -> list[str]:
-    """A sentence for each setting that has changed, and the changed lines of each function."""
+def differences(before: Recipe, now: Recipe, of_model: bool = True) -> list[str]:
+    """A sentence for each setting that has changed, and the changed lines of each function.
+
+    Without `of_model` it passes over constructors, which differ between two spaces as a matter of course.
+    """
     found = []
     for name in before['settings'] | now['settings']:
         old, new = before['settings'].get(name, 'not set'), now['settings'].get(name, 'not set')
@@ -55,7 +58,7 @@ def differences(before: Recipe, now: Recipe) -> list[str]:
             found.append(f'{name} was {old} and is now {new}')
     for name, old in before['sources'].items():
         new = now['sources'].get(name, old)  # one that is no longer called shows in its caller
-        if old != new:
+        if old != new and (of_model or not name.endswith('.__init__')):
             diff = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0))[2:]
             lines = [line for line in diff if not line.startswith('@@')]
             shown = lines if len(lines) <= _LINES_SHOWN else [*lines[:_LINES_SHOWN], '...']

@@ -112,6 +112,7 @@ class RetiariiExeConfig(Checked):
     reuse_workers: bool = False
     trial_gpu_number: int | None = None
     max_trial_number: int | None = None
+    max_total_steps: int | None = None
     max_experiment_duration: float | str | timedelta | None = None
     max_trial_duration: float | str | timedelta | None = None
     max_initial_failures: int | None = 10
@@ -147,6 +148,7 @@ class RetiariiExeConfig(Checked):
         'reuse_workers': fields.flag,
         'trial_gpu_number': optional(whole_number(0)),
         'max_trial_number': optional(whole_number(1)),
+        'max_total_steps': optional(whole_number(1)),
         'max_experiment_duration': optional(parse_duration),
         'max_trial_duration': optional(parse_duration),
         'max_initial_failures': optional(whole_number(1)),

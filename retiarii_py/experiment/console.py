@@ -155,7 +155,8 @@ class TrialProgress:
 
 def _tally(log: TrialLog) -> str:
     """`8 succeeded, 2 rejected`."""
-    return ', '.join(f'{count} {status}' for status, count in log.counts.most_common()) or 'none finished'
+    counts = [*log.counts.most_common(), ('from earlier runs', log.taken_in)]
+    return ', '.join(f'{count} {status}' for status, count in counts if count) or 'none finished'
 
 
 def _print(text: str, stream: TextIO) -> None:

@@ -36,10 +36,16 @@ class FailureWatch:
         self._config = config
         self._log = log
         self._limits = limits
+        self._has_paused = False
         self._failures = 0
         self._rejections_in_a_row = 0
         self._last_failed: Trial | None = None
         self._smallest_rejected: Trial | None = None
+
+    def paused(self) -> None:
+        """Hear that a trial has trained far enough to be paused."""
+        self._has_paused = True
+        self._rejections_in_a_row = 0
 
     def ended(self, trial: Trial) -> None:
         """Hear of a trial that has ended."""
@@ -59,7 +65,7 @@ class FailureWatch:
 
     @property
     def _nothing_worked(self) -> bool:
-        return not (self._log.counts['succeeded'] or self._log.counts['pruned'])
+        return not (self._log.counts['succeeded'] or self._log.counts['pruned'] or self._has_paused)
 
     @property
     def hopeless(self) -> Ending | None:

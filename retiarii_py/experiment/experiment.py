@@ -23,12 +23,14 @@ from ..space.decision import Sample
 from ..store.schema import STORE_FILE
 from ..store.store import Store
 from ..strategy import Strategy
+from ..strategy.scheduler import Scheduler
 from ..trial import OptimizeMode, Trial
 from . import fields, loop, provenance
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
 from .console import Console
 from .endings import Ending
+from .learning import EarlierRun, take_in
 from .results import Results
 from .retraining import Repeats, Retrained, best_distinct, repeats_config, summarize
 from .saved_config import described, save_config, saved_config
@@ -83,6 +85,7 @@ class RetiariiExperiment(Results):
         self._space = space
         self._directory = directory
         self._enqueued: deque[Sample] = deque()
+        self._earlier: list[EarlierRun] = []
         self._run: ActiveRun | None = None
         self._config: RetiariiExeConfig | None = None
         self._drawn = False
@@ -116,6 +119,30 @@ class RetiariiExperiment(Results):
         self._enqueued.append(self.space.mutate(sample)[0])
         if run := self._run:
             run.wake()
+
+    def learn_from(self, directory: str | os.PathLike[str], related: bool = False) -> None:
+        """Have the next `run` or `resume` take in the results of another run, whose space may differ.
+
+        Trials that are candidates here count as this run's own, outside its budget, and are not trained again. Those
+        that only nearly fit steer the strategy, and the rest are reported.
+
+        Args:
+            directory: The other run's folder.
+            related: Whether its results are from another task, such as another data set. Then they all only steer.
+        """
+        fields.check_argument('related', fields.flag, related)
+        if self.strategy.one_shot:
+            raise ValueError(
+                f'{type(self.strategy).__name__} trains no candidate on its own, so it cannot learn from one.'
+            )
+        earlier = EarlierRun(directory, related)
+        if not related and earlier.optimize_mode != self.strategy.optimize_mode:
+            raise ValueError(
+                f'{earlier.directory} was run to {earlier.optimize_mode} its metric, and this search is to '
+                f'{self.strategy.optimize_mode} it. Give the strategy optimize_mode={earlier.optimize_mode!r}, or if '
+                'the metrics differ, pass related=True.'
+            )
+        self._earlier.append(earlier)
 
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         """Search in a new folder, and return when the search has ended. Ctrl-C ends it early.
@@ -186,6 +213,8 @@ class RetiariiExperiment(Results):
                 f"execution_engine='oneshot' needs a one-shot strategy such as strategy.DARTS(), not "
                 f'{type(self.strategy).__name__}.'
             )
+        if isinstance(self.strategy, Scheduler) and config.early_stopping is not None:
+            raise ValueError(f'{type(self.strategy).__name__} stops trials itself: leave config.early_stopping unset.')
         check_costs_are_known(config, self.space, self.strategy)
         return copy_of(config)
 
@@ -216,6 +245,8 @@ class RetiariiExperiment(Results):
             with console.showing_debug_log(), _served(store, port) as url:
                 if url:
                     console.say(f'Follow it at {url}')
+                for earlier in self._earlier:
+                    take_in(run, earlier)
                 with run.catching_signals():
                     ending = self._loop(run)
                 store.set('ending', str(ending))

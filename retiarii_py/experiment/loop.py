@@ -16,18 +16,22 @@ import time
 from collections import deque
 from contextlib import ExitStack, closing, suppress
 
+from ..cost.hardware import costs_by_gpu
 from ..cost.verdict import Filters, Verdict
 from ..engines.base import Broken, Event, Finished, Intermediate, Job, Notice, Outcome, Scored, Slow, Started
 from ..errors import StoreError
 from ..store.causes import fault_of_run
 from ..store.schema import trial_directory
 from ..strategy import Strategy
-from ..trial import COST_FIELDS, Trial, awaits_cost, sign_of, was_interrupted
+from ..strategy.scheduler import Resume
+from ..trial import COST_FIELDS, Trial, awaits_cost, was_interrupted
 from . import services
 from .active_run import ActiveRun
 from .config import limits_of, seconds
 from .console import TrialProgress
 from .endings import OUT_OF_TIME, Ending, FailureWatch
+from .learning import steer
+from .pacing import Pacing
 from .proposals import Candidate, next_candidate
 from .scoring import scorer_of
 
@@ -47,8 +51,7 @@ def search(run: ActiveRun) -> Ending:
                     loop.collect_last_results()
                 raise
         loop.collect_last_results()
-        if not run.interruption:
-            loop.mark_cut_short()
+        loop.settle_unfinished()
     return ending
 
 
@@ -64,6 +67,7 @@ class _Loop:
         self._scoring: dict[int, Candidate] = {}
         self._admitted: deque[tuple[Candidate, Verdict]] = deque()
         self._running: dict[int, Trial] = {}
+        self._paused: dict[int, Trial] = {}
 
         self._tickets = itertools.count()
         self._slow_tickets: set[int] = set()
@@ -76,7 +80,7 @@ class _Loop:
         emit = self._handle_now if engine_class.in_process else run.events.put
         self._engine = resources.enter_context(closing(engine_class(services.setup_of(run), emit)))
         run.on_signal = self._engine.interrupt
-        scorer = scorer_of(run, self._engine.largest_gpu)
+        scorer = scorer_of(run, self._engine.largest_gpu, self._engine.hardware)
         if scorer is not None:
             run.scorers = services.start_scorers(run, scorer, self._engine, emit)
 
@@ -89,22 +93,30 @@ class _Loop:
         self._scores_alone = bool(scorer and scorer.timed_devices)
         cost_limits = {name: int(bound) for name, bound in limits.upper.items() if name in COST_FIELDS}
         run.strategy._begin(run.space, run.seed, cost_limits, len(run.stored))
+        self._pacing = Pacing(run)
+        steer(run)
         self._recall()
 
     def _recall(self) -> None:
         """Bring the strategy, the stopping rule and the log to where the stored trials left them."""
-        if self._config.early_stopping is not None:
-            self._config.early_stopping.reset()
         for trial in self._run.stored:
-            if was_interrupted(trial) or awaits_cost(trial):
-                self._run.strategy._proposed(trial.sample)
-                (self._unscored if awaits_cost(trial) else self._interrupted).append(trial)
-                continue
-            for step, value in enumerate(trial.intermediate_metrics):
-                self._should_stop(trial.id, step, value)
-            self._log.recall(trial)
-            self._run.strategy._ended(trial)
+            if trial.status == 'paused' or was_interrupted(trial) or awaits_cost(trial):
+                self._recall_unfinished(trial)
+            else:
+                self._pacing.recall(trial)
+                self._log.recall(trial)
+                self._run.strategy._ended(trial)
         self._run.stored = []  # a long run's trials need not stay in memory
+
+    def _recall_unfinished(self, trial: Trial) -> None:
+        self._run.strategy._proposed(trial.sample)
+        if awaits_cost(trial):
+            self._unscored.append(trial)
+        elif trial.status == 'paused' and self._pacing.scheduler:
+            self._paused[trial.id] = trial
+            self._pacing.scheduler.paused(trial)
+        else:
+            self._interrupted.append(trial)
 
     def run(self) -> Ending:
         if not self._engine.in_process:
@@ -136,23 +148,32 @@ class _Loop:
         """Why the run is over, when nothing could be started. `None` if there is something to wait for."""
         if self._running:
             return None
-        if self._budget_left <= 0:
+        if self._pacing.steps_left <= 0:
+            return Ending(f'Reached max_total_steps ({self._config.max_total_steps}).')
+        if self._trials_left <= 0:
             return Ending(f'Reached max_trial_number ({self._config.max_trial_number}).')
         if self._watch.hopeless:
             return self._watch.hopeless
         if self._scoring or self._run.open_ended:
             return None
+        if self._paused:
+            return Ending('The strategy has no new candidate to propose, and no paused trial to go on with.')
         return Ending('The space is exhausted: the strategy has no new candidate to propose.')
 
     @property
-    def _budget_left(self) -> float:
-        return (self._config.max_trial_number or math.inf) - self._log.trained - len(self._running)
+    def _trials_left(self) -> float:
+        """How many more trials the budget allows to start."""
+        started = self._log.trained + len(self._running) + len(self._paused)
+        return (self._config.max_trial_number or math.inf) - started
 
     def _advance(self) -> bool:
         """Start one trial, or send one candidate on its way to becoming one. Returns whether there was one."""
-        room = min(self._engine.capacity - len(self._running), self._budget_left)
-        if room <= 0 or self._watch.hopeless:
+        idle = self._engine.capacity - len(self._running)
+        if idle <= 0 or self._pacing.steps_left <= 0 or self._watch.hopeless:
             return False
+        room = min(idle, self._trials_left)
+        if room <= 0:
+            return bool(self._paused) and self._propose(may_be_new=False)
         if self._interrupted:
             self._restart(self._interrupted.popleft())
             return True
@@ -175,15 +196,19 @@ class _Loop:
         overtaken = len(self._slow_tickets) if self._engine.capacity > 1 else 0
         return len(self._scoring) - overtaken >= room or len(self._scoring) > self._engine.capacity
 
-    def _propose(self) -> bool:
-        """Send the next candidate to be scored. Returns whether there was one."""
-        if self._unscored:
+    def _propose(self, may_be_new: bool = True) -> bool:
+        """Send the next candidate to be scored, or go on with a paused trial. Returns whether there was either."""
+        if self._unscored and may_be_new:
             self._score(Candidate.of_stored(self._unscored.popleft(), self._run.space))
             return True
-        candidate = next_candidate(self._run)
-        if candidate is not None:
-            self._score(candidate)
-        return candidate is not None
+        if self._pacing.scheduler:
+            self._pacing.scheduler.trials_left = max(0, self._trials_left - len(self._scoring) - len(self._admitted))
+        proposed = next_candidate(self._run, may_be_new)
+        if isinstance(proposed, Resume):
+            self._restart(self._paused.pop(proposed.trial_id))
+        elif proposed is not None:
+            self._score(proposed)
+        return proposed is not None
 
     def _start_admitted(self) -> bool:
         self._start(self._log.new_trial(*self._admitted.popleft()))
@@ -218,7 +243,7 @@ class _Loop:
     def _start(self, trial: Trial) -> None:
         trial.started = time.time()
         self._running[trial.id] = trial
-        self._log.started(trial)
+        self._log.put(trial)
         self._commit()  # before its folder exists, which a later trial with this id must not inherit
         run_directory = self._run.store.directory
         job = Job(
@@ -228,9 +253,10 @@ class _Loop:
             seed=random.Random(f'{self._run.seed}/{trial.id}').getrandbits(31),
             run_id=run_directory.name,
             cost=trial.cost,
+            costs_by_gpu=costs_by_gpu(trial.details),
             plan=trial.checkpoint_plan,
             timeout=self._trial_timeout(),
-            awaits_answers=self._config.early_stopping is not None,
+            awaits_answers=self._pacing.answers,
         )
         self._engine.submit(job)
 
@@ -271,27 +297,45 @@ class _Loop:
                 trial = self._running[trial_id]
                 trial.started = time.time()
                 trial.details.update(details)
-                self._log.clear_intermediates(trial)
+                trial.cost = costs_by_gpu(trial.details).get(details.get('gpu_kind', ''), trial.cost)
+                self._pacing.started(trial)
             case Intermediate(trial_id, value):
-                trial = self._running[trial_id]
-                step = len(trial.intermediate_metrics)
-                self._log.add_intermediate(trial, value)
-                if self._config.early_stopping is not None:
-                    self._engine.answer(trial_id, self._should_stop(trial_id, step, value))
+                should_stop = self._pacing.should_stop(self._running[trial_id], value)
+                if self._pacing.answers:
+                    self._engine.answer(trial_id, should_stop)
             case Finished(trial_id, outcome):
                 # What stops the run may be what failed the trial, which then runs again on a resume.
                 if not (outcome.status == 'failed' and self._stopped()):
-                    self._end(self._running.pop(trial_id), outcome)
+                    self._left_worker(self._running.pop(trial_id), outcome)
             case Notice(text):
                 self._run.console.warn(text, once=False)
             case Broken(error):
                 raise error
 
-    def _should_stop(self, trial_id: int, step: int, value: float) -> bool:
-        rule = self._config.early_stopping
-        if rule is None:
-            return False
-        return bool(rule.should_stop(trial_id, step, sign_of(self._run.strategy.optimize_mode) * value))
+    def _left_worker(self, trial: Trial, outcome: Outcome) -> None:
+        outcome = self._pacing.finished(trial, outcome)
+        if outcome.status == 'paused':
+            self._pause(trial, outcome)
+        elif 'interrupted' in outcome.details:
+            self._cut_short(trial, outcome)
+        else:
+            self._end(trial, outcome)
+
+    def _pause(self, trial: Trial, outcome: Outcome) -> None:
+        scheduler = self._pacing.scheduler
+        assert scheduler is not None
+        _settle(trial, outcome)
+        self._paused[trial.id] = trial
+        self._log.put(trial)
+        self._watch.paused()
+        self._progress.show(trial)
+        scheduler.paused(trial)
+        for trial_id in list(scheduler.given_up()):
+            self._end(self._paused.pop(trial_id), Outcome('pruned'))
+
+    def _cut_short(self, trial: Trial, outcome: Outcome) -> None:
+        _settle(trial, outcome)
+        self._log.cut_short(trial)
 
     def _end(self, trial: Trial, outcome: Outcome) -> None:
         if outcome.status == 'failed' and (fault := fault_of_run(self._run.store.directory)):
@@ -320,12 +364,15 @@ class _Loop:
                 self._handle(event)
         self._commit()
 
-    def mark_cut_short(self) -> None:
-        """Settle the trials that were running when the time limit came."""
+    def settle_unfinished(self) -> None:
+        """Count the trials that wait, and mark those that were running when the time limit came."""
+        for trial in self._paused.values():
+            self._log.count(trial)
+        if self._run.interruption:
+            return
         outcome = Outcome('pruned', error='Cut short by max_experiment_duration.', details={'interrupted': True})
         for trial in self._running.values():
-            _settle(trial, outcome)
-            self._log.cut_short(trial)
+            self._cut_short(trial, outcome)
 
 
 def _settle(trial: Trial, outcome: Outcome) -> None:
@@ -336,5 +383,5 @@ def _settle(trial: Trial, outcome: Outcome) -> None:
     trial.error = outcome.error
     trial.finished = time.time()
     trial.details.update(outcome.details)
-    if trial.status == 'pruned':
+    if trial.status in ('pruned', 'paused'):
         trial.metric = next(filter(math.isfinite, reversed(trial.intermediate_metrics)), None)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..mutators import Model, Mutation, SearchSpace
 from ..space.decision import Sample
 from ..strategy import Proposal, Strategy
+from ..strategy.scheduler import Resume
 from ..trial import Trial
 
 if TYPE_CHECKING:
@@ -37,13 +38,18 @@ class Candidate:
         return cls(sample, model, own_mutations, trial.parent_id, trial.id)
 
 
-def next_candidate(run: ActiveRun) -> Candidate | None:
-    """The next enqueued sample or else the strategy's next proposal, passing over those that have been tried."""
+def next_candidate(run: ActiveRun, may_be_new: bool = True) -> Candidate | Resume | None:
+    """The next enqueued sample or else the strategy's next proposal, passing over those that have been tried.
+
+    Unless it `may_be_new`, it can only be a paused trial.
+    """
     strategy = run.strategy
     for _ in range(_MOST_REPEATS):
-        is_enqueued = bool(run.enqueued)
+        is_enqueued = bool(run.enqueued) and may_be_new
         proposal = Proposal(run.enqueued.popleft()) if is_enqueued else _ask(strategy)
-        if proposal is None:
+        if proposal is None or isinstance(proposal, Resume):
+            return proposal
+        if not may_be_new:
             return None
         sample, model = run.space.mutate(proposal.sample)
         may_repeat = not (strategy.dedup or is_enqueued)
@@ -53,10 +59,10 @@ def next_candidate(run: ActiveRun) -> Candidate | None:
     return None
 
 
-def _ask(strategy: Strategy) -> Proposal | None:
+def _ask(strategy: Strategy) -> Proposal | Resume | None:
     asked = strategy.ask()
-    if asked is None:
-        return None
+    if asked is None or isinstance(asked, Resume):
+        return asked
     proposal = asked if isinstance(asked, Proposal) else Proposal(asked)
     if not isinstance(proposal.sample, Mapping):
         raise TypeError(f'{type(strategy).__name__}.ask() must return a sample, a Proposal or None, not {asked!r}.')

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._util.checks import suggestion
 from ..mutators import SearchSpace
 from ..store.store import Store
 from ..trial import COST_NAMES, OptimizeMode, Trial, best_trials, pareto_front, values_of
 from . import fields
+from .dataframe import dataframe_of
 from .weights import trained_model
+
+if TYPE_CHECKING:
+    import pandas
 
 _FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
 
@@ -91,6 +95,10 @@ class Results:
             known = sorted(names.union(COST_NAMES))
             raise ValueError(f'{cost!r} is not a cost, a measure or an entry of a result.{suggestion(cost, known)}')
         return self._export(pareto_front(trials, self.optimize_mode, cost, with_ties=True), formatter)
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """A row for each trial, and a column for each label, entry of a dict result, cost and measure."""
+        return dataframe_of(self.trials)
 
     def _export(self, trials: list[Trial], formatter: str) -> list[Any]:
         fields.check_argument('formatter', _FORMATTERS, formatter)

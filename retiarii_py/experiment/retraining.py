@@ -76,6 +76,7 @@ def repeats_config(config: RetiariiExeConfig, store: Store) -> RetiariiExeConfig
     config.execution_engine = 'py'
     config.seed = abs(store.get('seed') + 1)  # a strategy's own may be negative
     config.max_trial_number = None
+    config.max_total_steps = None
     config.max_experiment_duration = None
     config.early_stopping = None
     return config

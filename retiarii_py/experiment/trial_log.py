@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import itertools
+import shutil
 from collections import Counter, deque
 
 from ..cost.verdict import Verdict
 from ..space.decision import Sample
 from ..store.schema import trial_directory
 from ..store.store import Store
-from ..trial import OptimizeMode, Trial, TrialDetails, rank
+from ..trial import STATE_FOLDER, OptimizeMode, Trial, TrialDetails, is_own, rank
 from .proposals import Candidate
 from .weights import KeptWeights
 
@@ -36,6 +37,8 @@ class TrialLog:
     ) -> None:
         self.counts: Counter[str] = Counter()
         """Trials that have ended, by status."""
+        self.taken_in = 0
+        """Trials of other runs, which are in no other count."""
         self.best: list[Trial] = []
         self._store = store
         self._optimize_mode = optimize_mode
@@ -74,22 +77,23 @@ class TrialLog:
     def recall(self, trial: Trial) -> None:
         """Count a stored trial that ended before this `run` or `resume` began."""
         self.count(trial)
-        self._weights.ended(trial)
+        self._tidy(trial)
 
-    def started(self, trial: Trial) -> None:
-        """Write a trial that is about to run."""
+    def put(self, trial: Trial) -> None:
+        """Write a trial as it is now, without counting it."""
         self._store.put(trial)
 
-    def add_intermediate(self, trial: Trial, value: float) -> None:
-        """Add a point to a trial's learning curve."""
-        self._store.put_intermediate(trial.id, len(trial.intermediate_metrics), value)
-        trial.intermediate_metrics.append(value)
+    def put_intermediate(self, trial: Trial, step: int, value: float) -> None:
+        """Add a point to a trial's learning curve, or replace one that it reports again."""
+        if trial.intermediate_metrics[step : step + 1] != [value]:
+            trial.intermediate_metrics[step : step + 1] = [value]
+            self._store.put_intermediate(trial.id, step, value)
 
-    def clear_intermediates(self, trial: Trial) -> None:
-        """Forget the learning curve of a trial that starts again."""
-        if trial.intermediate_metrics:
-            trial.intermediate_metrics.clear()
-            self._store.drop_intermediates(trial.id)
+    def truncate_intermediates(self, trial: Trial, length: int) -> None:
+        """Forget the points that an earlier attempt reached, and the last one did not."""
+        if len(trial.intermediate_metrics) > length:
+            del trial.intermediate_metrics[length:]
+            self._store.drop_intermediates(trial.id, length)
 
     def ended(self, trial: Trial) -> None:
         """Write and count a trial that has its last status."""
@@ -113,8 +117,14 @@ class TrialLog:
         committed = list(self._uncommitted.values())
         self._uncommitted.clear()
         for trial in committed:
-            self._weights.ended(trial)
+            self._tidy(trial)
         return committed
+
+    def _tidy(self, trial: Trial) -> None:
+        """Delete the files that a trial with a durable result no longer needs."""
+        self._weights.ended(trial)
+        if trial.directory and (trial.directory / STATE_FOLDER).exists():
+            shutil.rmtree(trial.directory / STATE_FOLDER, ignore_errors=True)
 
     def _write_result(self, trial: Trial) -> None:
         self._store.put(trial)
@@ -122,7 +132,10 @@ class TrialLog:
 
     def count(self, trial: Trial) -> None:
         """Count a trial that has ended, and do no more."""
-        self.counts[trial.status] += 1
+        if is_own(trial):
+            self.counts[trial.status] += 1
+        else:
+            self.taken_in += 1
         self._recent.append((trial.id, trial.sample))
         if trial.status == 'succeeded':
             bisect.insort(self.best, trial, key=lambda each: rank(each, self._optimize_mode))

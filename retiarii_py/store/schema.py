@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..mutators import Mutation
 from ..space.values import from_json, to_json
 from ..trial import COST_FIELDS, Cost, Status, Trial
+from .history import continued
 
 STORE_FILE = 'run.db'
 APPLICATION_ID = int.from_bytes(b'Reti', 'big')
@@ -72,7 +73,7 @@ WRITES = {
     'set': 'INSERT OR REPLACE INTO meta VALUES (?, ?)',
     'put': f'INSERT OR REPLACE INTO trials VALUES ({", ".join("?" * len(_TrialRow._fields))})',
     'put_intermediate': 'INSERT OR REPLACE INTO intermediates VALUES (?, ?, ?)',
-    'drop_intermediates': 'DELETE FROM intermediates WHERE trial_id = ?',
+    'drop_intermediates': 'DELETE FROM intermediates WHERE trial_id = ? AND step >= ?',
     'attach': 'INSERT OR REPLACE INTO attachments VALUES (?, ?, ?)',
 }
 """Every statement that changes a store. The names are part of the format, since the spool holds them."""
@@ -122,7 +123,7 @@ def trials_of(rows: Iterable[Row], points: Iterable[Row], run_directory: Path) -
             row.id,
             row.status,
             {label: from_json(value) for label, value in json.loads(row.sample).items()},
-            history=inherited + [Mutation.from_json(each, row.id) for each in json.loads(row.mutations)],
+            history=continued(inherited, [Mutation.from_json(each, row.id) for each in json.loads(row.mutations)]),
             parent_id=row.parent_id,
             metric=row.metric,
             metrics=json.loads(row.metrics),

@@ -224,9 +224,9 @@ class Store:
         """Write one point of a learning curve."""
         self._write('put_intermediate', trial_id, step, value)
 
-    def drop_intermediates(self, trial_id: int) -> None:
-        """Forget the learning curve of a trial that starts again."""
-        self._write('drop_intermediates', trial_id)
+    def drop_intermediates(self, trial_id: int, first_step: int) -> None:
+        """Forget the end of a learning curve."""
+        self._write('drop_intermediates', trial_id, first_step)
 
     def attach(self, name: str, value: object, trial_id: int = _RUN) -> None:
         """Write JSON that belongs to a trial, or to the run."""

@@ -1,0 +1,102 @@
+"""How far each trial trains: its learning curve, the budget of steps, early stopping and pausing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from ..engines.base import Outcome
+from ..strategy.scheduler import Scheduler
+from ..trial import STATE_FOLDER, Trial, is_own, sign_of
+from .active_run import ActiveRun
+
+_OUT_OF_STEPS = Outcome('pruned', error='Cut short by max_total_steps.', details={'interrupted': True})
+
+
+@dataclass
+class _Stint:
+    """A trial's present stay in a worker."""
+
+    reports: int = 0
+    """A trial that runs again reports its curve from the start, so this can be less than the stored curve's length."""
+    is_pausing: bool = False
+    is_out_of_steps: bool = False
+
+
+class Pacing:
+    """Takes the intermediate results of a run's trials, and says after each whether its trial is to stop."""
+
+    def __init__(self, run: ActiveRun) -> None:
+        self._run = run
+        self._rule = run.config.early_stopping
+        self._sign = sign_of(run.strategy.optimize_mode)
+        self._stints: dict[int, _Stint] = {}
+        self.scheduler = run.strategy if isinstance(run.strategy, Scheduler) else None
+        self.steps_left: float = run.config.max_total_steps or math.inf
+        self._spend(sum(len(trial.intermediate_metrics) for trial in run.stored if is_own(trial)))
+        if self._rule is not None:
+            self._rule.reset()
+        if self.scheduler:
+            self.scheduler.can_resume = True if any(trial.status == 'paused' for trial in run.stored) else None
+
+    @property
+    def answers(self) -> bool:
+        """Whether a trial has to wait for an answer to each intermediate result."""
+        return self._rule is not None or self.scheduler is not None or self._run.config.max_total_steps is not None
+
+    def recall(self, trial: Trial) -> None:
+        """Show the stopping rule the curve of a stored trial."""
+        for step, value in enumerate(trial.intermediate_metrics):
+            self._rule_stops(trial, step, value)
+
+    def started(self, trial: Trial) -> None:
+        """Hear that a worker has begun the trial, perhaps not for the first time."""
+        self._stints[trial.id] = _Stint()
+
+    def should_stop(self, trial: Trial, value: float) -> bool:
+        """Record an intermediate result, and answer it."""
+        stint = self._stints[trial.id]
+        step = stint.reports
+        is_new = step == len(trial.intermediate_metrics)
+        if is_new and self.steps_left <= 0:
+            stint.is_out_of_steps = True
+            return True
+        stint.reports += 1
+        self._run.log.put_intermediate(trial, step, value)
+        if is_new:
+            self._spend(1)
+        if self.scheduler is None:
+            return self._rule_stops(trial, step, value)
+        if is_new and not stint.is_pausing:
+            stint.is_pausing = self.scheduler.should_pause(trial)
+        return stint.is_pausing
+
+    def finished(self, trial: Trial, outcome: Outcome) -> Outcome:
+        """The outcome of a trial that has left its worker, given why it was told to stop."""
+        stint = self._stints.pop(trial.id, _Stint())
+        self._run.log.truncate_intermediates(trial, stint.reports)
+        if outcome.status != 'pruned':
+            return outcome
+        if self.scheduler and (stint.is_pausing or stint.is_out_of_steps) and _has_state(trial):
+            self.scheduler.can_resume = True
+            return dataclasses.replace(outcome, status='paused')
+        if self.scheduler and stint.is_pausing and not self.scheduler.can_resume:
+            self.scheduler.can_resume = False
+            self._run.console.warn(
+                f'The evaluator saves no state, so {type(self.scheduler).__name__} can only stop trials, not pause '
+                'them. To let it, loop over resumable(range(epochs), model, optimizer).'
+            )
+        return _OUT_OF_STEPS if stint.is_out_of_steps else outcome
+
+    def _spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        if self.scheduler:
+            self.scheduler.steps_left = self.steps_left
+
+    def _rule_stops(self, trial: Trial, step: int, value: float) -> bool:
+        return self._rule is not None and bool(self._rule.should_stop(trial.id, step, self._sign * value))
+
+
+def _has_state(trial: Trial) -> bool:
+    return trial.directory is not None and any((trial.directory / STATE_FOLDER).glob('*.pt'))

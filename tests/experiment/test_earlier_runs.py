@@ -1,0 +1,112 @@
+"""`learn_from`, tables of trials, and deep lineages."""
+
+import pickle
+import shutil
+
+import pytest
+
+import retiarii_py.nn as nn
+from retiarii_py import current_trial, save_weights, strategy
+from retiarii_py.store.history import continued
+from tests.experiment.parts import Sized, search, size_of
+from tests.space.spaces import space_of
+
+
+class Steered(strategy.GridSearch):
+    def reset(self):
+        super().reset()
+        self.heard = []
+
+    def steer(self, results, related):
+        self.heard.append((results, related))
+
+
+def train(model_cls):
+    save_weights(model_cls())
+    return size_of(model_cls)
+
+
+@pytest.fixture
+def earlier(make_config):
+    (experiment := search(train, Sized([1, 2, 9]))).run(make_config())
+    return experiment
+
+
+def origins(experiment):
+    return [(trial.metric, trial.details.get('origin', {}).get('trial')) for trial in experiment.trials]
+
+
+def test_what_fits_counts_outside_the_budget_and_the_rest_is_reported(make_config, earlier, capsys):
+    experiment = search(train, Sized([2, 1, 3, 4]))
+    experiment.learn_from(earlier.directory)
+    experiment.run(make_config(max_trial_number=1))
+    assert origins(experiment) == [(1, 1), (2, 2), (3, None)]
+    assert '1 trials of' in (warning := capsys.readouterr().err) and '9' in warning.splitlines()[1]
+    copied = experiment.export_top_models(2, formatter='instance')[1]
+    assert copied.layer.weight.equal(earlier.export_top_models(2, formatter='instance')[1].layer.weight)
+    experiment.resume(experiment.directory, make_config(max_trial_number=2))
+    assert origins(experiment)[2:] == [(3, None), (4, None)]
+
+
+def test_a_new_label_takes_its_first_candidate_and_only_steers(make_config, earlier):
+    def rated(model_cls, lr):
+        return lr
+
+    def widened():
+        return search(rated, Sized([1, 2]), Steered(), lr=nn.ValueChoice([0.1, 0.2], label='lr'))
+
+    (experiment := widened()).learn_from(earlier.directory)
+    experiment.run(make_config(max_trial_number=1))
+    shutil.rmtree(earlier.directory)
+    (resumed := widened()).resume(experiment.directory)
+    assert origins(resumed) == [(0.1, None)]
+    assert resumed.strategy.heard == [([({'size': 1, 'lr': 0.1}, 1), ({'size': 2, 'lr': 0.1}, 2)], False)]
+
+
+@pytest.mark.parametrize(('related', 'limit'), [(True, {}), (False, {'params_limit': 100})])
+def test_results_of_another_task_or_of_unknown_cost_only_steer(make_config, earlier, related, limit):
+    (experiment := search(train, Sized([1, 2]), Steered())).learn_from(earlier.directory, related=related)
+    experiment.run(make_config(**limit))
+    assert origins(experiment) == [(1, None), (2, None)]
+    assert experiment.strategy.heard == [([({'size': 1}, 1), ({'size': 2}, 2)], related)]
+
+
+def test_a_candidate_inserted_into_a_list_does_not_take_another_s_result(make_config):
+    def space(*kernels):
+        layers = [nn.Conv1d(1, 1, kernel) if kernel else nn.ReLU() for kernel in kernels]
+        return space_of(lambda: nn.Sequential(nn.LayerChoice(layers, label='op')))()
+
+    def kernel_of(model_cls):
+        return sum(parameter.shape[-1] for parameter in model_cls().parameters() if parameter.dim() == 3)
+
+    (first := search(kernel_of, space(3, 5, 0))).run(make_config())
+    (second := search(kernel_of, space(7, 0, 5, 3))).learn_from(first.directory)
+    second.run(make_config())
+    assert [(int(trial.sample['op']), trial.metric) for trial in second.trials] == [(3, 3), (2, 5), (1, 0), (0, 7)]
+
+
+def test_the_other_direction_is_refused(earlier):
+    with pytest.raises(ValueError, match='related=True'):
+        search(searcher=strategy.Random(optimize_mode='minimize')).learn_from(earlier.directory)
+
+
+def test_a_dataframe_has_a_column_for_every_name(make_config):
+    pytest.importorskip('pandas')
+
+    def entries(model_cls):
+        return {'default': current_trial().id, 'recall': 0.5, 'size': -1}
+
+    (experiment := search(entries, Sized([1, 2]))).run(make_config(params_limit=3, measures={'one': lambda model: 1}))
+    table = experiment.to_dataframe()
+    assert list(table['status']) == ['succeeded', 'rejected'] and list(table['sample.size']) == [1, 2]
+    assert list(table.loc[0, ['id', 'metric', 'recall', 'metrics.size', 'params', 'one']]) == [1, 1, 0.5, -1, 3, 1]
+
+
+def test_a_shared_history_reads_like_the_list_that_it_stands_for():
+    history, expected = [], []
+    for number in range(3000):
+        own = [number] * (number % 3)
+        history, expected = continued(history, own), expected + own
+    assert not isinstance(history, list) and history == expected == pickle.loads(pickle.dumps(history))
+    for index in (0, -1, 777, slice(-5, None), slice(400, 900, 7), slice(None, None, -1), slice(9, 2)):
+        assert history[index] == expected[index]

@@ -1,0 +1,143 @@
+"""A trial that is paused or killed ends as one that ran through."""
+
+import os
+import random
+import signal
+
+import numpy
+import pytest
+import torch
+
+from retiarii_py import current_trial, report_intermediate_result, resumable, save_weights, strategy
+from retiarii_py.strategy.scheduler import Resume, Scheduler
+from tests.experiment.parts import Sized, search, statuses
+
+EPOCHS = 4
+
+
+def train(model_cls, dies_at=None):
+    model = torch.nn.Sequential(model_cls(), torch.nn.Dropout(0.3))
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    generator = torch.Generator().manual_seed(0)
+    kept = {'total': 0.0}
+    for epoch in resumable(range(EPOCHS), model, optimizer, schedule, generator, kept):
+        with (current_trial().directory / 'epochs').open('a') as file:
+            file.write(str(epoch))
+        x = torch.randn(8, 2, generator=generator) + random.random() + numpy.random.rand()
+        loss = model(x).square().mean()
+        loss.backward()
+        if epoch % 2:  # gradients accumulate over two steps
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        kept['total'] += loss.item()
+        report_intermediate_result(loss)
+        if epoch == dies_at and not (marker := current_trial().directory / 'died').exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGINT)
+    save_weights(model[0])
+    return kept['total'] + loss.item()
+
+
+class TakesTurns(Scheduler):
+    """Pauses every trial after every step."""
+
+    def reset(self):
+        self.waiting = []
+
+    def ask(self):
+        sample = self.space.walk(lambda decision: 0)
+        fresh = next((each for size in (1, 2) if self.is_new(each := {**sample, 'size': size})), None)
+        if fresh and self.trials_left:
+            return fresh
+        return Resume(self.waiting.pop(0)) if self.waiting else None
+
+    def should_pause(self, trial):
+        return True
+
+    def paused(self, trial):
+        self.waiting.append(trial.id)
+
+
+def results(experiment):
+    models = experiment.export_top_models(2, formatter='instance')
+    weights = [model.layer.weight.tolist() for model in models]
+    return [(trial.metric, trial.intermediate_metrics) for trial in experiment.trials], weights
+
+
+def epochs_run(experiment):
+    return [(trial.directory / 'epochs').read_text() for trial in experiment.trials]
+
+
+@pytest.fixture
+def straight(make_config):
+    (experiment := search(train, Sized([1, 2]))).run(make_config(seed=0))
+    return results(experiment)
+
+
+@pytest.mark.parametrize(('platform', 'workers'), [('inline', 1), ('local', 2)])
+def test_paused_trials_end_like_those_that_ran_through(make_config, straight, platform, workers):
+    experiment = search(train, Sized([1, 2]), TakesTurns())
+    experiment.run(make_config(platform, seed=0, trial_concurrency=workers, max_trial_number=2))
+    assert results(experiment) == straight and epochs_run(experiment) == ['0123'] * 2
+    assert not list(experiment.directory.glob('trials/*/resumable'))
+
+
+def test_an_interrupted_trial_goes_on_from_its_last_saved_step(make_config, straight, monkeypatch):
+    monkeypatch.setattr('retiarii_py.evaluator.resuming._QUICK_SECONDS', 60)
+    (experiment := search(train, Sized([1, 2]), dies_at=2)).run(make_config(seed=0))
+    experiment.resume(experiment.directory)
+    for state in experiment.directory.glob('trials/2/resumable/*'):
+        state.write_bytes(b'')
+    experiment.resume(experiment.directory)
+    assert results(experiment) == straight and epochs_run(experiment) == ['01223', '0120123']
+
+
+@pytest.mark.parametrize('afterwards', [TakesTurns, strategy.GridSearch])
+def test_paused_trials_wait_for_a_larger_budget(make_config, straight, afterwards):
+    (first := search(train, Sized([1, 2]), TakesTurns())).run(make_config(seed=0, max_total_steps=3))
+    assert [(trial.status, len(trial.intermediate_metrics)) for trial in first.trials] == [('paused', 2), ('paused', 1)]
+    (second := search(train, Sized([1, 2]), afterwards())).resume(first.directory, make_config(max_total_steps=8))
+    assert results(second) == straight
+
+
+def plain_loop(model_cls):
+    for epoch in range(EPOCHS):
+        report_intermediate_result(epoch)
+    return 1
+
+
+@pytest.mark.parametrize(('budget', 'expected'), [(8, ['succeeded'] * 2), (9, ['succeeded', 'succeeded', 'pruned'])])
+def test_the_budget_in_steps_holds_for_any_strategy(make_config, budget, expected):
+    (experiment := search(plain_loop)).run(make_config(max_total_steps=budget))
+    assert statuses(experiment) == expected
+    assert sum(len(trial.intermediate_metrics) for trial in experiment.trials) == budget
+    experiment.resume(experiment.directory, make_config(max_total_steps=12))
+    assert statuses(experiment) == ['succeeded'] * 3
+
+
+def test_an_evaluator_that_saves_nothing_is_only_stopped(make_config, capsys):
+    (experiment := search(plain_loop, searcher=TakesTurns())).run(make_config())
+    assert statuses(experiment) == ['pruned'] * 2
+    assert capsys.readouterr().err.count('can only stop trials') == 1
+
+
+def test_loops_in_a_row_and_inside_each_other(make_config):
+    def staged(model_cls):
+        done = []
+        for stage in 'ab':
+            for epoch in resumable(range(3), done):
+                done += [f'{stage}{epoch}{batch}' for batch in resumable('xy')]
+                report_intermediate_result(len(done))
+        return {'default': 1, 'done': ' '.join(done)}
+
+    (paused := search(staged, Sized([1, 2]), TakesTurns())).run(make_config())
+    (straight := search(staged, Sized([1]))).run(make_config())
+    assert paused.trials[0].metrics == straight.trials[0].metrics
+    assert paused.trials[0].intermediate_metrics == [2, 4, 6, 8, 10, 12]
+
+
+def test_what_cannot_be_restored_is_refused_at_once():
+    with pytest.raises(TypeError, match='cannot restore a float'):
+        resumable(range(3), 0.5)

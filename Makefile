@@ -1,11 +1,13 @@
-# Each target sets up the environment that it needs. PYTHON must be 3.11 or later.
+# Each target sets up the environment that it needs. PYTHON must be 3.10 or later.
 PYTHON ?= python3
+# Only test-oldest needs this. mamba and conda do as well.
+CONDA ?= $(notdir $(firstword $(shell command -v micromamba || command -v mamba || command -v conda)))
 PYTEST = -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 # The test environment is installed without bytecode, so Python has to be allowed to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint environments clean
+.PHONY: demo quick test test-oldest lint environments clean
 
 demo: .venv/ready
 	.venv/bin/retiarii demo
@@ -46,10 +48,25 @@ QUICK_TESTS = \
 quick: .venv-test/ready
 	.venv-test/bin/python -m pytest -q $(QUICK_TESTS)
 
-# Everything on the newer torch, then what depends on torch's internals on the older one.
+# Everything on the newest torch. Then, with no extra installed, the rules that differ in the torch before it.
 test: environments
 	.venv-test/bin/python $(PYTEST)
-	.venv/bin/python $(PYTEST) tests/profiler
+	.venv/bin/python $(PYTEST) tests/test_torch_names.py tests/profiler/test_torch_tables.py tests/profiler/test_kernels.py
+
+# What depends on torch's internals, and each main job once, with every dependency at its lower bound.
+OLDEST_TESTS = \
+	tests/test_torch_names.py \
+	tests/profiler \
+	tests/checkpoint \
+	tests/engines/test_placement.py \
+	tests/experiment/test_search.py \
+	tests/lightning/test_profiling.py \
+	tests/oneshot/test_trainers.py \
+	tests/report/test_document.py \
+	tests/strategy/test_strategies.py
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS)
 
 # mypy does not follow the package_dir mapping of setup.cfg, so it gets a tree of links.
 lint: .venv-test/ready
@@ -72,5 +89,18 @@ environments:
 	.venv-test/bin/pip install -q --no-compile torch==2.14.1 torchvision==0.29.1 -e '.[test]'
 	touch $@
 
+# conda-forge has the old Python, and a torch without CUDA that is a tenth of the size of PyPI's.
+LOWER_BOUNDS = $(shell sed -n '/^install_requires/,/^$$/s/>=\([^,]*\).*/==\1/p' setup.cfg)
+OLDEST_PYTHON = $(shell sed -n 's/^python_requires = >=//p' setup.cfg)
+OLDEST_TORCH = $(patsubst torch==%,%,$(filter torch==%,$(LOWER_BOUNDS)))
+
+.venv-oldest/ready: setup.cfg
+	$(if $(CONDA),,$(error test-oldest needs micromamba, mamba or conda))
+	rm -rf .venv-oldest
+	$(CONDA) create -q -y -p "$$PWD"/.venv-oldest --override-channels -c conda-forge \
+		python=$(OLDEST_PYTHON) pytorch-cpu==$(OLDEST_TORCH) nomkl pip
+	.venv-oldest/bin/python -m pip install -q --no-compile $(LOWER_BOUNDS) pytest pytest-timeout pytest-xdist -e .
+	touch $@
+
 clean:
-	rm -rf .venv .venv-test .mypy-tree build dist *.egg-info
+	rm -rf .venv .venv-test .venv-oldest .mypy-tree build dist *.egg-info

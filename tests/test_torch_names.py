@@ -102,3 +102,13 @@ def test_a_torch_without_a_name_of_the_profiler_fails_only_where_it_is_used(scri
             print(error)
     """)
     assert 'needs torch._C._current_autograd_node' in output
+
+
+def test_a_torch_that_lacks_even_the_basics_is_called_incompatible(scripts):
+    output = scripts.run("""
+        import torch
+        del torch._disable_dynamo
+        from retiarii_py.profiler import is_compatible_with_meta
+        print('compatible:', is_compatible_with_meta())
+    """)
+    assert 'compatible: False' in output

@@ -173,6 +173,10 @@ def without_function_modes() -> Iterator[None]:
 device_constructors: Callable[[], set[Callable[..., Any]]] = _device._device_constructors
 # What a function mode sees when torch's own code asserts something of a tensor's values.
 is_all_true: Callable[[Tensor], Tensor] = _optional('torch:_is_all_true')
+# Before 2.7 a distribution checks its arguments with a plain `all()` instead, unless this is patched in.
+UNCHECKED_DISTRIBUTIONS = (
+    [(torch.distributions.Distribution, '_validate_args', False)] if TORCH_VERSION < (2, 7) else []
+)
 # The name of the function that a function mode sees when `no_grad` and its like begin or end.
 SET_GRAD_ENABLED = '_set_grad_enabled'
 
@@ -217,9 +221,10 @@ def _watch_saved_tensors_hooks() -> _OpenHooks:
 
 
 def current_saved_tensors_hooks() -> object:
-    """Stands for the innermost `saved_tensors_hooks`. It changes where the user's own checkpoint begins."""
+    """The innermost hooks of `saved_tensors_hooks`, or `None`. They change where the user's own checkpoint begins."""
     if TORCH_VERSION < (2, 8):
-        return _watch_saved_tensors_hooks().blocks[-1:]
+        blocks = _watch_saved_tensors_hooks().blocks
+        return (blocks[-1].pack_hook, blocks[-1].unpack_hook) if blocks else None
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -264,6 +269,7 @@ class PrivateOps:
     addmm_activation = _operator('_addmm_activation')
     euclidean_dist = _operator('_euclidean_dist')  # `torch.cdist` as a matrix product
     trilinear = _operator('_trilinear')  # `nn.Bilinear`
+    weight_norm_backward = _operator('_weight_norm_interface_backward')
     ctc_loss = _operator('_ctc_loss')
     ctc_loss_backward = _operator('_ctc_loss_backward')
     standard_gamma_grad = _operator('_standard_gamma_grad')
@@ -291,7 +297,7 @@ def is_compiler_imported() -> bool:
 
 
 def _is_exporting() -> bool:
-    """`torch.compiler.is_exporting` for torch 2.6. A strict export runs under the compiler, and the other sets a flag."""
+    """`torch.compiler.is_exporting` for torch 2.6. A strict export runs under the compiler; others set a flag."""
     compiler = sys.modules.get('torch._dynamo.symbolic_convert')
     translator = getattr(compiler.tls, 'current_tx', None) if compiler else None
     return torch.compiler._is_compiling_flag if translator is None else translator.export

@@ -10,7 +10,6 @@ from typing import TypeVar, cast
 import torch
 
 from .._util.calls import Args, Function, Kwargs
-from .._util.torch_compat import MISSING, EagerDispatchMode, no_torch_function, without_dispatch_modes
 
 F = TypeVar('F', bound=Function)
 
@@ -20,31 +19,29 @@ _NEEDED = ('flash_attention', 'efficient_attention', 'current_autograd_node', 'S
 _logger = logging.getLogger(__name__)
 
 
-class _OperatorList(EagerDispatchMode):
-    """Lists the operators that run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[Function] = []
-
-    def __torch_dispatch__(self, op: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
-        self.seen.append(op)
-        return op(*args, **(kwargs or {}))
-
-
 def _trains_on_meta() -> bool:
+    # Imported here, since on a torch that is too old or too new even that may fail.
+    from .._util.torch_compat import MISSING, EagerDispatchMode, no_torch_function, without_dispatch_modes
+
+    if any(name.endswith(_NEEDED) for name in MISSING) or not hasattr(torch.library.Library, 'fallback'):
+        return False
+    seen: list[Function] = []
+
+    class ListOperators(EagerDispatchMode):
+        def __torch_dispatch__(self, op: Function, _: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
     with without_dispatch_modes(), no_torch_function(), torch.inference_mode(False):
         weight = torch.empty(2, 2, device='meta', requires_grad=True)
-        with torch.enable_grad(), _OperatorList() as operators:
+        with torch.enable_grad(), ListOperators():
             (weight @ weight).backward(weight.detach())
-    return weight.grad is not None and operators.seen.count(torch.ops.aten.mm.default) == 3
+    return weight.grad is not None and seen.count(torch.ops.aten.mm.default) == 3
 
 
 @functools.cache
 def is_compatible_with_meta() -> bool:
     """Whether this torch can take a module through a training step on the meta device, under a dispatch mode."""
-    if any(name.endswith(_NEEDED) for name in MISSING) or not hasattr(torch.library.Library, 'fallback'):
-        return False
     try:
         return _trains_on_meta()
     except Exception:  # a torch that we have not seen may fail in any way

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._util.calls import Function, Kwargs
 from ..._util.state import Patch
-from ..._util.torch_compat import enable_autocast, is_view
+from ..._util.torch_compat import TORCH_VERSION, enable_autocast, is_view
 
 if TYPE_CHECKING:
     from ..recording.recorder import Recorder
@@ -26,7 +26,7 @@ _LISTS = {
         baddbmm bmm chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
         scaled_dot_product_attention""",
     'float': """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
-        pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim
+        pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm group_norm frobenius_norm.dim
         nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d
         hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss
         multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss
@@ -40,6 +40,8 @@ _LISTS = {
     'refused': 'binary_cross_entropy',
 }
 POLICIES = {name: policy for policy, names in _LISTS.items() for name in names.split()}
+if TORCH_VERSION >= (2, 12):
+    POLICIES['rms_norm'] = 'float'
 
 
 def _eligible(value: object) -> TypeGuard[Tensor]:

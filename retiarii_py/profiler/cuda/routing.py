@@ -18,7 +18,13 @@ from torch import Tensor
 
 from ..._util.calls import Function
 from ..._util.state import patched
-from ..._util.torch_compat import include_dispatch_key, no_torch_function, parse_dispatch_key, set_dispatch_key_excluded
+from ..._util.torch_compat import (
+    UNCHECKED_DISTRIBUTIONS,
+    include_dispatch_key,
+    no_torch_function,
+    parse_dispatch_key,
+    set_dispatch_key_excluded,
+)
 from . import attention, autocast, layers, recurrent
 
 if TYPE_CHECKING:
@@ -122,7 +128,7 @@ def as_on_cuda(recorder: Recorder) -> Iterator[None]:
     _thread.recorder = recorder
     try:
         with (
-            patched([*autocast.patches(_current), *attention.patches(_current)]),
+            patched([*autocast.patches(_current), *attention.patches(_current), *UNCHECKED_DISTRIBUTIONS]),
             include_dispatch_key(key),
             set_dispatch_key_excluded(key, False),
         ):

@@ -77,7 +77,7 @@ def _deformable_backward(args: Args, _: object) -> int:
 
 
 def _unpadded(width: int, scale: float | None) -> int:
-    """The width of a head before it was padded to a multiple of 8 for flash attention. Only the scale still shows it."""
+    """A head's width before flash attention padded it to a multiple of 8. Only the scale still shows it."""
     if not scale:
         return width
     original = round(scale**-2)

@@ -74,6 +74,10 @@ def _fake_quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
+def _weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return direction.new_empty(direction.shape), length.new_empty(length.shape)
+
+
 def _same_dtype(op: Function) -> Function:
     def checked(*args: object, **kwargs: object) -> object:
         dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)]
@@ -95,7 +99,8 @@ KERNELS: dict[object, Function] = {
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     PrivateOps.grouped_mm.default: _grouped_mm,
-    # These have no meta kernel.
+    # These have no meta kernel, at least in older versions of torch.
+    PrivateOps.weight_norm_backward.default: _weight_norm_backward,
     PrivateOps.ctc_loss.default: _ctc_loss,
     PrivateOps.ctc_loss_backward.default: _like(1),
     aten.multi_margin_loss_backward.default: _like(1),

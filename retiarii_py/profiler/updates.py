@@ -12,7 +12,7 @@ from torch import nn
 from .._util.devices import unsupported
 from .._util.state import Patch, patched
 from .._util.tensors import tensors_in
-from .._util.torch_compat import OPTIMIZER_DEVICE_LISTS, no_torch_function
+from .._util.torch_compat import OPTIMIZER_DEVICE_LISTS, no_torch_function, without_capture_checks
 from .cuda.scratch import nbytes
 from .recording.log import MemoryKind, Phase
 from .recording.recorder import Recorder
@@ -26,7 +26,7 @@ def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Pa
         return _record_builtin(recorder, settings.optimizer, parameters)
     log = recorder.log
     start = len(log.events)
-    with patched(_meta_as_cuda()):
+    with patched([*_meta_as_cuda(), *without_capture_checks()]):
         optimizer = settings.build_optimizer(parameters)
         if recorder.has_sparse_gradients and isinstance(optimizer, torch.optim.SparseAdam):
             return _record_builtin(recorder, 'adam', parameters)

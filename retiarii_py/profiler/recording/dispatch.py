@@ -21,6 +21,7 @@ from ..._util.torch_compat import (
 )
 from ..cuda.scratch import Scratch
 from . import memo
+from .flops import is_uncounted
 from .log import OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase
 from .storages import GradientSum, LiveStorage
 from .traits import Overload, Traits, traits_of
@@ -115,6 +116,9 @@ class OperatorMode(EagerDispatchMode):
         if traits.is_multi_tensor_update:  # it allocates nothing, and its meta kernel is slow
             result = self._log(traits, None, memo.plain_call(traits.name, args))
         else:
+            if is_uncounted(op):
+                self.recorder.note(f'the FLOPs of {traits.name} are not counted')
+                key.append('uncounted')  # once it has a formula, the remembered 0 must not be used
             try:
                 result, cost = memo.call(op, args, kwargs, key, tensors, self.gpu)
             except RuntimeError as error:

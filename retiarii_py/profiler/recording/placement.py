@@ -98,7 +98,8 @@ class PlacementMode(TorchFunctionMode):
                 elif value.is_meta:
                     found |= _DEVICE
                 else:
-                    found |= _FOREIGN if value.requires_grad else _HOST
+                    # An empty one holds nothing, and older versions of `checkpoint` ask such a one for its `grad_fn`.
+                    found |= _FOREIGN if value.requires_grad and value.numel() else _HOST
             elif type(value) is list or type(value) is tuple:
                 found |= self._scan(value)
         return found

@@ -25,9 +25,10 @@ sys.path[:] = sys.argv[1:]
 import torch
 try:
     torch.cuda.init()
-    answer = None, torch.cuda.get_arch_list()
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    answer = None, torch.cuda.get_arch_list(), names
 except Exception as error:
-    answer = str(error), []
+    answer = [str(error)]
 print('\\n' + json.dumps(answer))
 """
 _PATIENCE_SECONDS = 120
@@ -41,6 +42,8 @@ class CudaSupport(NamedTuple):
     error: str | None = None
     architectures: Sequence[str] = ()
     """Those that it has kernels for, such as `'sm_80'` and `'compute_90'`. Empty if that is unknown."""
+    devices: Sequence[str] = ()
+    """The names of the GPUs that it sees."""
 
 
 def unusable_cards(cards: Sequence[Card]) -> dict[int, str]:

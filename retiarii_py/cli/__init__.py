@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import StoreError
-from . import best, demo, profile, replay, report, run, trials, view
+from . import best, demo, doctor, profile, replay, report, run, trials, view
 from .arguments import fail
 
 __all__ = ['main']
 
-_COMMANDS = (demo, run, trials, best, replay, report, view, profile)
+_COMMANDS = (demo, doctor, run, trials, best, replay, report, view, profile)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

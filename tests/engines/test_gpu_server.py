@@ -145,6 +145,7 @@ def test_a_trial_keeps_the_cost_of_the_gpu_that_it_got(nvml, make_config):
     experiment.run(make_config('local', trial_gpu_number=1, profiler=MemoryProfiler(INPUTS, precision='bf16')))
     [trial] = experiment.trials
     assert (trial.details['gpu_kind'], trial.cost.peak_reserved) == ('NVIDIA L40S', needs('L40S'))
+    assert costs_by_gpu(trial.details)['Tesla T4'].peak_reserved == needs('T4')
 
 
 def test_a_broken_card_is_set_aside_and_loses_no_trial(nvml, tmp_path):

@@ -79,7 +79,9 @@ def test_every_model_is_predicted_and_runs(nvml, monkeypatch):  # noqa: F811
         result = profile(model, inputs, **keywords)
         return Measurement(result.peak_allocated, result.peak_reserved, 'CPU')
 
-    small = [each._replace(shape=(2, 3, 8, 8) if len(each.shape) == 4 else (2, 3, 256)) for each in predictions.SPECIMENS]
+    small = [
+        each._replace(shape=(2, 3, 8, 8) if len(each.shape) == 4 else (2, 3, 256)) for each in predictions.SPECIMENS
+    ]
     monkeypatch.setattr(predictions, 'SPECIMENS', small)
     monkeypatch.setattr(predictions, 'measure', measure_on_the_cpu)
     monkeypatch.setattr(torch.backends.mkldnn, 'enabled', False)  # whose LSTM has no bf16 on some CPUs

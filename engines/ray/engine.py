@@ -18,7 +18,16 @@ from ..gpu.placement import Demand
 from ..workers.payload import Preamble, pack
 from ..workers.process import THREAD_VARIABLES
 from .actor import ActorHandle, PendingJob, actor_class
-from .cluster import Share, autoscaler_limits, check_some_node_has, connected, describe, has_working_dir, live_nodes, ray
+from .cluster import (
+    Share,
+    autoscaler_limits,
+    check_some_node_has,
+    connected,
+    describe,
+    has_working_dir,
+    live_nodes,
+    ray,
+)
 from .host import TOKEN_FILE, HostSetup
 from .nodes import Survey, share_for
 from .shipping import local_modules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from ...cost.hardware import GpuKind, Hardware
@@ -73,5 +74,11 @@ def _placement_matters(setup: Setup) -> bool:
 
 
 def _first_of(cards: list[Card]) -> Hardware | None:
-    """For trials that are not placed: `'cuda'` is the first card, and its size is no limit."""
-    return Hardware((GpuKind(cards[0].kind, room=None),)) if cards else None
+    """For trials that are not placed: the card that `'cuda'` means. Its size is no limit."""
+    if not cards:
+        return None
+    first = cards[0]
+    if VISIBLE not in os.environ and os.environ.get('CUDA_DEVICE_ORDER') != 'PCI_BUS_ID':
+        # CUDA puts the fastest first, by a rule that it does not publish.
+        first = max(cards, key=lambda card: (card.memory, card.capability or (0, 0)))
+    return Hardware((GpuKind(first.kind, room=None),))

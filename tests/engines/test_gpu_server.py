@@ -67,6 +67,13 @@ def test_which_gpus_a_build_has_kernels_for(architectures, capability, runs):
 def test_a_card_that_the_profiler_does_not_know_goes_by_its_capability(nvml):
     nvml.cards += [nvml.Card(16, **T4), nvml.Card(16, name='NVIDIA Novelty', capability=(8, 6))]
     assert [card.kind for card in visible_cards()] == ['Tesla T4', 'sm_86']
+
+
+def test_a_lone_trial_is_predicted_for_the_card_that_cuda_puts_first(nvml, monkeypatch):
+    nvml.cards += [nvml.Card(16, **T4), nvml.Card(48)]
+    monkeypatch.delenv('CUDA_DEVICE_ORDER', raising=False)
+    assert select(concurrency=1)[0].hardware.kinds == (GpuKind('NVIDIA L40S', room=None),)
+    monkeypatch.setenv('CUDA_DEVICE_ORDER', 'PCI_BUS_ID')
     assert select(concurrency=1)[0].hardware.kinds == (GpuKind('Tesla T4', room=None),)
 
 

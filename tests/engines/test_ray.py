@@ -118,9 +118,9 @@ def test_nodes_are_told_apart_by_their_gpus_and_not_by_rays_label(engine, add_no
         return add_node(num_cpus=1, num_gpus=1, labels={'card': card, 'gib': str(gib), 'ray.io/accelerator-type': card})
 
     node('P4', 96)  # which torch has no kernels for
-    with pytest.raises(WorkerError, match='No node.*no kernels for its compute capability, 6.1'):
-        with driving(engine, tmp_path, concurrency=1, gpus=1):
-            pass
+    refused = pytest.raises(WorkerError, match='No node.*no kernels for its compute capability, 6.1')
+    with refused, driving(engine, tmp_path, concurrency=1, gpus=1):
+        pass
     node('A100', 40)
     large = node('A100', 80)
     with driving(engine, tmp_path, concurrency=1, gpus=1) as driver:

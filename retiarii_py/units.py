@@ -16,16 +16,24 @@ _BYTES = {
     **{prefix + suffix: 1024**power for power, prefix in _PREFIXES for suffix in ('', 'i', 'ib')},
 }
 _COUNTS = {'': 1, 'b': 10**9, **{prefix: 1000**power for power, prefix in _PREFIXES}}
-_SECONDS = {'': 1, 'ms': 0.001, 's': 1, 'm': 60, 'min': 60, 'h': 3600, 'd': 86400}
+_SECONDS = {'': 1, 'us': 1e-6, 'ms': 0.001, 's': 1, 'm': 60, 'min': 60, 'h': 3600, 'd': 86400}
+_FEWEST_BYTES = 2**20  # CUDA's allocator reserves 2 MiB for its first tensor
+_MOST_GIB = 500  # a larger number more likely comes from nvidia-smi, which counts MiB
 _QUANTITY = re.compile(r'\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*')
+
+
+def _quantity(text: str, units: Mapping[str, float]) -> float | None:
+    """The amount in `text`, if that is one number and one of `units`."""
+    match = _QUANTITY.fullmatch(text.lower())
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None
 
 
 def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
     amount = math.nan
     if isinstance(value, Real) and not isinstance(value, bool):
         amount = float(value)
-    elif isinstance(value, str) and (match := _QUANTITY.fullmatch(value.lower())) and match[2] in units:
-        amount = float(match[1]) * units[match[2]]
+    elif isinstance(value, str):
+        amount = _quantity(value, units) or math.nan
     if not 0 < amount < math.inf:
         raise ValueError(f'{value!r} is not {expected}')
     return amount
@@ -42,10 +50,30 @@ def parse_count(value: int | float | str) -> int:
 
 
 def parse_duration(value: int | float | str | timedelta) -> float:
-    """Seconds in `value`."""
+    """Seconds in `value`: a number of them, `'5ms'`, `'1h30m'`, `'2 hours'`, `'01:30:00'` or Slurm's `'1-12:00:00'`."""
+    expected = "a positive duration such as '45s', '1h30m', '01:30:00' or a number of seconds"
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    return _parse(value, _SECONDS, "a positive duration such as '45s', '30m', '2h' or a number of seconds")
+    if not isinstance(value, str) or _quantity(value, _SECONDS) is not None:
+        return _parse(value, _SECONDS, expected)
+    if value.count(':') == 1:
+        raise ValueError(f"{value!r} could be hours or minutes: write it as '01:30:00', '1h30m' or '1m30s'")
+    from pytimeparse.timeparse import timeparse
+
+    seconds = timeparse(re.sub(r'^(\s*\d+)-(?=\d+:)', r'\1d ', value))  # Slurm's days
+    if seconds is None or seconds <= 0:
+        raise ValueError(f'{value!r} is not {expected}')
+    return float(seconds)
+
+
+def small_size_warning(name: str, value: int | float | str) -> str | None:
+    """What to tell someone who set `name` to a size that no model fits in, or `None` if the size is plausible."""
+    amount = _parse(value, _BYTES, 'a positive size')
+    has_unit = isinstance(value, str) and _quantity(value, {'': 1}) is None
+    if has_unit or amount >= _FEWEST_BYTES:
+        return None
+    unit = 'GiB' if amount < _MOST_GIB else 'MiB'
+    return f"{name}={value!r} is a number of bytes, too few for any model. Did you mean '{amount:g}{unit}'?"
 
 
 def _format(amount: float, step: int, units: list[str]) -> str:

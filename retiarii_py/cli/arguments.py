@@ -7,7 +7,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ..units import parse_bytes
+from ..units import parse_bytes, small_size_warning
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +18,9 @@ OPTIMIZERS = ('sgd', 'adam', 'adamw')
 PRECISIONS = ('fp32', 'fp16', 'bf16')
 
 _DTYPES = ('float32', 'float16', 'bfloat16', 'float64', 'int64', 'int32', 'long', 'uint8', 'bool')
-_INPUT = re.compile(r'(?:(\w+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?')
+_SIZES = r'[1-9][0-9]*(?:\s*[x×,]\s*[1-9][0-9]*|\s+[1-9][0-9]*)*'
+_SHAPE = rf'{_SIZES}|\(\s*{_SIZES}[\s,]*\)|\[\s*{_SIZES}[\s,]*\]|torch\.Size\(\[{_SIZES}\]\)'
+_INPUT = re.compile(rf'(?:(\w+)\s*=\s*)?({_SHAPE})(?:\s*:\s*(?:torch\.)?(\w+))?')
 
 
 class UsageError(Exception):
@@ -61,19 +63,22 @@ def positive(text: str) -> int:
 def parse_size(text: str) -> int:
     """An argument such as 8GiB, in bytes."""
     try:
-        return parse_bytes(text)
+        size = parse_bytes(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    if warning := small_size_warning('size', text):
+        print(f'retiarii: {warning}', file=sys.stderr)
+    return size
 
 
 def _parse_input(text: str) -> InputSpec:
-    match = _INPUT.fullmatch(text)
+    match = _INPUT.fullmatch(text.strip())
     if not match:
         raise argparse.ArgumentTypeError(f'{text!r} is not a shape such as 32x3x224x224 or input_ids=8x512:int64')
     name, sizes, dtype = match.groups()
     if dtype and dtype not in _DTYPES:
         raise argparse.ArgumentTypeError(f'the dtype {dtype!r} is not one of {", ".join(_DTYPES)}')
-    shape = tuple(int(size) for size in re.split('[x,]', sizes))
+    shape = tuple(int(size) for size in re.findall('[0-9]+', sizes))
     return InputSpec(name, shape, dtype or 'float32')
 
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidMutation, SampleError, SpaceError
 from ..space.blueprint import Blueprint, Picks, without_weights
+from ..space.bulk import KnownBulk
 from ..space.construction import add_decision, missing_label
 from ..space.decision import Chooser, Decision, InputDecision, Sample, following
-from ..space.expressions import ValueChoiceX, relabelled, resolve
+from ..space.expressions import ValueChoiceX, has_choices, relabelled, resolve
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
 from ..space.structure import substitute
@@ -51,12 +52,18 @@ class SearchSpace:
         ({'act': 'tanh'}, Tanh())
     """
 
+    _evaluator_bulk = KnownBulk()  # for a space that the first release pickled
+
     def __init__(
         self, model: object, evaluator: object = None, applied_mutators: Iterable[Mutator] | None = None
     ) -> None:
         self.mutators = [_checked(mutator) for mutator in applied_mutators or ()]
         self.source = source_of(model, bool(self.mutators))
-        self.evaluator, self._evaluator_choices = _read_evaluator(evaluator, self.source.blueprint)
+        with KnownBulk().extended() as bulk:
+            has_choices(evaluator)  # meets the containers that `evaluator_for` will meet, and no others
+        with bulk.extended():
+            self.evaluator, self._evaluator_choices = _read_evaluator(evaluator, self.source.blueprint)
+        self._evaluator_bulk = bulk if self._evaluator_choices.decisions else KnownBulk()
         self.decisions: dict[str, Decision] = dict(self.source.blueprint.decisions)
         """Every decision met so far, by label. It grows as walks reach new branches."""
         for decision in self._evaluator_choices.decisions.values():
@@ -227,7 +234,10 @@ class SearchSpace:
 
     def evaluator_for(self, sample: Mapping[str, object]) -> Any:
         """The evaluator, with the values of `sample` for its choices."""
-        return resolve(self.evaluator, _strictly(sample)) if self._evaluator_choices.decisions else self.evaluator
+        if not self._evaluator_choices.decisions:
+            return self.evaluator
+        with self._evaluator_bulk.extended():
+            return resolve(self.evaluator, _strictly(sample))
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The tree of choices as JSON, as far as it can be seen before anything is decided."""

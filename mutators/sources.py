@@ -14,7 +14,7 @@ from ..space.context import ContextStack, hidden
 from ..space.decision import Chooser, Sample
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
-from ..space.structure import fresh, instances_in, is_module
+from ..space.structure import instances_in, is_module
 from ..space.wrapper import BLUEPRINTS, is_space, made_outside
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class WrappedClass(Source):
         return self._blueprints.select(choose)[0]
 
     def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
-        args, kwargs = fresh((self._blueprints.args, dict(self.kwargs)), {})
+        args, kwargs = self._blueprints.arguments()
         with ContextStack(FIXED, dict(sample)), ContextStack(BLUEPRINTS, None if overrides else self._blueprints):
             return self.cls(*args, **{**kwargs, **overrides})
 

@@ -13,8 +13,19 @@ _LONGEST_ERROR = 20_000
 
 def is_users(frame: FrameType) -> bool:
     """Whether `frame` runs code outside torch, the standard library and this package."""
-    package = frame.f_globals.get('__name__', '').partition('.')[0]
+    return is_users_module(frame.f_globals.get('__name__'))
+
+
+def is_users_module(name: object) -> bool:
+    """The same for the name of a Python module."""
+    package = str(name).partition('.')[0]
     return package not in ('retiarii_py', 'torch') and package not in sys.stdlib_module_names
+
+
+def first_argument(frame: FrameType) -> object:
+    """The `self` or `cls` of a method's frame, and `None` where the function has no argument."""
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
 
 def line_of(frame: FrameType, line: int) -> str:

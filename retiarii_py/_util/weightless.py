@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .caches import CacheWatch, restored_caches, watch_in_force
 from .calls import Args, Function, Kwargs
 from .devices import (
     CPU,
@@ -16,12 +19,14 @@ from .devices import (
     META,
     MOVES,
     device_errors_as_unsupported,
+    is_device,
     is_factory_call,
     moved,
     requested_size,
     unsupported,
     writes_first_argument,
 )
+from .frames import first_argument, is_users
 from .torch_compat import is_unimplemented_on_meta, is_view, make_subclass, tree_leaves, tree_map_only
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
@@ -55,13 +60,66 @@ def _all_meta(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return tree_map_only(Tensor, lambda tensor: tensor.to(META), (args, kwargs))
 
 
+def _address(value: object) -> int:
+    """Where the data of a dense, real tensor is, and 0 for anything else."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+        return 0
+    return value.untyped_storage().data_ptr() if value.is_cpu and value.layout == torch.strided else 0
+
+
+def _names_a_gpu(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    device = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get('device')
+    return func is Tensor.cuda or (is_device(device) and not str(device).startswith(('cpu', 'meta')))
+
+
 class _ConstructionMode(TorchFunctionMode):
     """Sends weights and large tensors to the meta device, and keeps small ones on the CPU."""
+
+    def __init__(self, caches: CacheWatch) -> None:
+        super().__init__()
+        self._caches = caches
+        self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        self._own_memory: set[int] = set()
+        """The addresses of the real tensors that the construction has made. Any other is the user's."""
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        """By id: a tensor of the user's that a weight was written to, and the meta tensor that took the write."""
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
+        if self._look_at_callers():
+            return func(*args, **kwargs)
+        if self._twins:
+            args, kwargs = tree_map_only(Tensor, self._twin_or_same, (args, kwargs))
+        if _names_a_gpu(func, args, kwargs):
+            self._caches.misplaced = True
+        result = self._call(func, args, kwargs)
+        address = _address(result)
+        if address and address not in map(_address, args):
+            self._own_memory.add(address)
+        return result
+
+    def _look_at_callers(self) -> bool:
+        """Show the callers to the cache watch, and say if one is an import, whose tensors stay and must be real."""
+        frames = []
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if frame in self._outer_frames:
+                if frames and frames[-1].f_code.co_name == '__init__' and is_users(frame):
+                    model = first_argument(frames[-1])
+                    self._caches.results[id(model)] = model
+                break
+            if frame.f_code.co_filename == '<frozen importlib._bootstrap>':
+                return True
+            frames.append(frame)
+        for frame in reversed(frames):
+            self._caches.note_frame(frame)
+        return False
+
+    def _twin_or_same(self, tensor: Tensor) -> Tensor:
+        return self._twins[id(tensor)][1] if id(tensor) in self._twins else tensor
+
+    def _call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         if is_factory_call(func, args):
             return self._create(func, args, kwargs)
         if func in _FILLS:
@@ -103,7 +161,11 @@ class _ConstructionMode(TorchFunctionMode):
         target = args[0] if writes_first_argument(func) else None
         if isinstance(target, Tensor) and not target.is_meta and not is_view(target):
             stand_in = make_subclass(type(target), target.detach().to(META), target.requires_grad)
-            torch.utils.swap_tensors(target, stand_in)
+            if _address(target) in self._own_memory:
+                torch.utils.swap_tensors(target, stand_in)
+            else:
+                self._twins[id(target)] = target, stand_in
+                args = (stand_in, *args[1:])
         args, kwargs = _all_meta(args, kwargs)
         return func(*args, **kwargs)
 
@@ -113,7 +175,8 @@ def on_meta() -> Iterator[None]:
     """Construct modules with their weights on the meta device, where they take no memory.
 
     Unlike under `torch.device('meta')`, small tensors that a constructor makes stay real, so it can read them.
-    Torch's random state is left as it was.
+    Torch's random state is left as it was, and so are tensors that existed before. What a constructor puts into a
+    cache (`functools.cache`, a global, a class attribute) is taken out again at the end, if it has no weights.
 
     Raises:
         UnsupportedOperation: A constructor needs the values of a weight, or a real GPU.
@@ -126,8 +189,10 @@ def on_meta() -> Iterator[None]:
         (True, [0.0, 0.5, 1.0])
     """
     state = torch.get_rng_state()
+    outer = watch_in_force()
+    watching = contextlib.nullcontext(outer) if outer else restored_caches()
     try:
-        with device_errors_as_unsupported(), _ConstructionMode():
+        with watching as caches, device_errors_as_unsupported(), _ConstructionMode(caches):
             yield
     finally:
         torch.set_rng_state(state)

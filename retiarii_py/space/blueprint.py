@@ -14,7 +14,7 @@ from .context import ContextStack, hidden
 from .decision import Chooser, Decision
 from .labels import NAMESPACE
 from .scan import Condition, scan
-from .structure import Args, fresh, is_module
+from .structure import Args, Kwargs, fresh, is_module
 
 if TYPE_CHECKING:
     import torch
@@ -122,6 +122,15 @@ class Blueprints:
             self._default = self._build({})
         return self._default
 
+    def arguments(self) -> tuple[Args, Kwargs]:
+        """The arguments for one more call of the class."""
+        from .._util.caches import watch_in_force
+
+        if watch := watch_in_force():  # the objects among them are shared by all calls, so they can be caches
+            for argument in (*self.args, *self.kwargs.values()):
+                watch.note(argument)
+        return fresh((self.args, dict(self.kwargs)), {})
+
     def select(self, choose: Chooser) -> tuple[Blueprint, Picks]:
         """Settle the `ModelParameterChoice`s in creation order, since each can change what comes after it."""
         blueprint = self.default
@@ -174,7 +183,7 @@ class Blueprints:
         def build() -> Blueprint:
             attempts.append(Construction(None, structure))
             with hidden(FIXED, CONSTRUCTION, NAMESPACE), ContextStack(REQUEST, attempts[-1]):
-                args, kwargs = fresh((self.args, self.kwargs), {})
+                args, kwargs = self.arguments()
                 return self.cls(*args, **kwargs)._blueprint
 
         try:
@@ -195,12 +204,13 @@ def without_weights(build: Callable[[], _T]) -> _T:
 
     A constructor that cannot run that way, because it reads the values of a weight, is called again for real.
     """
+    from .._util.caches import restored_caches
     from .._util.torch_compat import mentions_meta
     from .._util.weightless import on_meta
 
     with preserved_random_state():
         try:
-            with on_meta():
+            with restored_caches(), on_meta():
                 return build()
         except (SpaceError, UndecidedChoiceError):
             raise

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from .bulk import is_bulk
 from .construction import OWNED, add_decision
 from .decision import Decision
 from .guards import Branch, Branching, Guard
@@ -105,6 +106,8 @@ def _branches_of(value: object) -> Iterable[Branch]:
         return value._branches()
     if is_module(value):
         return _module_branches(value)
+    if is_bulk(value):
+        return ()
     return (('', None, part) for part in _references(value))
 
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
+from .bulk import is_bulk
+
 if TYPE_CHECKING:
     import torch
 
@@ -69,6 +71,8 @@ def instances_in(value: object, kind: type[_T]) -> list[_T]:
 
 def _rebuilt(value: object, visit: Callable[[object], Any]) -> object:
     """A container like `value` with the results of visiting its items, or `value` itself if those are the same."""
+    if is_bulk(value):
+        return value
     if isinstance(value, (list, tuple)):
         items = [visit(item) for item in value]
         if all(map(operator.is_, items, value)):

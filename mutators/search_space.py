@@ -18,7 +18,7 @@ from ..space.expressions import ValueChoiceX, has_choices, relabelled, resolve
 from ..space.labels import UnscopedLabel
 from ..space.scan import decisions_in
 from ..space.structure import substitute
-from ..space.values import is_stand_in
+from ..space.values import is_stand_in, to_json
 from .model import Model
 from .module_mutator import ModuleMutator
 from .mutation import Mutation
@@ -140,25 +140,34 @@ class SearchSpace:
                 'In mutate_module, choose with self.choice(...).'
             )
 
-    def _follow(self, sample: Mapping[str, object], lenient: bool) -> list[tuple[Decision, object]]:
+    def _follow(
+        self, sample: Mapping[str, object], lenient: bool, complete: bool = False
+    ) -> list[tuple[Decision, object]]:
         """The decisions that `sample` leads through, each with its value as plain data.
 
-        A label that is absent takes its default. So does one whose value is no candidate, if `lenient`.
+        A label that is absent takes its default, unless the sample has to be `complete`. So does one whose value is no
+        candidate, if `lenient`.
         """
-        given: Sample = {}
+        given: dict[Decision, object] = {}
+        absent: list[Decision] = []
 
         def choose(decision: Decision) -> int:
+            if decision.label not in sample:
+                absent.append(decision)
+                return decision.default
             try:
-                if decision.label in sample:
-                    given[decision.label] = decision.stored(sample[decision.label])  # keeps the order of inputs
-                    return decision.index(sample[decision.label])
+                given[decision] = decision.stored(sample[decision.label])  # keeps the order of inputs
+                return decision.index(sample[decision.label])
             except SampleError:
                 if not lenient:
                     raise
             return decision.default
 
-        picks = self._walk(choose).values()
-        return [(each, given.get(each.label, each.stored_option(index))) for each, index in picks]
+        picks = self._walk(choose)
+        needed = [each for each in absent if each.kind != 'parameter' or each.label in picks]
+        if complete and needed:
+            raise missing_label(needed[0], sample, self.decisions)
+        return [(each, given.get(each, each.stored_option(index))) for each, index in picks.values()]
 
     def nearest(self, sample: Mapping[str, object]) -> Sample:
         """The candidate that follows `sample` where it can, and takes the first candidate elsewhere."""
@@ -177,10 +186,7 @@ class SearchSpace:
         Raises:
             SampleError: `sample` is no candidate.
         """
-        used = self._follow(sample, lenient=False)
-        for decision, _ in used:
-            if decision.label not in sample:
-                raise missing_label(decision, sample, self.decisions)
+        used = self._follow(sample, lenient=False, complete=True)
         history = [Mutation.of(decision, _as_drawn(decision, value)) for decision, value in used]
         return {decision.label: value for decision, value in used}, Model(self, history)
 
@@ -205,7 +211,8 @@ class SearchSpace:
     @staticmethod
     def key(sample: Mapping[str, object]) -> bytes:
         """A short digest that is equal for equal samples from `walk` or a store."""
-        return hashlib.blake2b(json.dumps(sample, sort_keys=True).encode(), digest_size=12).digest()
+        text = json.dumps({label: to_json(value) for label, value in sample.items()}, sort_keys=True)
+        return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
     def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         """A new, untrained network for `sample`. `overrides` replace arguments of the space's constructor."""

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..errors import SpaceError
-from ..space.blueprint import Blueprint, Blueprints, Picks, without_weights
+from ..space.blueprint import Blueprint, Picks, without_weights
+from ..space.branches import Blueprints
 from ..space.construction import FIXED
 from ..space.context import ContextStack, hidden
 from ..space.decision import Chooser, Sample

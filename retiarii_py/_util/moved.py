@@ -53,6 +53,7 @@ NAMES = {
     'profiler.log.Kind': 'profiler.recording.log.MemoryKind',
     'profiler.replay.Replay': 'profiler.cuda.replay.AllocatorTrace',
     'profiler.support.UnsupportedOperation': 'errors.UnsupportedOperation',
+    'space.blueprint.Blueprints': 'space.branches.Blueprints',
     'space.context.NoContextError': 'errors.NoContextError',
 }
 """Names that were renamed, or that left their module. If that module still exists, it must define no `__getattr__`."""

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from .._util.state import preserved_random_state
 from ..errors import SpaceError, UndecidedChoiceError
-from .construction import CONSTRUCTION, FIXED, Construction, Reservations, add_decision
-from .context import ContextStack, hidden
+from .construction import Construction, Reservations, Site, add_decision
 from .decision import Chooser, Decision
-from .labels import NAMESPACE
-from .scan import Condition, scan
-from .structure import Args, Kwargs, fresh, is_module
+from .scan import Condition, Findings, scan
+from .structure import is_module
 
 if TYPE_CHECKING:
     import torch
+
+    from .fingerprint import Fingerprint
 
 Picks: TypeAlias = dict[str, tuple[Decision, int]]
 """The decisions that a candidate uses, by label, each with the number of its option."""
@@ -25,7 +26,6 @@ Picks: TypeAlias = dict[str, tuple[Decision, int]]
 REQUEST = 'unfixed construction'
 """The context that hands the next space's constructor the `Construction` to fill in."""
 
-_CACHED_BRANCHES = 1024
 _T = TypeVar('_T')
 _logger = logging.getLogger(__name__)
 
@@ -44,6 +44,13 @@ class Blueprint:
     """What the constructor raised, if it did; then only the `ModelParameterChoice`s before that are known."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     """Of the parameters, by name."""
+    taken: tuple[tuple[str, int], ...] = ()
+    """The option of each `ModelParameterChoice`, in creation order."""
+    has_conditions: bool = False
+    """Whether there is a part that not every candidate uses."""
+    addresses: dict[str, Hashable] | None = None
+    fingerprint: Fingerprint | None = None
+    """Only of a build that was made to be compared."""
 
     @classmethod
     def of(cls, root: object, construction: Construction | None = None, into_spaces: bool = True) -> Blueprint:
@@ -59,9 +66,14 @@ class Blueprint:
                 uses = uses + found.owners.get(label, [()])
             if () not in uses:
                 conditions[label] = uses
-        reservations = construction.reservations if construction else {}
-        shapes = _shapes(root) if is_module(root) else {}
-        return cls(decisions, conditions, found.places, reservations, shapes=shapes)
+        blueprint = cls(decisions, conditions, found.places, has_conditions=found.has_conditions)
+        if is_module(root):
+            blueprint.shapes = _shapes(root)
+        if construction:
+            blueprint.reservations = construction.reservations
+            blueprint.taken = tuple(construction.taken.items())
+            blueprint.addresses = _addresses(found, construction.sites) if construction.taken else None
+        return blueprint
 
     def walk(self, choose: Chooser) -> Picks:
         """Ask `choose` once for each decision in use, and for a condition before what it guards."""
@@ -94,109 +106,45 @@ class Blueprint:
         description['places'] = self.places.get(decision.label, [])
         return description
 
-    def parameters(self) -> list[Decision]:
-        """The decisions of `ModelParameterChoice`s, in creation order."""
-        return [decision for decision in self.decisions.values() if decision.kind == 'parameter']
+    def parameters(self) -> list[tuple[Decision, int]]:
+        """The decisions of `ModelParameterChoice`s, in creation order, each with the option that this build took."""
+        if self.taken:
+            return [(self.decisions[label], index) for label, index in self.taken]
+        return [(each, each.default) for each in self.decisions.values() if each.kind == 'parameter']
+
+    def address_of(self, label: str) -> Hashable:
+        """What a decision is known by in other builds, where an automatic label may have another number."""
+        return self.addresses.get(label, label) if self.addresses else label
+
+    def by_address(self, picks: Picks) -> dict[Hashable, tuple[Decision, int]]:
+        """`picks` of this build, in a form that `recalling` of another build takes."""
+        return {self.address_of(label): pick for label, pick in picks.items()}
+
+    def recalling(self, by_address: Mapping[Hashable, tuple[Decision, int]]) -> Chooser:
+        """The chooser for this build that repeats the picks of another, and takes the default elsewhere."""
+
+        def recall(decision: Decision) -> int:
+            known, index = by_address.get(self.address_of(decision.label), (decision, decision.default))
+            return index if known is decision or known.describe() == decision.describe() else decision.default
+
+        return recall
+
+
+def _addresses(found: Findings, sites: Mapping[str, Site]) -> dict[str, Hashable]:
+    """For each automatic label: the module that has it, the code that made it, and how many such came before."""
+    addresses: dict[str, Hashable] = {}
+    counts: Counter[Hashable] = Counter()
+    for label, site in sites.items():
+        place = found.places[label][0] if label in found.places else found.owner_paths.get(label)
+        addresses[label] = place, site, counts[place, site]
+        counts[place, site] += 1
+    return addresses
 
 
 def _shapes(module: torch.nn.Module) -> dict[str, list[int]]:
     from torch.nn.parameter import is_lazy
 
     return {name: [] if is_lazy(each) else list(each.shape) for name, each in module.named_parameters()}
-
-
-class Blueprints:
-    """The unfixed builds of one class and its arguments: one for each assignment of its `ModelParameterChoice`s."""
-
-    def __init__(self, cls: type, args: Args, kwargs: Mapping[str, object], default: Blueprint | None = None) -> None:
-        self.cls = cls
-        self.args = args
-        self.kwargs = kwargs
-        self._default = default
-        self._branches: dict[tuple[tuple[str, int], ...], Blueprint] = {}
-
-    @property
-    def default(self) -> Blueprint:
-        """The build in which every `ModelParameterChoice` has its default."""
-        if self._default is None:
-            self._default = self._build({})
-        return self._default
-
-    def arguments(self) -> tuple[Args, Kwargs]:
-        """The arguments for one more call of the class."""
-        from .._util.caches import watch_in_force
-
-        if watch := watch_in_force():  # the objects among them are shared by all calls, so they can be caches
-            for argument in (*self.args, *self.kwargs.values()):
-                watch.note(argument)
-        return fresh((self.args, dict(self.kwargs)), {})
-
-    def select(self, choose: Chooser) -> tuple[Blueprint, Picks]:
-        """Settle the `ModelParameterChoice`s in creation order, since each can change what comes after it."""
-        blueprint = self.default
-        settled: Picks = {}
-        structure: dict[str, int] = {}
-        while unsettled := [each for each in blueprint.parameters() if each.label not in settled]:
-            decision = unsettled[0]
-            index = choose(decision)
-            settled[decision.label] = decision, index
-            if index != decision.default:
-                structure[decision.label] = index
-                blueprint = self._branch(structure)
-        return blueprint, settled
-
-    def walk(self, choose: Chooser) -> Picks:
-        """Ask `choose` for each decision of one candidate, and return those that it uses."""
-        blueprint, settled = self.select(choose)
-        picks = blueprint.walk(lambda each: settled[each.label][1] if each.label in settled else choose(each))
-        if not settled:
-            return picks
-        unused = any(label not in picks and index != each.default for label, (each, index) in settled.items())
-        if unused and not self._rebuilds_from(picks):
-            # An unused parameter moved the automatic labels of what is used, so the candidate depends on it after all.
-            return {**settled, **picks}
-        return {**{label: pick for label, pick in settled.items() if label in picks}, **picks}
-
-    def _rebuilds_from(self, picks: Picks) -> bool:
-        """Whether `picks` alone, with the default of every other parameter, lead to the same picks again."""
-
-        def recall(decision: Decision) -> int:
-            known, index = picks.get(decision.label, (decision, decision.default))
-            return index if known.describe() == decision.describe() else decision.default
-
-        def comparable(chosen: Picks) -> dict[str, object]:
-            return {label: (decision.describe(), index) for label, (decision, index) in chosen.items()}
-
-        return comparable(self.select(recall)[0].walk(recall)) == comparable(picks)
-
-    def _branch(self, structure: dict[str, int]) -> Blueprint:
-        key = tuple(structure.items())
-        if key not in self._branches:
-            if len(self._branches) >= _CACHED_BRANCHES:
-                del self._branches[next(iter(self._branches))]
-            self._branches[key] = self._build(dict(structure))
-        return self._branches[key]
-
-    def _build(self, structure: dict[str, int]) -> Blueprint:
-        attempts: list[Construction] = []  # a second one follows if the constructor needs real weights
-
-        def build() -> Blueprint:
-            attempts.append(Construction(None, structure))
-            with hidden(FIXED, CONSTRUCTION, NAMESPACE), ContextStack(REQUEST, attempts[-1]):
-                args, kwargs = self.arguments()
-                return self.cls(*args, **kwargs)._blueprint
-
-        try:
-            return without_weights(build)
-        except (SpaceError, UndecidedChoiceError):
-            raise
-        except Exception as error:
-            if not structure:
-                raise
-            # The constructor refuses this assignment. It is one candidate, which fails with that error in its turn.
-            made = attempts[-1].decisions
-            parameters = {label: each for label, each in made.items() if each.kind == 'parameter'}
-            return Blueprint(parameters, failure=f'{type(error).__name__}: {error}')
 
 
 def without_weights(build: Callable[[], _T]) -> _T:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from .._util.checks import nearest_name
-from .._util.frames import user_line
+from .._util.frames import first_argument, user_line
 from ..errors import SampleError, SpaceError
 from .context import peek
-from .decision import Decision
+from .decision import Chooser, Decision
 from .labels import NAMESPACE, is_automatic
 from .structure import is_module
 
@@ -29,6 +29,8 @@ OWNED = '_owned_labels'
 
 _T = TypeVar('_T')
 
+Site: TypeAlias = tuple[tuple[int, int], ...]
+"""A place in the code: the line and the instruction of each call, up to the constructor of the innermost module."""
 Reservations: TypeAlias = dict[int, tuple[int, int]]
 """For the n-th `Repeat`: how many label numbers of its scope, and how many `Repeat`s, are used up when it ends."""
 
@@ -39,8 +41,12 @@ class Construction:
 
     sample: Mapping[str, object] | None
     """`None` in an unfixed build."""
-    structure: Mapping[str, int] = field(default_factory=dict)
-    """Unfixed: the option that each `ModelParameterChoice` takes, where it is not the default."""
+    ask: Chooser | None = None
+    """Unfixed: settles each `ModelParameterChoice`. Without it they take their defaults."""
+    taken: dict[str, int] = field(default_factory=dict)
+    """Unfixed: the option that each `ModelParameterChoice` took."""
+    sites: dict[str, Site] = field(default_factory=dict)
+    """Unfixed: where each automatic label was made."""
     decisions: dict[str, Decision] = field(default_factory=dict)
     """Unfixed: every choice made. Fixed: those that the sample lacks."""
     repeats: int = 0
@@ -114,22 +120,22 @@ def register(decision: Decision) -> None:
     if construction is None:
         return
     add_decision(construction.decisions, decision)
-    owner = _module_under_construction()
+    owner, site = _module_under_construction()
     if owner is not None:
         vars(owner).setdefault(OWNED, []).append(decision.label)
+    if is_automatic(decision.label):
+        construction.sites.setdefault(decision.label, site)
 
 
-def _module_under_construction() -> torch.nn.Module | None:
-    """The `self` of the innermost `__init__` of a module on the stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == '__init__' and code.co_argcount:
-            instance = frame.f_locals[code.co_varnames[0]]
-            if is_module(instance):
-                return instance
-        frame = frame.f_back
-    return None
+def _module_under_construction() -> tuple[torch.nn.Module | None, Site]:
+    """The `self` of the innermost `__init__` of a module on the stack, and the calls that lead from it to here."""
+    calls = []
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        calls.append((line, frame.f_lasti))
+        instance = first_argument(frame) if frame.f_code.co_name == '__init__' else None
+        if is_module(instance):
+            return instance, tuple(calls)
+    return None, ()
 
 
 def made_by(container: object, factory: Callable[..., _T], *args: object) -> _T:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from .._util.frames import user_line
 from ..errors import SampleError, SpaceError
-from .values import as_saved, from_numpy, is_plain, is_stand_in, stable_repr, stand_in, to_json
+from .values import as_saved, from_numpy, is_plain, is_stand_in, may_print_otherwise, portable, shows_a_choice, stable_repr, stand_in, to_json
 
 Kind: TypeAlias = Literal['layer', 'input', 'value', 'parameter', 'module']
 Sample: TypeAlias = dict[str, Any]
@@ -94,9 +95,14 @@ class Decision:
         # An object goes into a sample only if its repr can find its twin in a later build; two lambdas cannot.
         reprs = Counter(map(stable_repr, self.candidates))
         return [
-            each if reprs[stable_repr(each)] == 1 and 'ValueChoice(' not in repr(each) else stored
+            each if reprs[stable_repr(each)] == 1 and not shows_a_choice(repr(each)) else stored
             for each, stored in zip(self.candidates, self._stored, strict=True)
         ]
+
+    @cached_property
+    def _plain_indices(self) -> dict[str, int]:
+        """By repr, since `(1,)`, `(1.0,)` and `(True,)` are equal but are different candidates."""
+        return {repr(each): index for index, each in reversed(list(enumerate(self.candidates))) if is_plain(each)}
 
     def option(self, index: int) -> Any:
         """What a sample holds for option `index`."""
@@ -114,9 +120,9 @@ class Decision:
 
     def index(self, value: object) -> int:
         """The number of the option that `value` stands for. Raises `SampleError` if there is none."""
-        for index, candidate in enumerate(self.candidates):
-            if candidate is value or (type(candidate) is type(value) and is_plain(value) and candidate == value):
-                return index
+        exact = self._plain_indices.get(repr(value)) if is_plain(value) else _first(each is value for each in self.candidates)
+        if exact is not None:
+            return exact
         value = from_numpy(value)
         if self.kind == 'layer':
             found = _first(_name(candidate) == _name(value) for candidate in self.candidates)
@@ -129,11 +135,29 @@ class Decision:
         return found
 
     def _find_stand_in(self, value: dict[str, Any]) -> int | None:
-        """The stored index, unless the stored repr shows that the candidate has moved."""
-        matches = [index for index, each in enumerate(self.candidates) if stable_repr(each) == value['repr']]
-        if matches and value['index'] not in matches:
-            return matches[0]
-        return value['index'] if 0 <= value['index'] < self.size else None
+        """The candidate with the stored repr. The stored index decides only where reprs cannot."""
+        index = value['index']
+        saved = str(value['repr'])
+        reprs = list(map(stable_repr, self.candidates))
+        matches = [place for place, each in enumerate(reprs) if each == saved]
+        if not matches:
+            matches = [place for place, each in enumerate(reprs) if portable(each) == portable(saved)]
+        if index in matches:
+            return index
+        if matches:
+            return matches[0] if len(matches) == 1 else None
+        if not 0 <= index < self.size:
+            return None
+        if shows_a_choice(saved):  # in a fixed build, the candidate shows what was chosen instead
+            return index
+        if may_print_otherwise(self.candidates[index], saved):
+            warnings.warn(
+                f'The sample has {saved} for {self.label!r}, and no candidate prints like that. Taking the one in '
+                f'its position, {reprs[index]}, which is right unless the candidates were edited.',
+                stacklevel=2,
+            )
+            return index
+        return None
 
     def stored(self, value: object) -> Any:
         """`value`, in any accepted spelling, as plain data."""

@@ -44,8 +44,9 @@ class ModelParameterChoice:
         build = construction.current()
         if build is None:
             return decision.candidates[decision.default]
-        shared_default = build.decisions[decision.label].default  # of the first choice with this label
-        return decision.candidates[build.structure.get(decision.label, shared_default)]
+        if decision.label not in build.taken:  # the default is that of the first choice with this label
+            build.taken[decision.label] = build.ask(decision) if build.ask else decision.default
+        return decision.candidates[build.taken[decision.label]]
 
     @staticmethod
     def FIRST(candidates: Sequence[_T]) -> _T:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Condition: TypeAlias = tuple[Guard, ...]
 """Guards that must all hold, outermost first."""
 
-_FOREIGN_DEPTH = 4  # objects followed in a row that are no modules; past that lie loggers and the whole interpreter
+FOREIGN_DEPTH = 4  # objects followed in a row that are no modules; past that lie loggers and the whole interpreter
 _T = TypeVar('_T')
 
 
@@ -37,6 +37,9 @@ class Findings:
     """The conditions of the modules whose constructors made the label."""
     places: dict[str, list[str]] = field(default_factory=dict)
     """Dotted paths of the modules that use the label."""
+    owner_paths: dict[str, str] = field(default_factory=dict)
+    """The dotted path of the first module whose constructor made the label."""
+    has_conditions: bool = False
 
 
 def scan(root: object, into_spaces: bool = True) -> Findings:
@@ -70,13 +73,15 @@ class _Scanner:
             foreign_depth = 0
             for label in vars(value).get(OWNED, ()):
                 _note(self.found.owners, label, condition)
+                self.found.owner_paths.setdefault(label, path)
         elif not isinstance(value, (Branching, list, tuple, dict)):
             foreign_depth += 1
-        if foreign_depth > _FOREIGN_DEPTH:
+        if foreign_depth > FOREIGN_DEPTH:
             return
 
         self._ancestors.add(id(value))
-        for name, guard, part in _branches_of(value):
+        for name, guard, part in branches_of(value):
+            self.found.has_conditions |= guard is not None
             part_condition = condition if guard is None else (*condition, guard)
             if not isinstance(part, Decision):
                 part_path = f'{path}.{name}' if path and name else path or name
@@ -101,7 +106,8 @@ def _note(table: dict[str, list[_T]], label: str, entry: _T) -> None:
         entries.append(entry)
 
 
-def _branches_of(value: object) -> Iterable[Branch]:
+def branches_of(value: object) -> Iterable[Branch]:
+    """The parts of any object."""
     if isinstance(value, Branching):
         return value._branches()
     if is_module(value):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from dataclasses import is_dataclass
 from typing import Any, TypeGuard
 
 _ADDRESS = re.compile(r' at 0x[0-9a-fA-F]+')
+_CLASS_PATH = re.compile(r"(?:(?<=<class ')|(?<=<function )|(?<=<)(?=[\w.<>]+ object))(?:(?:\w+|<locals>)\.)+")
+_SET = re.compile(r'\{([^{}]*)\}')
 _TUPLE = '$tuple'
 _SCALARS = (type(None), bool, int, str)
 
@@ -16,6 +20,25 @@ def stable_repr(value: object) -> str:
     if isinstance(value, (set, frozenset)):
         return '{' + ', '.join(sorted(map(stable_repr, value))) + '}'
     return _ADDRESS.sub('', repr(value))
+
+
+def portable(text: str) -> str:
+    """A repr without what changes when its code is run from another file, and with the items of a set in order."""
+    text = _CLASS_PATH.sub('', text)
+    return _SET.sub(lambda items: '{' + ', '.join(sorted(items[1].split(', '))) + '}', text)
+
+
+def shows_a_choice(text: str) -> bool:
+    """Whether a repr is that of something with an undecided choice in it."""
+    return any(name in text for name in ('ValueChoice(', 'ValueRange(', 'LayerChoice(', 'InputChoice(', 'Repeat('))
+
+
+def may_print_otherwise(candidate: object, saved: str) -> bool:
+    """Whether `saved` could be an earlier repr of `candidate`, an object whose repr may show random or passing state."""
+    if isinstance(candidate, (functools.partial, list, tuple, dict, set, frozenset)) or is_dataclass(candidate):
+        return False
+    name, bracket, _ = portable(stable_repr(candidate)).partition('(')
+    return bool(bracket) and portable(saved).startswith(name + bracket)
 
 
 def is_plain(value: object) -> bool:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import SampleError, SpaceError, UndecidedChoiceError
-from .blueprint import REQUEST, Blueprint, Blueprints
+from .blueprint import REQUEST, Blueprint
+from .branches import Blueprints
 from .construction import CONSTRUCTION, FIXED, Construction, Reservations, current, fixed_index, is_fixed, missing_label
 from .context import ContextStack, hidden, peek
 from .decision import following
 from .expressions import ValueChoiceX, resolve
+from .fixing import note_built
 from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
 from .misuse import explaining_misuse
@@ -129,6 +131,7 @@ def _construct(model: torch.nn.Module, init: Callable[..., None], args: Args, kw
         else:
             blueprints = blueprints or Blueprints(type(model), given_args, given_kwargs)
             _FixedBuild(sample, blueprints).run(model, construct)
+            note_built(model)
 
 
 def _build_unfixed(model: torch.nn.Module, construct: Callable[[], None], construction: Construction) -> None:
@@ -179,7 +182,9 @@ class _FixedBuild:
         if not missing:
             return
         blueprint = self._blueprint or Blueprint({})
-        used = [decision for decision, _ in blueprint.walk(following(self.sample)).values()]
+        picks = blueprint.walk(following(self.sample))
+        unused = self.blueprints.unused_parameters(blueprint, picks, missing)
+        used = [decision for label, (decision, _) in picks.items() if label not in unused]
         unknown = [decision for label, decision in missing.items() if label not in blueprint.decisions]
         for decision in used if blueprint.failure else used + unknown:
             if decision.label not in self.sample:

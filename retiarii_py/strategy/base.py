@@ -157,6 +157,9 @@ class Strategy:
         """Note that `trial` is over, and pass it on to `tell`."""
         key = self.space.key(trial.sample)
         self._seen.add(key)
+        if key not in self.pending and self.space.source.blueprint.parameters():
+            # The first release kept `ModelParameterChoice`s in a sample that did not use them.
+            self._seen.add(self.space.key(self.space.nearest(trial.sample)))
         self.pending.pop(key, None)
         self.tell(trial)
 

@@ -164,7 +164,9 @@ class Blueprints:
         else:
             return None
         picks = reset.walk(recall)
-        unused = self.unused_parameters(reset, picks, {each for each in picks if reset.address_of(each) not in by_address})
+        unused = self.unused_parameters(
+            reset, picks, {each for each in picks if reset.address_of(each) not in by_address}
+        )
         picks = {label: pick for label, pick in picks.items() if label not in unused}
         if reset.failure or _comparable(reset.by_address(picks)) != _comparable(by_address):
             return None

@@ -12,7 +12,18 @@ from typing import Any, Literal, TypeAlias
 
 from .._util.frames import user_line
 from ..errors import SampleError, SpaceError
-from .values import as_saved, from_numpy, is_plain, is_stand_in, may_print_otherwise, portable, shows_a_choice, stable_repr, stand_in, to_json
+from .values import (
+    as_saved,
+    from_numpy,
+    is_plain,
+    is_stand_in,
+    may_print_otherwise,
+    portable,
+    shows_a_choice,
+    stable_repr,
+    stand_in,
+    to_json,
+)
 
 Kind: TypeAlias = Literal['layer', 'input', 'value', 'parameter', 'module']
 Sample: TypeAlias = dict[str, Any]
@@ -120,7 +131,11 @@ class Decision:
 
     def index(self, value: object) -> int:
         """The number of the option that `value` stands for. Raises `SampleError` if there is none."""
-        exact = self._plain_indices.get(repr(value)) if is_plain(value) else _first(each is value for each in self.candidates)
+        exact = (
+            self._plain_indices.get(repr(value))
+            if is_plain(value)
+            else _first(each is value for each in self.candidates)
+        )
         if exact is not None:
             return exact
         value = from_numpy(value)

@@ -1,7 +1,7 @@
 """Finding the parts in which two unfixed builds differ.
 
-A `ModelParameterChoice` returns a plain value, which leaves no trace of where it went. Building again with another value
-shows that.
+A `ModelParameterChoice` returns a plain value, which leaves no trace of where it went. Building again with
+another value shows that.
 """
 
 from __future__ import annotations

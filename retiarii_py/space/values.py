@@ -34,7 +34,7 @@ def shows_a_choice(text: str) -> bool:
 
 
 def may_print_otherwise(candidate: object, saved: str) -> bool:
-    """Whether `saved` could be an earlier repr of `candidate`, an object whose repr may show random or passing state."""
+    """Whether `saved` could be an earlier repr of `candidate`, an object whose repr may show passing state."""
     if isinstance(candidate, (functools.partial, list, tuple, dict, set, frozenset)) or is_dataclass(candidate):
         return False
     name, bracket, _ = portable(stable_repr(candidate)).partition('(')

@@ -109,6 +109,14 @@ class Strategy:
     def tell(self, trial: Trial) -> None:
         """Hear that a trial has ended, with any status. It need not have come from `ask`."""
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        """Hear of another run's results, which are not this run's own. By default they are ignored.
+
+        Args:
+            results: Samples of this space, each with its score, of which larger is better.
+            related: Whether they come from another task.
+        """
+
     def score(self, trial: Trial) -> float | None:
         """The trial's metric, turned so that larger is better, or `None` if it has none."""
         return None if trial.metric is None else sign_of(self.optimize_mode) * trial.metric

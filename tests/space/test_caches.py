@@ -53,7 +53,7 @@ def keep(key, value):
 
 def from_global(width):
     global LATEST, LATEST_WIDTH
-    if LATEST_WIDTH != width:
+    if width != LATEST_WIDTH:
         LATEST = pretrained(width)
         LATEST_WIDTH = width
     return LATEST

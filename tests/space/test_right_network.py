@@ -60,7 +60,10 @@ class Activations(ModuleMutator):
 
 
 def test_a_sample_that_nothing_reads_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"\['Activations/1'\].*rewrite") as caught, fixed_arch({'Activations/1': 'tanh'}):
+    with (
+        pytest.warns(UserWarning, match=r"\['Activations/1'\].*rewrite") as caught,
+        fixed_arch({'Activations/1': 'tanh'}),
+    ):
         nn.Sequential(nn.Linear(2, 2), nn.ReLU())
     assert caught[0].filename == __file__
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import register_flop_formula
 
 from retiarii_py.profiler import profile
 from tests.profiler.models import Lambda, meta
@@ -52,3 +53,28 @@ def test_padding_of_attention_heads_is_not_work(width, scale):
     full, half = (profile(model, x, precision=precision, gpu='L40S') for precision in ('fp32', 'bf16'))
     assert (half.flops, half.step_flops) == (full.flops, full.step_flops)
     assert half.flops == 4 * 2 * 3 * 50 * 50 * width
+
+
+@pytest.mark.parametrize(
+    ('function', 'name'),
+    [(torch.fft.rfft2, 'fft'), (torch.linalg.inv, 'inv'), (lambda x: torch.cdist(x, x, p=1), 'cdist')],
+)
+def test_a_heavy_operator_without_a_count_gets_a_note(function, name):
+    [note] = infer(function, (8, 8)).notes
+    assert name in note and 'FLOPs' in note
+
+
+def test_light_operators_with_similar_names_get_none():
+    assert infer(lambda x: F.glu(F.interpolate(x, scale_factor=2, mode='linear')).cummax(1)[0], (2, 3, 8)).notes == ()
+
+
+def test_a_custom_operator_has_a_note_until_it_has_a_formula():
+    @torch.library.custom_op('flops_test::square', mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x @ x
+
+    square.register_fake(torch.empty_like)
+    assert 'flops_test.square' in infer(square, (8, 8)).notes[0]
+    register_flop_formula(torch.ops.flops_test.square)(lambda shape, **_: 2 * shape[0] ** 3)
+    result = infer(square, (8, 8))
+    assert (result.flops, result.notes) == (2 * 8**3, ())

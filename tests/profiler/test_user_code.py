@@ -92,12 +92,16 @@ def test_a_gradient_penalty():
     assert profile(Lambda(forward, critic=cnn()), images).flops == 2 * profile(cnn(), images).flops
 
 
-def test_grouped_and_bilinear_products():
+@pytest.mark.skipif(not hasattr(torch, '_grouped_mm'), reason='grouped products came with torch 2.8')
+def test_grouped_products():
     def experts(self, x):
         return torch._grouped_mm(x, self.experts, offs=torch.tensor([3, 8], dtype=torch.int32, device=x.device))
 
     result = profile(Lambda(experts, experts=nn.Parameter(torch.ones(2, 16, 16))), X)
     assert (result.flops, result.step_flops) == (LINEAR_FLOPS, 2 * LINEAR_FLOPS)
+
+
+def test_bilinear_products():
     assert profile(nn.Bilinear(16, 16, 3), (X, X)).flops == 3 * LINEAR_FLOPS
 
 

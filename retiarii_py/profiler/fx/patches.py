@@ -25,6 +25,11 @@ from .proxy import MetaProxy, Unknown
 if TYPE_CHECKING:
     from .tracer import MetaTracer
 
+_OTHER_FACTORIES = (
+    *('arange', 'linspace', 'logspace', 'eye', 'full', 'randint', 'randperm', 'tensor', 'as_tensor'),
+    *('empty_like', 'zeros_like', 'ones_like', 'full_like', 'rand_like', 'randn_like', 'randint_like'),
+)
+
 
 class _Capture(TorchFunctionMode):
     """Sees calls that involve no proxy, so that `torch.rand(3)` and `self.weight.t()` become nodes, not constants."""
@@ -76,6 +81,19 @@ def _gathering(function: Function, first: int) -> Function:
         if len(args) > first + 1 and type(args[first]) is MetaProxy:
             args = (*args[:first], args[first:])
         return function(*args, **kwargs)
+
+    return call
+
+
+def _placing(function: Function, otherwise: Function) -> Function:
+    """Older versions of torch refuse a proxy for `device` before a mode can see the call, so this records it."""
+
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        device = kwargs.get('device')
+        if type(device) is MetaProxy:
+            return device.tracer.record_call(function, args, kwargs)
+        return otherwise(*args, **kwargs)
 
     return call
 
@@ -140,7 +158,11 @@ class Patches(contextlib.ExitStack):
         for name in ('sqrt', 'ceil', 'floor', 'log', 'log2', 'pow'):
             self._set(math, name, _symbolic(getattr(math, name)))
         for name in ('empty', 'zeros', 'ones', 'rand', 'randn'):
-            self._set(torch, name, _gathering(getattr(torch, name), 0))
+            function = getattr(torch, name)
+            self._set(torch, name, _placing(function, _gathering(function, 0)))
+        for name in _OTHER_FACTORIES:
+            function = getattr(torch, name)
+            self._set(torch, name, _placing(function, function))
         for name in ('expand', 'repeat', 'tile', 'view', 'reshape', 'new_empty', 'new_zeros', 'new_ones'):
             self._set(torch.Tensor, name, _gathering(getattr(torch.Tensor, name), 1))
 

@@ -386,7 +386,7 @@ class MetaTracer(TracerBase):
                 self.graph.erase_node(probe.check)
 
     def _probe_at(self, caller: FrameType) -> _IndexProbe:
-        return _IndexProbe(id(caller), caller.f_lasti, next(reversed(self.graph.nodes)))
+        return _IndexProbe(id(caller), caller.f_lasti, next(iter(reversed(self.graph.nodes))))
 
     def _value_error(self) -> TraceError:
         return TraceError(

@@ -110,8 +110,8 @@ def read(path: Path, only: list[str]) -> list[dict[str, str]]:
         return [row for row in csv.DictReader(file) if not only or row['model'] in only]
 
 
-def report_peaks(rows: list[dict[str, str]], verbose: bool) -> None:
-    """Print the error by family and precision."""
+def report_peaks(rows: list[dict[str, str]], verbose: bool) -> dict[str, tuple[float, float]]:
+    """Print the error by family and precision. Returns each counter's median and 95th percentile over all rows."""
     errors: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         predicted = predict(row, int(row['batch']))
@@ -131,6 +131,7 @@ def report_peaks(rows: list[dict[str, str]], verbose: bool) -> None:
     for group in sorted(errors, key=lambda group: (group == 'all', 'precision' in group, group)):
         cells = ['{:.2%} / {:.2%}'.format(*spread(values)).rjust(18) for values in errors[group].values()]
         print(f'{group:26}{len(errors[group]["reserved"]):5}', *cells)
+    return {counter: spread(errors['all'][counter]) for counter in COUNTERS}
 
 
 def report_limits(rows: list[dict[str, str]], verbose: bool) -> None:

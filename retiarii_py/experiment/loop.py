@@ -271,7 +271,8 @@ class _Loop:
         """Handle what has happened, after waiting up to `timeout` seconds for something to."""
         events = self._run.events
         try:
-            first = events.get(timeout=None if timeout == math.inf else max(0, timeout))
+            # On Python 3.10, a blocking `get` with a timeout of 0 may never return.
+            first = events.get(block=timeout > 0, timeout=None if timeout == math.inf else max(0, timeout))
         except queue.Empty:
             return
         waiting = events.qsize()  # no more than these, or a talkative trial would keep the loop here

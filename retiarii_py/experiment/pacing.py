@@ -68,6 +68,8 @@ class Pacing:
             self._spend(1)
         if self.scheduler is None:
             return self._rule_stops(trial, step, value)
+        if self.scheduler.can_resume is None and _has_state(trial):
+            self.scheduler.can_resume = True
         if is_new and not stint.is_pausing:
             stint.is_pausing = self.scheduler.should_pause(trial)
         return stint.is_pausing

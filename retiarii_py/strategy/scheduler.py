@@ -30,7 +30,7 @@ class Scheduler(Strategy):
     trials_left: float = math.inf
     """How many more new trials `config.max_trial_number` allows. At 0, `ask` must return a `Resume` or `None`."""
     can_resume: bool | None = None
-    """Whether the evaluator saves its state. `None` until the first pause has shown that."""
+    """Whether the evaluator saves its state. `None` until a trial has shown that."""
 
     def ask(self) -> Sample | Proposal | Resume | None:  # type: ignore[override]
         """A new candidate, a paused trial to go on with, or `None` for neither now."""

@@ -73,4 +73,6 @@ def test_accuracy_on_an_l40s():
     pytest.importorskip('torchvision')
     pytest.importorskip('transformers')
     names = ['resnet50', 'mobilenet_v2', 'convnext_tiny', 'vit_b_16', 'hf_albert_base', 'hf_llama_m']
-    assert memory_accuracy.report_peaks(memory_accuracy.read(memory_accuracy.DATA / 'peaks.csv', names), verbose=True)
+    errors = memory_accuracy.report_peaks(memory_accuracy.read(memory_accuracy.DATA / 'peaks.csv', names), verbose=True)
+    for counter, (median, tail) in {'allocated': (0.01, 0.05), 'reserved': (0.04, 0.15)}.items():
+        assert errors[counter][0] <= median and errors[counter][1] <= tail

@@ -151,7 +151,9 @@ def test_a_fault_of_the_drawing_itself_is_logged_and_costs_no_result(make_config
     assert experiment.export_top_models() == [{'size': 2}]
 
 
-def test_ctrl_c_while_drawing_gets_through_and_the_results_are_kept(make_config):
+def test_ctrl_c_while_drawing_gets_through_and_the_results_are_kept(make_config, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     experiment = treacherous_search('interrupt')
     with pytest.raises(KeyboardInterrupt):
         experiment.run(make_config(max_trial_number=1, profiler=runs.profiler()))
@@ -164,6 +166,7 @@ def test_a_worker_of_its_own_draws_the_same(evolved, copied, make_config):
     best = best_trials(evolved.trials, 'maximize')[0]
     with Store.take(copied.directory) as store:
         store.attach('drawings', None)
+        store.commit()
         store_drawings(store, evolved.space, make_config('local', profiler=runs.profiler()), [best.id])
     assert frame_of(drawings_of(copied), best) == frame_of(drawings_of(evolved), best)
 
@@ -172,6 +175,7 @@ def test_when_time_is_short_the_steps_between_trials_give_way(evolved, copied, m
     monkeypatch.setattr(schedule, '_STEPS_SECONDS', (-1, -1))
     with Store.take(copied.directory) as store:
         store.attach('drawings', None)
+        store.commit()
         store_drawings(store, evolved.space, make_config(profiler=runs.profiler()))
     stored = drawings_of(copied)['trials']
     assert stored.keys() == drawings_of(evolved)['trials'].keys()

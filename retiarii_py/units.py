@@ -92,3 +92,8 @@ def format_bytes(amount: float) -> str:
 def format_count(amount: float) -> str:
     """`1500` gives `'1.50K'`."""
     return _format(amount, 1000, ['', 'K', 'M', 'G', 'T', 'P'])
+
+
+def format_seconds(seconds: float) -> str:
+    """`0.0015` gives `'1.50 ms'`."""
+    return _format(seconds * 1e6, 1000, [' us', ' ms', ' s'])

@@ -69,7 +69,7 @@ class Verdict:
 
 def cost_of(profile: Profile) -> Cost:
     """The figures of `profile` that a trial keeps."""
-    return Cost(profile.peak_allocated, profile.peak_reserved, profile.params, profile.flops)
+    return Cost(profile.peak_allocated, profile.peak_reserved, profile.params, profile.flops, profile.step_time)
 
 
 def within_limits(profile: Profile, limits: Limits) -> Verdict:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .._util.weightless import on_meta
     from ..errors import UnsupportedOperation
     from .batch import largest_batch
+    from .latency import Latency, MeasuredLatency
     from .measurement import Measurement, measure
     from .recording.log import Phase
     from .result import Profile
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from .support import compatibility, is_compatible_with_meta
 
 __all__ = [
+    'Latency',
+    'MeasuredLatency',
     'Measurement',
     'MemoryProfiler',
     'Phase',
@@ -33,6 +36,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    'Latency': '.latency',
+    'MeasuredLatency': '.latency',
     'Measurement': '.measurement',
     'MemoryProfiler': '.step',
     'Phase': '.recording.log',

@@ -49,7 +49,7 @@ def _materialize(tensor: Tensor, device: torch.device) -> Tensor:
     return real.requires_grad_(tensor.requires_grad)
 
 
-def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
+def copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of `model` whose tensors go straight to `device`, ties kept."""
     copies: dict[int, Tensor] = {}
     loose = [value for module in model.modules() for value in vars(module).values() if type(value) is Tensor]
@@ -60,6 +60,12 @@ def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
             real = _materialize(tensor, device)
             copies[id(tensor)] = nn.Parameter(real, real.requires_grad) if isinstance(tensor, nn.Parameter) else real
     return copy.deepcopy(model, copies).to(device)  # `.to` also flattens the weights of recurrent layers
+
+
+def inputs_on(inputs: object, device: torch.device) -> object:
+    """A copy of `inputs` with real tensors on `device`. A tensor that is given twice stays one."""
+    copy_once = functools.cache(functools.partial(_materialize, device=device))
+    return map_tensors(copy_once, inputs, objects='copy_if_needed')
 
 
 class _TargetsTo(TorchFunctionMode):
@@ -82,7 +88,7 @@ class _TargetsTo(TorchFunctionMode):
 
 def run_steps(model: nn.Module, inputs: object, settings: Settings, device: torch.device, steps: int) -> None:
     """Train a copy of `model` on `device` for a few steps."""
-    model = _copy_to(model, device)
+    model = copy_to(model, device)
     if not (settings.training and model.training):
         model.train(settings.training)
     dtype = PRECISIONS[settings.precision]
@@ -90,8 +96,7 @@ def run_steps(model: nn.Module, inputs: object, settings: Settings, device: torc
     # A scale of 1 does not overflow, which would skip the update and leave the optimizer without state.
     scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=dtype == torch.float16)
     for _ in range(steps):
-        copy_once = functools.cache(functools.partial(_materialize, device=device))
-        batch = map_tensors(copy_once, inputs, objects='copy_if_needed')
+        batch = inputs_on(inputs, device)
         with torch.set_grad_enabled(settings.training), torch.autocast(device.type, dtype, enabled=dtype is not None):
             output = call_model(model, batch)
             with _TargetsTo(device):

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..units import format_bytes, format_count, parse_bytes
+from ..units import format_bytes, format_count, format_seconds, parse_bytes
 from .cuda.allocator import OutOfMemory
+from .cuda.gpus import Gpu
 from .cuda.replay import Loop
 from .recording.log import MemoryKind, Operator, Phase, Storage
+from .timing.model import Timing, time_model
 
 SLACK = 'allocator slack'
 _COLUMNS = {
@@ -31,6 +33,10 @@ def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     return ['  '.join(['', row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
+def _ancestor(module: str, depth: int | None) -> str:
+    return '.'.join(module.split('.')[:depth])
+
+
 def _bytes_by_kind(storages: Iterable[Storage]) -> dict[str, int]:
     sizes = dict.fromkeys(map(str, MemoryKind), 0)
     for storage in storages:
@@ -46,9 +52,9 @@ def _highest_of_each_span(levels: list[int], spans: int) -> set[int]:
 
 
 class Profile:
-    """What a step costs once the optimizer's state exists. Printing it explains the peak.
+    """What a step costs once the optimizer's state exists. Printing it explains the peak and the time.
 
-    `profile` makes one, from the recorded `loop` and a `title` to print.
+    `profile` makes one, from the `loop` that it recorded for `gpu` and a `title` to print.
 
     Attributes:
         peak_allocated: Bytes, as `torch.cuda.max_memory_allocated` would report.
@@ -59,7 +65,8 @@ class Profile:
         notes: Each assumption or estimate that this model made necessary.
     """
 
-    def __init__(self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str]) -> None:
+    def __init__(self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str], gpu: Gpu) -> None:
+        self._gpu = gpu
         self._loop = loop
         self._params = params
         self._title = title
@@ -86,6 +93,48 @@ class Profile:
             return False
         return True
 
+    def _step_operators(self) -> list[Operator]:
+        """The operators whose time is that of a step."""
+        return self._loop.operators()
+
+    @cached_property
+    def _timing(self) -> Timing:
+        return time_model(self._gpu).time(self._step_operators())
+
+    @property
+    def step_time(self) -> float:
+        """The predicted seconds of a step, until its last kernel ends. Loading data is not part of it."""
+        return self._timing.total
+
+    @property
+    def step_time_range(self) -> tuple[float, float]:
+        """The seconds between which `step_time` is likely to be. It is wider the less was measured on this GPU."""
+        spread = time_model(self._gpu).spread(self._timing)
+        return self.step_time / spread, self.step_time * spread
+
+    @property
+    def time_by_phase(self) -> dict[Phase, float]:
+        """The seconds of each phase that the step has. They add up to `step_time`."""
+        return self._timing.by_phase()
+
+    @property
+    def time_by_bound(self) -> dict[str, float]:
+        """The seconds in which the GPU waits for 'compute', for 'memory' and for the 'host' to launch a kernel."""
+        return dict(self._timing.by_bound)
+
+    @property
+    def time_notes(self) -> tuple[str, ...]:
+        """What makes the times less certain, such as a GPU that was never timed."""
+        return tuple(time_model(self._gpu).caveats(self._timing))
+
+    def time_by_module(self, depth: int | None = None) -> dict[str, float]:
+        """Each module's seconds, forward and backward, in rows like those of `by_module`. '' has the optimizer's too."""
+        rows: dict[str, float] = defaultdict(float)
+        for op, seconds in zip(self._timing.operators, self._timing.seconds, strict=True):
+            if seconds:
+                rows[_ancestor(op.module, depth)] += seconds
+        return dict(rows)
+
     @cached_property
     def _peak(self) -> tuple[Operator, set[Storage]]:
         """The operator at the peak, and what is live there."""
@@ -109,7 +158,7 @@ class Profile:
         rows: dict[str, Counter[str]] = defaultdict(Counter)
 
         def row(module: str) -> Counter[str]:
-            return rows['.'.join(module.split('.')[:depth])]
+            return rows[_ancestor(module, depth)]
 
         for op in self._loop.log.operators:
             if op.phase is Phase.FORWARD:
@@ -151,10 +200,10 @@ class Profile:
         return timeline
 
     def summary(self, depth: int | None = None) -> str:
-        """The figures, what is live at the peak, and a table by module: to `depth`, or as deep as fits a screen."""
-        sections = [self._figures_section(), self._peak_section(), self._modules_section(depth)]
-        if self.notes:
-            sections.append([f'Approximate: {note}.' for note in self.notes])
+        """The figures, the peak, the time, and a table by module: to `depth`, or as deep as fits a screen."""
+        sections = [self._figures_section(), self._peak_section(), self._time_section(), self._modules_section(depth)]
+        if notes := (*self.notes, *self.time_notes):
+            sections.append([f'Approximate: {note}.' for note in notes])
         return '\n\n'.join('\n'.join(lines) for lines in sections)
 
     def _figures_section(self) -> list[str]:
@@ -164,6 +213,7 @@ class Profile:
             ('parameters', format_count(self.params)),
             ('forward FLOPs', format_count(self.flops)),
             ('step FLOPs', format_count(self.step_flops)),
+            ('step time', format_seconds(self.step_time)),
         ]
         return [self._title, *table_lines(rows)]
 
@@ -174,14 +224,32 @@ class Profile:
         rows = [(kind, format_bytes(size), f'{size / total:.0%}') for kind, size in self.breakdown.items()]
         return [f'Live at the peak ({op.phase}, {where})', *table_lines(rows)]
 
+    def _time_section(self) -> list[str]:
+        if not self.step_time:
+            return ['Time: no kernel runs']
+        low, high = map(format_seconds, self.step_time_range)
+        bounds = self.time_by_bound
+        bound = max(bounds, key=bounds.__getitem__)
+        parts = [*self.time_by_phase.items(), *((f'waiting for {name}', time) for name, time in bounds.items())]
+        lines = table_lines([(str(name), format_seconds(time), f'{time / self.step_time:.0%}') for name, time in parts])
+        lines.insert(len(lines) - len(bounds), f'Bound by {"the host" if bound == "host" else bound}')
+        return [f'Time (likely {low} to {high})', *lines]
+
     def _modules_section(self, depth: int | None) -> list[str]:
         if depth is None:
             depths = range(_DEEPEST_TABLE, 1, -1)
-            depth = next((each for each in depths if len(self.by_module(each)) <= _SCREEN_ROWS), 1)
-        rows = [['module', 'params', 'FLOPs', 'weights', 'activations', 'at peak']]
-        for module, figures in self.by_module(depth).items():
-            rows.append([module or '(top level)', *(show(figures[name]) for name, show in _COLUMNS.items())])
+            depth = next((each for each in depths if self._count_rows(each) <= _SCREEN_ROWS), 1)
+        rows = [['module', 'params', 'FLOPs', 'weights', 'activations', 'at peak', 'time']]
+        modules = self.by_module(depth)
+        times = self.time_by_module(depth)
+        for module in {**modules, **times}:
+            figures = modules.get(module, dict.fromkeys(_COLUMNS, 0))
+            cells = [show(figures[name]) for name, show in _COLUMNS.items()]
+            rows.append([module or '(top level)', *cells, format_seconds(times.get(module, 0))])
         return ['By module', *table_lines(rows)]
+
+    def _count_rows(self, depth: int) -> int:
+        return len({*self.by_module(depth), *self.time_by_module(depth)})
 
     def __str__(self) -> str:
         return self.summary()

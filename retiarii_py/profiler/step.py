@@ -36,7 +36,7 @@ def profile(
     gpu: str | None = None,
     training: bool = True,
 ) -> Profile:
-    """Predict the GPU memory, parameters and FLOPs of a step, with no GPU and no data.
+    """Predict the GPU memory, time, parameters and FLOPs of a step, with no GPU and no data.
 
     Args:
         model: A real or meta module. It is left as it was.
@@ -63,7 +63,7 @@ def profile(
     with collector_paused(), device_errors_as_unsupported():
         with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
             loop, counts = _record(recorder, model, inputs, settings)
-        return Profile(loop, counts, _title(model, settings, recorder.gpu.name), recorder.notes)
+        return Profile(loop, counts, _title(model, settings, recorder.gpu.name), recorder.notes, recorder.gpu)
 
 
 def _title(model: nn.Module, settings: Settings, gpu: str) -> str:

@@ -1,0 +1,84 @@
+"""The time of a forward pass as a measure for a search: predicted for any GPU, or timed on a device here."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from .._util.state import preserved_random_state
+from .measurement import copy_to, inputs_on
+from .settings import Settings, call_model, check_inputs, check_model, without_data
+from .step import profile
+from .timing.stopwatch import median_seconds
+
+
+class Latency:
+    """A measure: the predicted seconds of a forward pass in eval mode, without gradients. It needs no GPU.
+
+    Args:
+        inputs: As for `profile`.
+        gpu: As for `profile`.
+        precision: 'fp32', or 'fp16' or 'bf16' for autocast.
+
+    Example:
+        >>> latency = Latency(torch.empty(64, 4096), gpu='T4', precision='fp16')
+        >>> latency(nn.Linear(4096, 1000)) < latency(nn.Linear(4096, 4096)) < 0.01
+        True
+    """
+
+    weightless = True
+    """It can be given a module on the meta device."""
+
+    def __init__(self, inputs: object, *, gpu: str | None, precision: str = 'fp32') -> None:
+        Settings(precision=precision, gpu=gpu)  # checks their values
+        check_inputs(inputs)
+        self.inputs = without_data(inputs)
+        self.gpu = gpu
+        self.precision = precision
+
+    def __call__(self, model: nn.Module) -> float:
+        """The seconds for `model`, which is left as it was."""
+        return profile(model, self.inputs, gpu=self.gpu, precision=self.precision, training=False).step_time
+
+    def __repr__(self) -> str:
+        return f'Latency({self.inputs!r}, gpu={self.gpu!r}, precision={self.precision!r})'
+
+
+class MeasuredLatency:
+    """A measure: the median seconds of a forward pass in eval mode, without gradients, timed here after a warm-up.
+
+    In a search, nothing else of the run uses the device meanwhile.
+
+    Args:
+        inputs: As for `profile`. Floating-point tensors give only their shapes, and are filled with random numbers.
+        device: Where a copy of the model runs, such as 'cpu' or 'cuda'.
+
+    Example:
+        >>> MeasuredLatency(torch.empty(1, 100))(nn.Linear(100, 10)) > 0
+        True
+    """
+
+    def __init__(self, inputs: object, *, device: str | torch.device = 'cpu') -> None:
+        check_inputs(inputs)
+        try:
+            found = torch.device(device)
+        except (RuntimeError, TypeError):
+            found = None
+        if found is None or found.type == 'meta':
+            raise ValueError(f"device must be a real device such as 'cpu' or 'cuda:0', not {device!r}")
+        self.inputs = without_data(inputs)  # `torch.empty` may hold denormal numbers, which slow a CPU down
+        self.device = str(found)
+
+    def __call__(self, model: nn.Module) -> float:
+        """The seconds for `model`, which is left as it was."""
+        check_model(model)
+        device = torch.device(self.device)
+        if not torch.get_device_module(device).is_available():
+            raise RuntimeError(f'there is no {self.device!r} device here to time on; Latency predicts without one')
+        with preserved_random_state(), torch.no_grad():
+            copy = copy_to(model, device).eval()
+            inputs = inputs_on(self.inputs, device)
+            return median_seconds(lambda: call_model(copy, inputs), device)
+
+    def __repr__(self) -> str:
+        return f'MeasuredLatency({self.inputs!r}, device={self.device!r})'

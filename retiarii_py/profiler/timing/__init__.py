@@ -1,0 +1,1 @@
+"""How long the operators of a log take on a GPU."""

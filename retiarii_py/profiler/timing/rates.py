@@ -1,0 +1,76 @@
+"""What a GPU can do in a second, going by its data sheet and its power limit."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ..cuda.gpus import Gpu
+
+Unit = Literal['tensor', 'fp32', 'scalar']
+"""What does a kernel's arithmetic: tensor cores, multiply-adds on the ordinary cores, or any other instructions."""
+
+HALF = ('float16', 'bfloat16')
+
+# The float16 TFLOP/s that a watt sustains, from each compute capability on. A card with few watts lowers its clock.
+_TFLOPS_PER_WATT = {(6, 0): 0.3, (7, 0): 0.55, (8, 0): 0.85, (8, 6): 0.55, (8, 9): 0.85, (9, 0): 1.3, (10, 0): 1.8, (12, 0): 1.0}  # fmt: skip
+_FP32_ENERGY = 7  # of an operation on the ordinary cores, in operations on tensor cores
+_CACHE_BYTES_PER_CYCLE = 24  # that one multiprocessor gets from the L2 cache
+
+
+class Kernel(NamedTuple):
+    """One launch: the seconds that its arithmetic takes on `unit` at the nominal rate, and the bytes that it moves.
+
+    Kernels of one `kind` fall short of the nominal rates by the same fitted factors.
+    """
+
+    kind: str
+    unit: Unit
+    seconds: float
+    nbytes: float
+
+
+class Rates:
+    """The nominal rates of `gpu`, each for one second."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        sheet = gpu.sheet
+        generation = max((known for known in _TFLOPS_PER_WATT if known <= gpu.capability), default=(6, 0))
+        sustained = sheet.watts * _TFLOPS_PER_WATT[generation]
+        lanes = 64 if gpu.capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
+        cycles = sheet.fp32_tflops * 1e12 / (2 * lanes)  # of all multiprocessors together
+        self.capability = gpu.capability
+        self.multiprocessors = sheet.multiprocessors
+        self.tensor_flops = min(sheet.tensor_tflops, sustained) * 1e12
+        self.fp32_flops = min(sheet.fp32_tflops, sustained / _FP32_ENERGY) * 1e12
+        self.instructions = 64 * cycles
+        self.bandwidth = sheet.bandwidth_gb_s * 1e9
+        self.cache_bandwidth = max(_CACHE_BYTES_PER_CYCLE * cycles, self.bandwidth)
+        self.cache_bytes = sheet.cache_mib * 2**20
+
+    def has_tensor_cores(self, dtype: str) -> bool:
+        """Whether tensor cores take operands of `dtype`. For 'float32' that means TF32."""
+        if not self.tensor_flops:
+            return False
+        return dtype == 'float16' or (dtype in ('bfloat16', 'float32') and self.capability >= (8, 0))
+
+    def arithmetic(self, dtype: str, tf32: bool = False) -> tuple[Unit, float]:
+        """The unit that multiplies matrices of `dtype`, and its FLOPs in a second."""
+        if dtype in HALF and self.has_tensor_cores(dtype):
+            return 'tensor', self.tensor_flops
+        if dtype == 'float32' and tf32 and self.has_tensor_cores(dtype):
+            return 'tensor', max(self.tensor_flops / 2, self.fp32_flops)
+        if dtype == 'int8' and self.tensor_flops and self.capability >= (7, 5):
+            return 'tensor', self.tensor_flops * 2
+        if dtype in ('float64', 'complex128'):
+            is_for_science = self.capability[1] == 0 and self.capability[0] <= 10
+            return 'fp32', self.fp32_flops / (2 if is_for_science else 32)
+        return 'fp32', self.fp32_flops
+
+    def scalar(self, kind: str, instructions: float, nbytes: float) -> Kernel:
+        """A kernel that multiplies no matrices."""
+        return Kernel(kind, 'scalar', instructions / self.instructions, nbytes)
+
+    def memory_seconds(self, nbytes: float) -> float:
+        """The time to move `nbytes`. What the last kernel wrote is still in the cache, if it is small enough."""
+        cached = 1 / (1 + (nbytes / self.cache_bytes) ** 3)
+        return nbytes * (cached / self.cache_bandwidth + (1 - cached) / self.bandwidth)

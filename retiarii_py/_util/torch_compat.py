@@ -117,6 +117,8 @@ plain_call_of: Callable[[nn.Module], Callable[..., Any]] = attrgetter('_call_imp
 CALL_OVERRIDE = '_compiled_call_impl'
 # The child in which the wrapper from `torch.compile(module)` keeps the module.
 COMPILED_CHILD = '_orig_mod'
+# The same for every wrapper that can stand anywhere in a network: also activation checkpointing's and FSDP's.
+WRAPPED_CHILDREN = frozenset({COMPILED_CHILD, '_checkpoint_wrapped_module', '_fsdp_wrapped_module'})
 # The method with which `DataParallel` copies a module to each GPU.
 REPLICATE_METHOD = '_replicate_for_data_parallel'
 

@@ -31,6 +31,9 @@ def register(subparsers: Subparsers) -> None:
     for name in ('csv', 'json'):
         formats.add_argument(f'--{name}', dest='format', action='store_const', const=name, help=f'--format {name}')
     parser.add_argument('--status', choices=get_args(Status), action='append', help='only these; may be repeated')
+    parser.add_argument(
+        '--own-history', action='store_true', help="in JSON, leave a trial's ancestors' mutations out of its history"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -39,6 +42,9 @@ def _run(args: argparse.Namespace) -> int:
         trials = store.trials()
     if args.status:
         trials = [trial for trial in trials if trial.status in args.status]
+    if args.own_history:
+        for trial in trials:
+            trial.history = [mutation for mutation in trial.history if mutation.trial_id == trial.id]
     _WRITERS[args.format](trials)
     return 0
 
@@ -48,9 +54,11 @@ def _write_table(trials: Sequence[Trial]) -> None:
 
 
 def _write_json(trials: Sequence[Trial]) -> None:
-    """A list with one trial on each line."""
-    lines = [json.dumps(_as_json(trial)) for trial in trials]
-    print('[' + ',\n '.join(lines) + ']')
+    """A list with one trial on each line. It is never held whole, as long lineages make it large."""
+    print(end='[')
+    for number, trial in enumerate(trials):
+        print(',\n ' if number else '', json.dumps(_as_json(trial)), sep='', end='')
+    print(']')
 
 
 def _as_json(trial: Trial) -> dict[str, object]:
@@ -74,16 +82,32 @@ def _cell(value: object) -> object:
 
 
 def _write_csv(trials: Sequence[Trial]) -> None:
-    labels = list(dict.fromkeys(label for trial in trials for label in trial.sample))
-    sample_columns = [f'sample.{label}' for label in labels]
+    rows = [_as_row(trial) for trial in trials]
+    names = dict.fromkeys(name for row in rows for name in row)
+
+    def columns(prefix: str) -> list[str]:
+        return [name for name in names if name.startswith(prefix)]
+
+    header = ['id', 'status', 'metric', *COST_FIELDS, 'parent_id', 'seconds', *columns('sample.'), 'error']
+    header += [*columns('metrics.'), *columns('measures.')]
     writer = csv.writer(sys.stdout)
-    writer.writerow(['id', 'status', 'metric', *COST_FIELDS, 'parent_id', 'seconds', *sample_columns, 'error'])
-    for trial in trials:
-        cost = [trial.cost[name] if trial.cost else None for name in COST_FIELDS]
-        seconds = trial.started and trial.finished and round(trial.finished - trial.started, 3)
-        choices = map(trial.sample.get, labels)
-        row = [trial.id, trial.status, trial.metric, *cost, trial.parent_id, seconds, *choices, trial.error]
-        writer.writerow(map(_cell, row))
+    writer.writerow(header)
+    writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
+
+
+def _as_row(trial: Trial) -> dict[str, object]:
+    return {
+        'id': trial.id,
+        'status': trial.status,
+        'metric': trial.metric,
+        **{name: trial.cost[name] for name in COST_FIELDS if trial.cost},
+        'parent_id': trial.parent_id,
+        'seconds': trial.started and trial.finished and round(trial.finished - trial.started, 3),
+        **{f'sample.{label}': value for label, value in trial.sample.items()},
+        'error': trial.error,
+        **{f'metrics.{name}': value for name, value in trial.metrics.items() if name != 'default'},
+        **{f'measures.{name}': value for name, value in trial.measures.items()},
+    }
 
 
 _WRITERS = {'table': _write_table, 'csv': _write_csv, 'json': _write_json}

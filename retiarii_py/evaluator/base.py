@@ -4,15 +4,40 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..space.tracing import remember_call
 
 if TYPE_CHECKING:
     import torch
 
+    from ..mutators import SearchSpace
     from ..profiler import MemoryProfiler
+    from ..space.decision import Sample
     from ..trial import OptimizeMode
+
+
+class Goal(NamedTuple):
+    """What a search optimizes, and which way. Either is `None` if the evaluator cannot tell."""
+
+    metric_name: str | None
+    optimize_mode: OptimizeMode | None
+
+
+def goal_of(space: SearchSpace, metric_name: str | None = None) -> Goal:
+    """The goal of the space's evaluator, for a search whose user gave no direction. It may run a candidate briefly.
+
+    Args:
+        space: With its evaluator.
+        metric_name: The logged value that the strategy optimizes, if it names one itself.
+    """
+    if type(space.evaluator)._find_goal is Evaluator._find_goal:
+        return Goal(space.evaluator.metric_name, space.evaluator.optimize_mode)
+    sample = space.walk(lambda decision: decision.default)
+    evaluator: Evaluator = space.evaluator_for(sample)
+    if metric_name is None and space.evaluator.optimize_mode:  # it may have been set after the constructor ran
+        return Goal(evaluator.metric_name, space.evaluator.optimize_mode)
+    return evaluator._find_goal(lambda: space.build(sample), space.revived(sample), metric_name)
 
 
 class Evaluator:
@@ -25,6 +50,8 @@ class Evaluator:
     trace_kwargs: dict[str, Any]
     optimize_mode: OptimizeMode | None = None
     """The direction of its metric, if it knows. A strategy that was given none takes this one."""
+    metric_name: str | None = None
+    """What its metric is called, such as `'val_acc'`, if it knows."""
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         evaluator = super().__new__(cls)
@@ -51,6 +78,10 @@ class Evaluator:
 
     def _check_usable(self) -> None:
         """Raise if every trial would fail."""
+
+    def _find_goal(self, model_cls: Callable[[], torch.nn.Module], sample: Sample, metric_name: str | None) -> Goal:
+        """For an evaluator that picks its metric itself. `model_cls` builds the candidate of `sample`."""
+        return Goal(self.metric_name, self.optimize_mode)
 
     @property
     def knows_its_step(self) -> bool:

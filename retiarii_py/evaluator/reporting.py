@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +14,6 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._util.files import replacing
 from ..errors import MetricError
 from ..space.decision import Sample
 from ..trial import WEIGHTS_FILE
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _LONGEST_SHOWN = 80
+_OTHER_RESULTS_FILE = 'intermediate_results.jsonl'
 
 _logger = logging.getLogger('retiarii_py')
 
@@ -34,8 +36,8 @@ class ReportedMetric(NamedTuple):
 
     number: float
     """What is optimized."""
-    entries: dict[str, float | str]
-    """Of a dict result, all entries. What is not a finite number is kept as text, since JSON must hold it."""
+    entries: dict[str, Any]
+    """Of a dict result, all entries, as JSON can hold them: NaN, the infinities and other objects are text."""
 
 
 @dataclass
@@ -97,9 +99,26 @@ def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, Real) else None
 
 
-def _entry(value: object) -> float | str:
+def _entry(value: Any) -> Any:
+    """`value` as plain data. Arrays and tensors become lists."""
     number = _number(value)
-    return number if number is not None and math.isfinite(number) else str(value)
+    if number is not None:
+        return number if math.isfinite(number) else str(number)
+    return _as_json(value)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, 'tolist') and hasattr(value, 'shape'):
+        value = value.tolist()
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(item) for item in value]
+    return str(value)
 
 
 def read_metric(metric: object) -> ReportedMetric:
@@ -121,17 +140,38 @@ def report_intermediate_result(metric: object) -> None:
     """Record a point of the learning curve. If an early-stopping rule ends the trial, this call does not return.
 
     Args:
-        metric: A number, a 0-dim tensor, or a dict whose `default` entry is one.
+        metric: A number, a 0-dim tensor, or a dict whose `default` entry is one. Any other dict is no point of the
+            curve, and becomes a line of `intermediate_results.jsonl` in the trial's directory.
 
     Raises:
         MetricError: If `metric` is none of these.
     """
+    if isinstance(metric, Mapping) and 'default' not in metric:
+        _keep_beside_the_curve(metric)
+        return
     result = read_metric(metric)
     trial = current_trial()
     if trial is None:
         _logger.info('Intermediate result: %s', metric)
     else:
         trial._report_intermediate(result.number)
+
+
+def _keep_beside_the_curve(entries: Mapping[object, object]) -> None:
+    trial = current_trial()
+    if trial is None:
+        _logger.info('Intermediate result: %s', entries)
+        return
+    file = trial.directory / _OTHER_RESULTS_FILE
+    if not file.exists():
+        warnings.warn(
+            f"An intermediate result has no 'default' key, so the learning curve and early stopping do not see it. "
+            f'Such results are kept in {file}.',
+            stacklevel=3,
+        )
+    trial.directory.mkdir(parents=True, exist_ok=True)
+    with file.open('a', encoding='utf-8') as lines:
+        lines.write(json.dumps(_as_json(entries)) + '\n')
 
 
 def report_final_result(metric: object) -> None:
@@ -159,26 +199,15 @@ def save_weights(model: torch.nn.Module | Mapping[str, Any]) -> None:
     """Keep trained weights for `export_top_models(formatter='instance')`. Outside a trial, this does nothing.
 
     Args:
-        model: The trained candidate, or its `state_dict`. It may be compiled or wrapped for data parallelism.
-    """
-    import torch
+        model: The trained candidate, or its `state_dict`. It may be compiled, averaged, wrapped for data parallelism
+            or held by a Lightning module.
 
+    Raises:
+        StoreError: The file cannot be written, as on a full disk.
+    """
     trial = current_trial()
     if trial is None:
         return
-    state = dict(model) if isinstance(model, Mapping) else _unwrapped(model).state_dict()
-    with replacing(trial.directory / WEIGHTS_FILE) as partial, partial.open('wb') as file:
-        torch.save(state, file)
+    from .weights import state_of, write_state
 
-
-def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """The module inside any wrappers, which would put a prefix on the keys of its `state_dict`."""
-    import torch
-
-    from .._util.torch_compat import COMPILED_CHILD
-
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    if hasattr(model, COMPILED_CHILD):
-        return _unwrapped(getattr(model, COMPILED_CHILD))
-    return model
+    write_state(state_of(model), trial.directory / WEIGHTS_FILE)

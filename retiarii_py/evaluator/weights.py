@@ -1,0 +1,111 @@
+"""A candidate's saved weights: taken from what a training loop holds, and fitted to the candidate again."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from .._util.files import replacing
+from .._util.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
+from .._util.weightless import on_meta
+from ..errors import StoreError
+from ..space.wrapper import is_space
+
+_LONGEST_REASON = 400
+
+_logger = logging.getLogger(__name__)
+
+
+def state_of(model: nn.Module | Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `state_dict` of the candidate in `model`, or `model` itself if it is one."""
+    if isinstance(model, Mapping):
+        return model if type(model) is OrderedDict else dict(model)  # a `state_dict` also has its layers' versions
+    if not isinstance(model, nn.Module):
+        raise TypeError(f'save_weights takes a module or its state_dict, not a {type(model).__name__}.')
+    return _unwrapped(model).state_dict()
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside any wrappers, which would put a prefix on the keys of its `state_dict`."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
+        return _unwrapped(model.module)
+    if hasattr(model, COMPILED_CHILD):
+        return _unwrapped(getattr(model, COMPILED_CHILD))
+    if any(cls.__name__ == 'LightningModule' for cls in type(model).__mro__):
+        candidates = set(_outermost_spaces(model))
+        if len(candidates) == 1:
+            return candidates.pop()
+    return model
+
+
+def _outermost_spaces(module: nn.Module) -> Iterator[nn.Module]:
+    if is_space(module):
+        yield module
+        return
+    for child in module.children():
+        yield from _outermost_spaces(child)
+
+
+def write_state(state: object, file: Path) -> None:
+    """Save `state` whole or not at all. Raises `StoreError` if the file system refuses."""
+    try:
+        with replacing(file) as partial, partial.open('wb') as stream:
+            torch.save(state, stream)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch raises again as it closes the file
+        if not isinstance(cause, OSError):
+            raise
+        raise StoreError(f'The weights could not be written to {file}: {cause.strerror or cause}.') from cause
+
+
+def fitted_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """`state` under the names that `model` has, if it is that of one such network inside wrappers. Else as it is."""
+    wanted = {_bare(name): name for name in model.state_dict()}
+    if not wanted or state.keys() == set(wanted.values()):
+        return state
+    saved = {_bare(str(name)): value for name, value in state.items()}
+    first = next(iter(wanted))
+    prefixes = [name.removesuffix(first) for name in saved if name == first or name.endswith(f'.{first}')]
+    matches = [prefix for prefix in prefixes if _names_under(prefix, saved) == wanted.keys()]
+    if len(matches) != 1:  # of two, such as a student and its teacher, either could be the one that was scored
+        return state
+    return {name: saved[matches[0] + bare] for bare, name in wanted.items()}
+
+
+def _bare(name: str) -> str:
+    return '.'.join(part for part in name.split('.') if part not in WRAPPED_CHILDREN)
+
+
+def _names_under(prefix: str, state: Mapping[str, Any]) -> set[str]:
+    return {name.removeprefix(prefix) for name in state if name.startswith(prefix)}
+
+
+def why_unloadable(file: Path, model_cls: Callable[[], nn.Module]) -> str | None:
+    """What would stop the export from loading `file` into the candidate, if anything. It allocates no weights."""
+    try:
+        state = torch.load(file, map_location='cpu', weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        return 'It holds objects other than tensors and plain data.'
+    try:
+        with on_meta():
+            model = model_cls()
+    except Exception:  # the user's constructor needs real weights, so only the export can tell
+        _logger.debug('The saved weights could not be checked.', exc_info=True)
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore')  # of copying into meta tensors
+            model.load_state_dict(fitted_state(state, model))
+    except RuntimeError as error:
+        reason = ' '.join(str(error).partition('\n')[2].split()) or str(error)
+        return reason if len(reason) <= _LONGEST_REASON else f'{reason[:_LONGEST_REASON]}...'
+    return None

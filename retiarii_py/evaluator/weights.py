@@ -18,6 +18,7 @@ from .._util.files import replacing
 from .._util.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
 from .._util.weightless import on_meta
 from ..errors import StoreError
+from ..space.lightning_checkpoints import is_lightning_module
 from ..space.wrapper import is_space
 
 _LONGEST_REASON = 400
@@ -40,7 +41,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         return _unwrapped(model.module)
     if hasattr(model, COMPILED_CHILD):
         return _unwrapped(getattr(model, COMPILED_CHILD))
-    if any(cls.__name__ == 'LightningModule' for cls in type(model).__mro__):
+    if is_lightning_module(type(model)):
         candidates = set(_outermost_spaces(model))
         if len(candidates) == 1:
             return candidates.pop()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +13,16 @@ import torch
 from torch import nn
 
 from ...errors import MetricError
-from ..base import Evaluator
+from ...space.decision import Sample
+from ..base import Evaluator, Goal
 from ..reporting import current_trial, report_final_result, save_weights
 from . import step
+from .candidate import CandidateWatch, attach
 from .legacy import EpochEndHooks
 from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule
-from .results import Reporter, logged_result
+from .optimizer_index import StepForEachOptimizer, adapt_hooks
+from .preview import find_goal
+from .results import Reporter, TrialTags, logged_result
 from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
 
 if TYPE_CHECKING:
@@ -30,7 +36,7 @@ class Lightning(Evaluator):
 
     Args:
         lightning_module: From `pytorch_lightning` or `lightning.pytorch`. It gets the candidate through `set_model`,
-            or else as its attribute `model`.
+            or else as its attribute `model`. `None` if the space is a Lightning module itself.
         trainer: Best this package's `Trainer`. Each trial gets a new one like it.
         train_dataloaders: Without any training data, the candidate is only validated.
         val_dataloaders: What the metric is taken on.
@@ -38,7 +44,8 @@ class Lightning(Evaluator):
         train_dataloader: The older name of `train_dataloaders`.
         datamodule: A `LightningDataModule`, in place of the loaders.
         metric: The logged name to report. By default `default`, `val_acc`, or the only one that starts with `val`.
-            A module may also call `report_intermediate_result` and `report_final_result` itself.
+            A module may also call `report_intermediate_result` and `report_final_result` itself. If a callback
+            monitors the metric, the result and the weights are those of the best epoch.
     """
 
     def __init__(
@@ -53,14 +60,9 @@ class Lightning(Evaluator):
         datamodule: Any = None,
         metric: str | None = None,
     ) -> None:
-        package = package_of(lightning_module, 'LightningModule')
-        if package is None:
+        if lightning_module is not None and not package_of(lightning_module, 'LightningModule'):
             raise TypeError(f'lightning_module must be an instance of a LightningModule, not {lightning_module!r}.')
-        if not isinstance(trainer, (Trainer, package.Trainer)):
-            raise TypeError(
-                f'trainer must be a retiarii_py.evaluator.Trainer or, for this module, a {package.__name__}.Trainer, '
-                f'not {trainer!r}.'
-            )
+        _check_trainer(trainer, lightning_module)
         self.module = lightning_module
         self.trainer = self._template = trainer
         """After `fit`, the trainer that was used."""
@@ -73,10 +75,11 @@ class Lightning(Evaluator):
             self.fit_kwargs['datamodule'] = self.train_dataloaders
             self.train_dataloaders = None
         self.metric = metric
+        self.metric_name = self._metric_name('val' if self._has('val') else 'train')
         self._batch: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), 'trainer': self._template}
+        return {**vars(self), 'trainer': self._template, '_candidate': None}
 
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> None:
         self.fit(model_cls)
@@ -87,7 +90,9 @@ class Lightning(Evaluator):
         Args:
             model: The network, or a function that builds it.
         """
-        return self._run(model if isinstance(model, nn.Module) else model(), self._has('train'))
+        if isinstance(model, nn.Module):
+            return self._run(model, train=True)
+        return self._run(model(), train=True, model_cls=model)
 
     def validate(self, model: nn.Module) -> float | None:
         """The metric of a network as it is.
@@ -98,43 +103,79 @@ class Lightning(Evaluator):
         return self._run(model, train=False)
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
+        evaluator = self._with_module(model)
         if self._batch is None:
-            [self._batch] = step.first_batches(self._loaders('train' if self._has('train') else 'val'), 1)
-        return step.profile_target(self.module, self._template, model, self._batch)
+            [self._batch] = step.first_batches(evaluator._loaders('train' if evaluator._has('train') else 'val'), 1)
+        return step.profile_target(evaluator.module, self._template, model, self._batch)
 
-    def _run(self, model: nn.Module, train: bool, callbacks: Sequence[pl.Callback] = ()) -> float | None:
+    def _find_goal(self, model_cls: Callable[[], nn.Module], sample: Sample, metric_name: str | None) -> Goal:
+        return find_goal(self, model_cls, sample, metric_name or self.metric_name)
+
+    def _with_module(self, model: nn.Module) -> Lightning:
+        """This evaluator or, if it has no module of its own, a copy whose module is the candidate."""
+        if self.module is not None:
+            return self
+        if not package_of(model, 'LightningModule'):
+            raise TypeError(
+                f'Lightning(None, ...) needs a space that is a LightningModule, and {type(model).__name__} is not one.'
+            )
+        _check_trainer(self._template, model)
+        evaluator = copy.copy(self)
+        evaluator.module = model
+        return evaluator
+
+    def _run(
+        self,
+        model: nn.Module,
+        train: bool,
+        callbacks: Sequence[pl.Callback] = (),
+        model_cls: Callable[[], nn.Module] | None = None,
+    ) -> float | None:
+        """Validate `model`, after training it if there is data for that and `train` says so."""
+        if self.module is None:
+            evaluator = self._with_module(model)
+            result = evaluator._run(model, train, callbacks)
+            self.trainer = evaluator.trainer
+            return result
+        train = train and self._has('train')
         validates = self._has('val') and self._overrides(self.module, 'validation_step')
         if not train and not validates:
             raise ValueError(f'{type(self).__name__} has no data: pass train_dataloaders and val_dataloaders.')
         trial = current_trial()
-        reporter = self._callback(Reporter, self._metric_name('val' if validates else 'train'))
-        with well_behaved(quiet=trial is not None), reporter.listening():
-            trainer = self._prepare(model, trial.directory if trial else None, [*callbacks, reporter])
-            if train:
-                self._fit(self.val_dataloaders)
-            # Training can end between validations, and the result must be that of the weights that are kept.
-            if validates and reporter.validated_at != trainer.global_step and not (train and trainer.world_size > 1):
-                trainer.validate(self.module, self.val_dataloaders, datamodule=self._datamodule, verbose=False)
-            reporter.report(trainer)
+        metric = self._metric_name('val' if validates else 'train')
+        with tempfile.TemporaryDirectory() as folder, well_behaved(quiet=trial is not None):
+            reporter = self._callback(Reporter, metric, validates, Path(folder, 'findings.pt'))
+            tags = [self._callback(TrialTags, trial)] if trial else []
+            self._prepare(model, trial.directory if trial else None, [*callbacks, *tags, reporter], model_cls)
+            with reporter.listening():
+                if train:
+                    self._fit(self.val_dataloaders)
+                    reporter.collect()
+                # Training can end between validations, and the result must be that of the weights that are kept.
+                if validates and not reporter.findings.is_validated:
+                    self._validate()
+                    reporter.collect()
+        result = self._final_result(reporter)
         if trial is not None and train:
-            save_weights(model)
-        return self._final_result(trainer, reporter)
+            save_weights(self._candidate.state_dict() if self._candidate is self.module else self._candidate)
+        return result
 
-    def _final_result(self, trainer: pl.Trainer, reporter: Reporter) -> float | None:
+    def _final_result(self, reporter: Reporter) -> float | None:
         """What the module reported itself, or else what it logged. It is reported, if it has not been."""
         trial = current_trial()
         if trial is not None and trial._final is not None:
             return trial._final[0]
-        if reporter.last_own is not None:
-            report_final_result(reporter.last_own)
-            return reporter.last_own
-        result = logged_result(trainer, reporter.metric if trainer.callback_metrics else None)
+        if reporter.findings.last_own is not None:
+            report_final_result(reporter.findings.last_own)
+            return reporter.findings.last_own
+        logged = reporter.final_values(self.trainer, self.module)
+        result = logged_result(self.trainer, reporter.metric if logged else None, logged)
         if result is not None:
             report_final_result(result)
             return result['default']
         if trial is not None:
             raise MetricError(
-                f'{type(self.module).__name__} logs {sorted(trainer.callback_metrics)}, so its result is unclear. Pass '
+                f'{type(self.module).__name__} logs {sorted(logged)}, so its result is unclear. Pass '
                 "metric='name' to Lightning, log it as 'default', or call report_final_result."
             )
         return None
@@ -181,17 +222,38 @@ class Lightning(Evaluator):
                 return getattr(source, f'{stage}_dataloader')()
         raise ValueError(f'{type(self).__name__} has no data: pass {stage}_dataloaders.')
 
-    def _prepare(self, model: nn.Module, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
+    def _prepare(
+        self,
+        model: nn.Module,
+        directory: Path | None,
+        callbacks: list[pl.Callback],
+        model_cls: Callable[[], nn.Module] | None = None,
+    ) -> Any:
         """Give the module its network, and make a new trainer."""
-        step.attach(self.module, model)
+        self._candidate = attach(self.module, model, model_cls)
+        if self._candidate is not self.module:
+            callbacks = [self._callback(CandidateWatch, self._candidate), *callbacks]
         if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
             callbacks = [old_hooks, *callbacks]
+        adapt_hooks(self.module)
+        if StepForEachOptimizer.is_needed(self.module):
+            callbacks = [self._callback(StepForEachOptimizer, self.module), *callbacks]
         self.trainer = new_trainer(self._template, self._package, directory, callbacks)
         return self.trainer
+
+    def _validate(self) -> None:
+        self.trainer.validate(self.module, self.val_dataloaders, datamodule=self._datamodule, verbose=False)
 
     def _fit(self, val_dataloaders: Any, **keywords: Any) -> None:
         start = {'ckpt_path': setting(self._template, 'resume_from_checkpoint')}
         self.trainer.fit(self.module, self.train_dataloaders, val_dataloaders, **start | self.fit_kwargs | keywords)
+
+
+def _check_trainer(trainer: object, module: object) -> None:
+    package = package_of(module, 'LightningModule') or package_of(trainer, 'Trainer')
+    if not isinstance(trainer, Trainer) and not (package and isinstance(trainer, package.Trainer)):
+        other = f' or, for this module, a {package.__name__}.Trainer' if package else ''
+        raise TypeError(f'trainer must be a retiarii_py.evaluator.Trainer{other}, not {trainer!r}.')
 
 
 class Classification(Lightning):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..._util.state import Patch, patched, preserved_random_state
 from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import CHILDREN_TABLE, children_of
 from ...profiler import MemoryProfiler
+from .candidate import attach
 from .modules import SupervisedLearningModule, inputs_and_target
 from .trainer import setting
 
@@ -59,6 +60,12 @@ class _NoOp:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         return None
+
+    def __getitem__(self, key: object) -> _NoOp:
+        return self
+
+    def __iter__(self) -> Iterator[_NoOp]:
+        return iter((self, self))  # under DARTS: the optimizer of the weights, and that of the architecture
 
 
 class SilentSteps:
@@ -191,20 +198,13 @@ def _loss_against(criterion: Any, target: Any, output: Any) -> Tensor:
     return criterion(output, map_tensors(moved, target, objects='skip'))
 
 
-def attach(module: Any, model: nn.Module) -> None:
-    """Hand `model` to a Lightning module, which need not be one of ours."""
-    if hasattr(module, 'set_model'):
-        module.set_model(model)
-    else:
-        module.model = model
-
-
 def twin_of(module: Any, trainer: Any, model: nn.Module, device: str) -> Any:
     """A shallow copy of a Lightning module that holds `model`, and can take a step outside any trainer's loop."""
     twin = copy.copy(module)
     vars(twin)[CHILDREN_TABLE] = dict(children_of(module))
     vars(twin).update(_trainer=_trainer_at_start(trainer), _device=torch.device(device))
-    attach(twin, model)
+    if module is not model:
+        attach(twin, model)
     return twin
 
 

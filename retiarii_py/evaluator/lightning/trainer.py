@@ -21,10 +21,11 @@ import torch
 
 from ..._util.checks import nearest_name
 from ...space import trace
+from .cluster import leave_the_job, plugins_for_trial
 from .legacy import OLD_ARGUMENTS, modernized
 
 _PACKAGES = {'pytorch_lightning': 'pytorch_lightning', 'lightning': 'lightning.pytorch'}
-_ADVICE = r'.*(does not have many workers|smaller than the logging interval|LeafSpec|exists and is not empty)'
+_ADVICE = r'.*(does not have many workers|smaller than the logging interval|LeafSpec|exists and is not empty|`srun`)'
 
 
 @trace
@@ -68,6 +69,11 @@ def package_of(thing: object, base: str) -> ModuleType | None:
     return None
 
 
+def is_lightnings(cls: type) -> bool:
+    """Whether `cls` comes with either Lightning package."""
+    return cls.__module__.partition('.')[0] in _PACKAGES
+
+
 @functools.cache
 def callback_class(hooks: type, package: ModuleType) -> Any:
     """`hooks` as a `Callback` of `package`. The two packages refuse each other's."""
@@ -79,15 +85,22 @@ def setting(trainer: object, name: str) -> Any:
     return trainer._arguments.get(name) if isinstance(trainer, Trainer) else getattr(trainer, name, None)
 
 
+def callbacks_of(trainer: Any) -> list[Any]:
+    """The callbacks that the user gave a trainer. One of ours is not set up for this."""
+    if not isinstance(trainer, Trainer):
+        return list(trainer.callbacks)
+    given = trainer._arguments.get('callbacks') or []
+    fields = vars(trainer)
+    added = [each for each in fields.get('callbacks', []) if each not in fields['_own_callbacks']]
+    return [*(given if isinstance(given, (list, tuple)) else [given]), *added]
+
+
 def new_trainer(template: Any, package: ModuleType, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
     """An unused trainer like `template`, with more callbacks. With a `directory`, it is quiet and writes only there."""
     if not isinstance(template, Trainer):
-        return _copied(template, directory, callbacks)
+        return _copied(template, package, directory, callbacks)
     arguments = modernized(template._arguments)
-    given = arguments.get('callbacks', [])
-    fields = vars(template)
-    added = [each for each in fields.get('callbacks', []) if each not in fields['_own_callbacks']]
-    own = [*(given if isinstance(given, (list, tuple)) else [given]), *added]
+    own = callbacks_of(template)
     if directory is not None:
         arguments.setdefault('default_root_dir', directory)
         switches = {
@@ -99,7 +112,11 @@ def new_trainer(template: Any, package: ModuleType, directory: Path | None, call
             arguments.setdefault(switch, any(isinstance(callback, kind) for callback in own))
         if arguments.setdefault('devices', 1) != 1 and arguments.get('strategy', 'auto') in ('auto', 'ddp'):
             arguments['strategy'] = 'ddp_fork' if _several(arguments['devices']) else 'auto'  # 'ddp' reruns the program
-    return package.Trainer(**{**arguments, 'callbacks': [*own, *callbacks]})
+        arguments['plugins'] = plugins_for_trial(arguments.get('plugins'), arguments.get('strategy'), package)
+    trainer = package.Trainer(**{**arguments, 'callbacks': [*own, *callbacks]})
+    if directory is not None:
+        leave_the_job(trainer, package)
+    return trainer
 
 
 def _several(devices: int | str | list[int] | tuple[int, ...]) -> bool:
@@ -111,10 +128,11 @@ def _several(devices: int | str | list[int] | tuple[int, ...]) -> bool:
     return ',' in str(devices) or int(devices) > 1
 
 
-def _copied(template: Any, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
+def _copied(template: Any, package: ModuleType, directory: Path | None, callbacks: list[pl.Callback]) -> Any:
     trainer = copy.deepcopy(template)
     trainer.callbacks.extend(callbacks)
     if directory is not None:
+        leave_the_job(trainer, package)
         root = trainer.default_root_dir
         trainer._default_root_dir = str(directory)
         for logger in trainer.loggers:

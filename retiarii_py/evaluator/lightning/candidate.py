@@ -1,0 +1,101 @@
+"""Handing the candidate to a Lightning module, and making sure that the module runs it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ...errors import MetricError
+
+
+def attach(module: Any, model: nn.Module, model_cls: Callable[[], nn.Module] | None = None) -> nn.Module:
+    """Hand `model` to a Lightning module, which need not be one of ours. Returns the network that it holds for it.
+
+    Args:
+        module: It may be `model` itself.
+        model: The candidate.
+        model_cls: Builds another like it, for a `set_model` that wants several.
+    """
+    if module is model:
+        return model
+    if not hasattr(module, 'set_model'):
+        module.model = model
+        return model
+    before = set(module.modules())
+    _set_model(module, model, model_cls or (lambda: copy.deepcopy(model)))
+    held = list(module.modules())
+    if model in held:
+        return model
+    copies = (part for part in held if type(part) is type(model) and part not in before)
+    return next(copies, model)
+
+
+def _set_model(module: Any, model: nn.Module, another: Callable[[], nn.Module]) -> None:
+    """`set_model` gets the network. One that was written for NNI calls its argument, fails, and gets a factory."""
+    calls = 0
+
+    def factory() -> nn.Module:
+        nonlocal calls
+        calls += 1
+        return model if calls == 1 else another()
+
+    try:
+        module.set_model(model)
+    except Exception as error:
+        try:
+            module.set_model(factory)
+        except Exception:
+            if calls:
+                raise
+        if not calls:  # it wanted no factory, so the first error is the real one
+            raise error from error.__cause__
+
+
+class CandidateWatch:
+    """A callback that fails the trial if a whole epoch, or a lone validation, goes by without the candidate."""
+
+    def __init__(self, candidate: nn.Module) -> None:
+        self._candidate = candidate
+        self._has_run = False
+        self._has_stepped = False
+        self._hooks: list[RemovableHandle] = []
+
+    def _watch(self, *_: object, **__: object) -> None:
+        """Hook every part, as a step may call `model.encode` or `model.forward` in place of the model itself."""
+        if self._has_run:
+            return
+        self._has_stepped = True
+        parts = [part for part in self._candidate.modules() if not isinstance(part, torch.jit.ScriptModule)]
+        self._hooks = [part.register_forward_pre_hook(self._heard) for part in parts]
+
+    def _heard(self, module: nn.Module, inputs: object) -> None:
+        self._has_run = True
+
+    def _unhook(self, *_: object, **__: object) -> None:
+        while self._hooks:  # between batches there are none, so copies and checkpoints of the module get none
+            self._hooks.pop().remove()
+
+    on_train_batch_start = on_validation_batch_start = _watch
+    on_train_batch_end = on_validation_batch_end = on_exception = _unhook
+
+    def on_after_backward(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if not self._has_run:  # its weights can be used without a call
+            self._has_run = any(parameter.grad is not None for parameter in self._candidate.parameters())
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if self._has_stepped and not self._has_run:
+            raise MetricError(
+                f'{type(module).__name__} never ran the candidate, so its metric says nothing about it. Its steps must '
+                'call self.model. If it builds its own network, put the choices there and @model_wrapper on the '
+                'class, pass it as the space, and use Lightning(None, trainer, ...).'
+            )
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.state.fn == 'validate':
+            self.on_train_epoch_end(trainer, module)

@@ -1,0 +1,131 @@
+"""Modules in other people's habits: one that is its own space, and hooks of Lightning 1.x."""
+
+import pytest
+import torch
+
+pl = pytest.importorskip('pytorch_lightning')
+
+import yaml  # noqa: E402
+from pytorch_lightning.loggers import CSVLogger  # noqa: E402
+
+import retiarii_py.nn as nn  # noqa: E402
+from retiarii_py import RetiariiExperiment, model_wrapper, strategy  # noqa: E402
+from retiarii_py.evaluator import Lightning, LightningModule, Trainer  # noqa: E402
+from tests.lightning.parts import loaders, module_of, network, points, run_trial  # noqa: E402
+
+Own = module_of(LightningModule)
+
+
+@model_wrapper
+class Whole(pl.LightningModule):
+    def __init__(self, lr=0.01):
+        super().__init__()
+        self.save_hyperparameters()
+        width = nn.ValueChoice([4, 64], label='width')
+        activation = nn.ValueChoice([torch.nn.functional.relu], label='activation')
+        self.activation = activation
+        self.model = nn.Linear(4, width)
+        self.head = nn.Linear(width, 3)
+
+    def forward(self, x):
+        return self.head(self.activation(self.model(x)))
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.log('val_loss', self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.hparams.lr)
+
+
+@pytest.fixture
+def searched(make_config, tmp_path):
+    trainer = Trainer(max_epochs=2, enable_checkpointing=True, logger=CSVLogger(tmp_path / 'logs'))
+    evaluator = Lightning(None, trainer, **loaders())
+    experiment = RetiariiExperiment(Whole(lr=0.05), evaluator, strategy=strategy.GridSearch(optimize_mode='minimize'))
+    experiment.run(make_config('inline', memory_limit='1GiB'))
+    return experiment
+
+
+def loss_of(model):
+    return model.training_step(points(50).tensors, 0).item()
+
+
+def test_a_module_that_is_the_space_is_profiled_trained_exported_and_logged(searched, tmp_path):
+    assert [trial.cost.params for trial in searched.trials] == [35, 515]
+    [best] = searched.export_top_models(formatter='instance')
+    assert type(best) is Whole
+    assert loss_of(best) == pytest.approx(min(trial.metric for trial in searched.trials))
+    assert loss_of(best) < 0.6
+
+    logged = [yaml.safe_load(file.read_text()) for file in sorted(tmp_path.glob('logs/*/*/hparams.yaml'))]
+    assert [(each['trial_id'], each['sample.width'], each['lr']) for each in logged] == [(1, 4, 0.05), (2, 64, 0.05)]
+
+
+def test_without_a_module_the_space_must_be_one(tmp_path):
+    with pytest.raises(TypeError, match='Sequential is not one'):
+        run_trial(Lightning(None, Trainer(max_epochs=1), **loaders()), tmp_path)
+
+
+def test_hooks_with_an_optimizer_index_train_as_the_plain_module_does(tmp_path):
+    calls = {}
+
+    class Old(Own):
+        def training_step(self, batch, batch_idx, optimizer_idx=None):
+            return super().training_step(batch, batch_idx)
+
+        def backward(self, loss, optimizer, optimizer_idx):
+            calls['backward'] = optimizer_idx
+            loss.backward()
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer, which):
+            calls['zero'] = which
+            optimizer.zero_grad()
+
+        def configure_gradient_clipping(self, optimizer, which, value, algorithm):
+            calls['clip'] = which, value
+
+        def on_before_optimizer_step(self, optimizer, opt_idx):
+            calls['before'] = opt_idx
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, index, closure, on_tpu, using_native_amp, using_lbfgs):
+            calls['step'] = index
+            optimizer.step(closure=closure)
+
+        def lr_scheduler_step(self, scheduler, optimizer_idx, metric):
+            calls['schedule'] = optimizer_idx
+            scheduler.step()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx, dataloader_idx):
+            calls['train'] = dataloader_idx
+
+        def on_validation_batch_start(self, batch, batch_idx, dataloader_idx):
+            calls['validate'] = dataloader_idx
+
+    weights = []
+    for module, clipping in [(Own(), None), (Old(), 0.5)]:
+        run_trial(Lightning(module, Trainer(max_epochs=2, gradient_clip_val=clipping), **loaders()), tmp_path)
+        weights.append(torch.load(tmp_path / 'weights.pt'))
+    torch.testing.assert_close(*weights)
+    assert calls == {
+        **dict.fromkeys(['backward', 'zero', 'before', 'step', 'schedule', 'train', 'validate'], 0),
+        'clip': (0, 0.5),
+    }
+
+
+def test_a_step_for_each_of_two_optimizers(tmp_path):
+    class Two(Own):
+        def training_step(self, batch, batch_idx, optimizer_idx):
+            self.model(batch[0])
+            return (optimizer_idx + 1) * (self.model[0].bias.sum() + self.model[2].bias.sum())
+
+        def configure_optimizers(self):
+            optimizers = [torch.optim.SGD(self.model[index].parameters(), 1.0) for index in (0, 2)]
+            return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
+
+    run_trial(Lightning(Two(), Trainer(max_epochs=2), **loaders()), tmp_path)
+    saved = torch.load(tmp_path / 'weights.pt')
+    torch.testing.assert_close(saved['0.bias'], network()[0].bias - 6)
+    torch.testing.assert_close(saved['2.bias'], network()[2].bias - 3 * 2 - 3 * 1)

@@ -50,6 +50,7 @@ class RunningTrial:
         directory: For the trial's files. A trial that runs again after an interruption gets the same one.
         seed: What the generators of Python, NumPy and torch were seeded with.
         run_id: The name of the run's folder.
+        profiling: True while `RunProfiler` follows the evaluator without training.
     """
 
     id: int
@@ -59,6 +60,9 @@ class RunningTrial:
     run_id: str
     _on_intermediate: Callable[[float], bool] = field(repr=False)
     _final: ReportedMetric | None = field(default=None, repr=False)
+    _loops: int = field(default=0, repr=False)
+    """How many `resumable` loops it has begun."""
+    profiling: bool = False
 
     def _report_intermediate(self, value: float) -> None:
         """Pass a point of the learning curve to the engine, and end the trial if that is the answer."""

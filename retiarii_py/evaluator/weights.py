@@ -16,8 +16,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from .._util.files import replacing
 from .._util.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
-from .._util.weightless import on_meta
 from ..errors import StoreError
+from ..space.blueprint import without_weights
 from ..space.lightning_checkpoints import is_lightning_module
 from ..space.wrapper import is_space
 
@@ -65,7 +65,7 @@ def write_state(state: object, file: Path) -> None:
         cause = error if isinstance(error, OSError) else error.__context__  # torch raises again as it closes the file
         if not isinstance(cause, OSError):
             raise
-        raise StoreError(f'The weights could not be written to {file}: {cause.strerror or cause}.') from cause
+        raise StoreError(f'Could not write {file}: {cause.strerror or cause}.') from cause
 
 
 def fitted_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
@@ -91,22 +91,20 @@ def _names_under(prefix: str, state: Mapping[str, Any]) -> set[str]:
 
 
 def why_unloadable(file: Path, model_cls: Callable[[], nn.Module]) -> str | None:
-    """What would stop the export from loading `file` into the candidate, if anything. It allocates no weights."""
+    """What would stop the export from loading `file` into the candidate, if anything."""
     try:
         state = torch.load(file, map_location='cpu', weights_only=True, mmap=True)
+        model = without_weights(model_cls)
     except pickle.UnpicklingError:
         return 'It holds objects other than tensors and plain data.'
-    try:
-        with on_meta():
-            model = model_cls()
-    except Exception:  # the user's constructor needs real weights, so only the export can tell
+    except Exception:  # the user's constructor may need a GPU, or the file be the user's own
         _logger.debug('The saved weights could not be checked.', exc_info=True)
         return None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')  # of copying into meta tensors
             model.load_state_dict(fitted_state(state, model))
-    except RuntimeError as error:
+    except Exception as error:  # a module's own loading hook may raise anything
         reason = ' '.join(str(error).partition('\n')[2].split()) or str(error)
         return reason if len(reason) <= _LONGEST_REASON else f'{reason[:_LONGEST_REASON]}...'
     return None

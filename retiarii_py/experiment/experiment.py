@@ -18,6 +18,7 @@ from ..engines.scorers import InlineScorers
 from ..engines.workers.worker import refuse_search_on_import
 from ..errors import StoreError
 from ..evaluator import Evaluator
+from ..evaluator.base import Goal, goal_of
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
 from ..store.schema import STORE_FILE
@@ -78,8 +79,9 @@ class RetiariiExperiment(Results):
         evaluator._check_usable()
         self.base_model = base_model
         self.evaluator = evaluator
-        self.strategy = _directed(strategy, evaluator)
+        self.strategy = strategies.Bayesian() if strategy is None else strategy
         self._attach(SearchSpace(model, evaluator, applied_mutators), None)
+        self._goal = _direct(self.strategy, self.space)
 
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:
         self._space = space
@@ -190,11 +192,11 @@ class RetiariiExperiment(Results):
     def _keep_direction(self, stored: OptimizeMode, console: Console) -> None:
         """A strategy that was given no direction takes that of the run which it resumes."""
         self.strategy.optimize_mode = stored
-        if self.evaluator.optimize_mode not in (None, stored) and not self.strategy._has_direction:
+        if self._goal.optimize_mode not in (None, stored):
             console.warn(
                 f"This run was started to {stored} its metric and goes on so, but the evaluator's is one to "
-                f'{self.evaluator.optimize_mode}. Start a new run, or export with '
-                f'optimize_mode={self.evaluator.optimize_mode!r}.'
+                f'{self._goal.optimize_mode}. Start a new run, or export with '
+                f'optimize_mode={self._goal.optimize_mode!r}.'
             )
 
     def stop(self) -> None:
@@ -264,7 +266,7 @@ class RetiariiExperiment(Results):
     def _objective(self) -> str:
         """What is optimized, and which way."""
         verb = 'Maximizing' if self.strategy.optimize_mode == 'maximize' else 'Minimizing'
-        metric = "the evaluator's result"
+        metric = self._goal.metric_name or "the evaluator's result"
         cost = f', and minimizing {self.strategy.minimize_cost}' if self.strategy.minimize_cost else ''
         return f'{verb} {metric}{cost}.'
 
@@ -341,14 +343,15 @@ def _is_from_nni(value: object) -> bool:
     return any(cls.__module__.partition('.')[0] == 'nni' for cls in type(value).__mro__)
 
 
-def _directed(strategy: Strategy | None, evaluator: Evaluator) -> Strategy:
-    """The strategy to use. An evaluator can know its metric's direction, which a strategy then takes by default."""
-    natural = evaluator.optimize_mode
-    if strategy is None:
-        strategy = strategies.Bayesian()
-    if natural and not strategy._has_direction:
-        strategy.optimize_mode = natural
-    return strategy
+def _direct(strategy: Strategy, space: SearchSpace) -> Goal:
+    """Give a strategy that has no direction that of the evaluator's metric. The goal has a direction only then."""
+    named = getattr(strategy, 'reward_metric_name', None)  # one-shot strategies have this
+    if strategy._has_direction:
+        return Goal(named or space.evaluator.metric_name, None)
+    goal = goal_of(space, named)
+    if goal.optimize_mode:
+        strategy.optimize_mode = goal.optimize_mode
+    return goal
 
 
 def _served(store: Store, port: int | None) -> AbstractContextManager[str | None]:

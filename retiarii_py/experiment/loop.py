@@ -34,6 +34,7 @@ from .learning import steer
 from .pacing import Pacing
 from .proposals import Candidate, next_candidate
 from .scoring import scorer_of
+from .weights import WeightsCheck
 
 _logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class _Loop:
         self._log = run.log
         self._progress = progress
         self._filters = Filters(run.strategy.model_filter, run.config.cost_filter)
+        self._weights_check = WeightsCheck(run.space, run.console.warn)
 
         # A candidate passes through these in turn.
         self._scoring: dict[int, Candidate] = {}
@@ -342,6 +344,7 @@ class _Loop:
         if outcome.status == 'failed' and (fault := fault_of_run(self._run.store.directory)):
             raise StoreError(fault)  # the trial is not to blame, and a resume runs it again
         _settle(trial, outcome)
+        self._weights_check.ended(trial)
         self._log.ended(trial)
         if trial.status == 'rejected':  # nothing is lost with a rejection, so it waits for the next commit
             self._progress.show(trial)

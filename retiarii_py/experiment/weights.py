@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +40,29 @@ class KeptWeights:
             file.unlink()
 
 
+class WeightsCheck:
+    """Tries the first weights that a search saves on their candidate, so that a failing export is known early."""
+
+    def __init__(self, space: SearchSpace, warn: Callable[[str], None]) -> None:
+        self._space = space
+        self._warn = warn
+        self._done = False
+
+    def ended(self, trial: Trial) -> None:
+        """Hear of a trial whose weights, if it saved any, are still on disk."""
+        file = None if self._done or trial.status != 'succeeded' else _weights_file(trial)
+        if file is None:
+            return
+        from ..evaluator.weights import why_unloadable
+
+        self._done = True
+        if reason := why_unloadable(file, lambda: self._space.build(trial.sample)):
+            self._warn(
+                f"Trial {trial.id} saved weights that export_top_models(formatter='instance') could not load. Give "
+                f'save_weights the whole candidate. {reason}'
+            )
+
+
 def _weights_file(trial: Trial) -> Path | None:
     """Where the trial's weights are, if it has any on disk."""
     if trial.directory is None:
@@ -50,6 +74,8 @@ def _weights_file(trial: Trial) -> Path | None:
 def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     """The trial's network on the CPU, with its saved weights, in eval mode."""
     import torch
+
+    from ..evaluator.weights import fitted_state
 
     file = _weights_file(trial)
     if file is None:
@@ -63,5 +89,5 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     except (RuntimeError, pickle.UnpicklingError) as error:  # the archive's index has no checksum
         raise StoreError(f'{file} is damaged, or holds more than weights: {error}') from error
     model = space.build(trial.sample)
-    model.load_state_dict(weights)
+    model.load_state_dict(fitted_state(weights, model))
     return model.eval()

@@ -95,6 +95,17 @@ def test_what_the_export_could_not_load_is_named(file, saved, reason):
     assert reason in why_unloadable(file, candidate)
 
 
+@pytest.mark.parametrize(
+    ('saved', 'warnings'), [(lambda model: AveragedModel(model).state_dict(), 0), (lambda model: model[0], 1)]
+)
+def test_a_search_warns_once_unless_the_export_works(make_config, capsys, saved, warnings):
+    experiment = RetiariiExperiment(Net(), FunctionalEvaluator(lambda model_cls: save_weights(saved(model_cls())) or 1))
+    experiment.run(make_config('inline', max_trial_number=2, log_level='warning'))
+    assert ''.join(capsys.readouterr()).count('Trial 1 saved weights that') == warnings
+    if not warnings:
+        assert isinstance(experiment.export_top_models(formatter='instance')[0], Net)
+
+
 def test_a_full_disk_is_named_and_the_earlier_weights_stay(file, monkeypatch):
     class SmallDisk(io.FileIO):
         def write(self, data):

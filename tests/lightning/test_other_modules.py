@@ -44,7 +44,7 @@ class Whole(pl.LightningModule):
 def searched(make_config, tmp_path):
     trainer = Trainer(max_epochs=2, enable_checkpointing=True, logger=CSVLogger(tmp_path / 'logs'))
     evaluator = Lightning(None, trainer, **loaders())
-    experiment = RetiariiExperiment(Whole(lr=0.05), evaluator, strategy=strategy.GridSearch(optimize_mode='minimize'))
+    experiment = RetiariiExperiment(Whole(lr=0.05), evaluator, strategy=strategy.GridSearch())
     experiment.run(make_config('inline', memory_limit='1GiB'))
     return experiment
 

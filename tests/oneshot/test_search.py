@@ -174,8 +174,8 @@ def test_a_loss_is_not_maximized_by_default(search):
         def validation_step(self, batch, batch_idx):
             self.log('val_loss', self.training_step(batch, batch_idx)['loss'])
 
-    with pytest.raises(ValueError, match="would maximize 'val_loss'"):
-        search(Wiring(), 'ENAS', evaluator=Lightning(OnlyLoss(), Trainer(max_epochs=1), **loaders((4,))))
+    experiment = search(Wiring(), 'ENAS', evaluator=Lightning(OnlyLoss(), Trainer(max_epochs=1), **loaders((4,))))
+    assert experiment.optimize_mode == 'minimize'
 
 
 @pytest.mark.parametrize('platform', ['inline', 'local'])

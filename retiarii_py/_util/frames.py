@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
+import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
 _LONGEST_ERROR = 20_000
+_INSTALLED = ('<frozen', sysconfig.get_path('stdlib') + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def is_users(frame: FrameType) -> bool:
@@ -26,6 +30,12 @@ def first_argument(frame: FrameType) -> object:
     """The `self` or `cls` of a method's frame, and `None` where the function has no argument."""
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    """Whether a source file belongs to Python, to an installed library or to this package."""
+    return file.startswith(_INSTALLED) or 'site-packages' in file or 'dist-packages' in file
 
 
 def line_of(frame: FrameType, line: int) -> str:

@@ -136,6 +136,9 @@ OPTIMIZER_DEVICE_LISTS = (
     '_get_capturable_supported_devices',
 )
 
+# The prefixes of the modules that have those functions: the optimizers', and the one that clipping asks.
+FOREACH_USERS = ('torch.optim.', 'torch.utils._foreach_utils')
+
 # ---- Modes: watching calls, and hiding from those who watch ----
 
 # Sees each operator below autograd. It is documented, but has no public home.
@@ -341,6 +344,25 @@ def clear_cublas_workspaces() -> None:
 def enable_autocast(region: torch.autocast, enabled: bool) -> None:
     """Switch a region that has been constructed, whose constructor would refuse to without a GPU."""
     region._enabled = enabled
+
+
+# ---- Following a whole run ----
+
+# The method through which `to`, `cuda` and `half` convert a module's tensors.
+CONVERT_METHOD = '_apply'
+# What that method asks before it keeps a parameter and replaces only its data.
+can_share_tensor_object: Callable[[Tensor, Tensor], bool] = _optional('torch:_has_compatible_shallow_copy_type')
+# The name in `torch.autograd` of `run_backward`, which both `backward` and `grad` call.
+RUN_BACKWARD = '_engine_run_backward'
+# The function of `torch.serialization` that opens the file for `torch.save`, without Python's `open`.
+ZIP_WRITER = '_open_zipfile_writer'
+# The kernels of `GradScaler`, which would find out from the gradients whether to skip an update.
+SCALER_OPERATORS = ('aten._amp_foreach_non_finite_check_and_unscale_', 'aten._amp_update_scale_')
+
+
+def default_device() -> torch.device | None:
+    """What `with torch.device(...)` or `set_default_device` chose. The public query would make a tensor there."""
+    return _device.CURRENT_DEVICE
 
 
 # ---- The wording of errors ----

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .measurement import Measurement, measure
     from .recording.log import Phase
     from .result import Profile
+    from .run.follow import RunProfiler, profile_run
+    from .run.result import RunProfile
     from .step import MemoryProfiler, profile
     from .support import compatibility, is_compatible_with_meta
 
@@ -26,6 +28,8 @@ __all__ = [
     'MemoryProfiler',
     'Phase',
     'Profile',
+    'RunProfile',
+    'RunProfiler',
     'UnsupportedOperation',
     'compatibility',
     'is_compatible_with_meta',
@@ -33,6 +37,7 @@ __all__ = [
     'measure',
     'on_meta',
     'profile',
+    'profile_run',
 ]
 
 _HOMES = {
@@ -42,6 +47,8 @@ _HOMES = {
     'MemoryProfiler': '.step',
     'Phase': '.recording.log',
     'Profile': '.result',
+    'RunProfile': '.run.result',
+    'RunProfiler': '.run.follow',
     'UnsupportedOperation': '..errors',
     'compatibility': '.support',
     'is_compatible_with_meta': '.support',
@@ -49,6 +56,7 @@ _HOMES = {
     'measure': '.measurement',
     'on_meta': '.._util.weightless',
     'profile': '.step',
+    'profile_run': '.run.follow',
 }
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from .._util.devices import unsupported
 from .._util.state import Patch, patched
 from .._util.tensors import tensors_in
-from .._util.torch_compat import OPTIMIZER_DEVICE_LISTS, no_torch_function, without_capture_checks
+from .._util.torch_compat import FOREACH_USERS, OPTIMIZER_DEVICE_LISTS, no_torch_function, without_capture_checks
 from .cuda.scratch import nbytes
 from .recording.log import MemoryKind, Phase
 from .recording.recorder import Recorder
@@ -26,7 +26,7 @@ def record_update(recorder: Recorder, settings: Settings, parameters: list[nn.Pa
         return _record_builtin(recorder, settings.optimizer, parameters)
     log = recorder.log
     start = len(log.events)
-    with patched([*_meta_as_cuda(), *without_capture_checks()]):
+    with patched([*meta_as_cuda(), *without_capture_checks()]):
         optimizer = settings.build_optimizer(parameters)
         if recorder.has_sparse_gradients and isinstance(optimizer, torch.optim.SparseAdam):
             return _record_builtin(recorder, 'adam', parameters)
@@ -76,13 +76,13 @@ def _record_builtin(recorder: Recorder, name: str, parameters: list[nn.Parameter
     return creation
 
 
-def _meta_as_cuda() -> list[Patch]:
-    """Add 'meta' to the devices for which torch's optimizers have foreach, fused and capturable kernels."""
+def meta_as_cuda() -> list[Patch]:
+    """Add 'meta' to the devices for which torch's optimizers and clipping have foreach, fused and capturable kernels."""
 
     def with_meta(devices: Callable[..., list[str]]) -> Callable[..., list[str]]:
         return lambda *args, **kwargs: [*devices(*args, **kwargs), 'meta']
 
-    modules = [module for path, module in list(sys.modules.items()) if path.startswith('torch.optim.')]
+    modules = [module for path, module in list(sys.modules.items()) if path.startswith(FOREACH_USERS)]
     return [
         (module, name, with_meta(vars(module)[name]))
         for module in modules

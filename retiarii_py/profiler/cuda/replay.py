@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..recording.log import Log, MemoryKind, Operator, Storage
-from .allocator import CachingAllocator, MemoryBlock, OutOfMemory
+from .allocator import MemoryBlock, OutOfMemory, new_allocator, wants_expandable_segments
 
 _LASTING = (MemoryKind.WEIGHTS, MemoryKind.STATE, MemoryKind.WORKSPACES)
 
@@ -25,11 +25,12 @@ class Loop:
     """A recorded step, to be repeated in the steady state.
 
     Weights, optimizer state and cuBLAS workspaces exist before it starts. The events at `skipped`, the update that
-    created the state, are left out.
+    created the state, are left out. `expandable` is the allocator's setting `expandable_segments`.
     """
 
     log: Log
     skipped: range = range(0)
+    expandable: bool = field(default_factory=wants_expandable_segments)
 
     def positions(self) -> list[int]:
         """Where the events of a step are in the log."""
@@ -46,7 +47,7 @@ class Loop:
         """Run `steps` steps on a fresh allocator. Raises `OutOfMemory` if they do not fit under `cap`."""
         storages = self.log.storages
         events = [self.log.events[position] for position in self.positions()]
-        allocator = CachingAllocator(cap)
+        allocator = new_allocator(self.expandable, cap)
         blocks: list[MemoryBlock | None] = [None] * len(storages)
         sizes = [storage.nbytes for storage in storages]
         for storage in self._lasting():

@@ -22,7 +22,7 @@ from ..._util.torch_compat import (
 from ..cuda.scratch import Scratch
 from . import memo
 from .flops import is_uncounted
-from .log import OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase
+from .log import GUESSED, OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase
 from .storages import GradientSum, LiveStorage
 from .traits import Overload, Traits, traits_of
 from .values import Value
@@ -36,6 +36,7 @@ _ITEM = PrivateOps.item.default
 _TO_COPY = PrivateOps.to_copy.default
 _PACK = PrivateOps.pack_padded_sequence.default
 _TRANSFERS = (_TO_COPY, aten.copy_.default)
+_SUPPRESSION = 'torchvision.nms'
 _MASKS = (torch.bool, torch.uint8)
 _LARGEST_COPIED = 4096  # elements up to which a recipe keeps its own copy of a CPU tensor
 
@@ -109,6 +110,8 @@ class OperatorMode(EagerDispatchMode):
         self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs, key: list[object], tensors: list[Tensor]
     ) -> object:
         self.tracker.notice(tensors)
+        if traits.name == _SUPPRESSION:
+            return self._keep_all_boxes(traits, args[0])
         if traits.reads_values:
             result = self._from_values(op, traits, args, kwargs)
             if result is not NotImplemented:
@@ -215,6 +218,11 @@ class OperatorMode(EagerDispatchMode):
             expanded += self._to_device(traits, self.tracker.read(index, traits.name).nonzero()).unbind(1)
         return self._run(op, traits, (x, expanded), {})
 
+    def _keep_all_boxes(self, traits: Traits, boxes: Tensor) -> Tensor:
+        """The most that non-maximum suppression can leave."""
+        self.recorder.note(GUESSED)
+        return self._to_device(traits, torch.arange(len(boxes), device='cpu'))
+
     def _to_device(self, traits: Traits, real: Tensor) -> Tensor:
         """Log a result that had to be worked out on the CPU, and give a meta tensor that has its values."""
         result = self._log(traits, torch.empty(real.shape, dtype=real.dtype, device=META))
@@ -227,6 +235,8 @@ class OperatorMode(EagerDispatchMode):
         """Give the results a recipe if every argument has one, and forget what unknown values overwrite."""
         known = traits.shape_only or self._all_known(tensors)
         if not known and not traits.written:
+            if self.recorder.guesses:
+                self._guess(op, traits, args, kwargs, result)
             return
         caveat = RANDOM if traits.is_random else ''
         if not traits.written:
@@ -244,6 +254,18 @@ class OperatorMode(EagerDispatchMode):
             for tensor in target if isinstance(target, list | tuple) else (target,):
                 if entry := self._entry_of(tensor):
                     entry.value = value
+
+    def _guess(self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs, result: object) -> None:
+        """Give masks and indices that come from unknown values a recipe, with stand-ins for those values."""
+        for position, output in enumerate(result if isinstance(result, tuple | list) else (result,)):
+            if not isinstance(output, Tensor) or not self._may_guess(output):
+                continue
+            if (entry := self._entry_of(output)) and entry.value is None:
+                entry.value = Value(output, op, self._recipe_arguments(traits, args, kwargs), position, GUESSED)
+
+    def _may_guess(self, output: Tensor) -> bool:
+        """A single truth value is a branch, of which a guess would leave out one side."""
+        return not output.is_floating_point() and not output.is_complex() and output.dim() > 0
 
     def _entry_of(self, value: object) -> LiveStorage | None:
         return self.tracker.entry(value) if isinstance(value, Tensor) and value.is_meta else None
@@ -269,5 +291,5 @@ class OperatorMode(EagerDispatchMode):
         if not isinstance(value, Tensor):
             return value
         if value.is_meta:
-            return self.tracker.view(value)
+            return self.tracker.view(value) or self.tracker.stand_in(value)
         return value.clone() if value.numel() <= _LARGEST_COPIED else value

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 # The notes that more than one part of the recorder makes.
 OFFLOADED = 'tensors moved to the CPU are counted as staying on the GPU'
+GUESSED = (
+    'the model picks elements by values that depend on its weights. Those were taken to be random numbers between 0 '
+    'and 1, so tokens spread evenly over experts, `x > 0` holds everywhere, and no box is suppressed'
+)
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
 
 

@@ -60,6 +60,7 @@ class Recorder:
         phase: The part of the step that is running. The caller sets it as it goes.
         module: The path of the module whose `forward` is running, if any.
         notes: The assumptions that the figures rest on.
+        guesses: Whether masks and indices that depend on unknown values may be read, as guesses.
         drew_on_host: Whether a random CPU tensor has been made, so that a number read later may be random.
         has_sparse_gradients: Whether a layer asked for a sparse gradient, and was given a dense one.
     """
@@ -73,6 +74,7 @@ class Recorder:
         self.notes: list[str] = []
         self.tracker = StorageTracker(self.log, self.note)
         self.casts = Autocast()
+        self.guesses = False
         self.drew_on_host = False
         self.has_sparse_gradients = False
         self._kept: list[object] = []
@@ -92,13 +94,16 @@ class Recorder:
             stack.enter_context(as_on_cuda(self))
             stack.callback(torch.set_autocast_enabled, 'cuda', torch.is_autocast_enabled('cuda'))
             torch.set_autocast_enabled('cuda', False)
-            stack.enter_context(PlacementMode(self))
-            stack.enter_context(OperatorMode(self))
+            for mode in self._modes():
+                stack.enter_context(mode)
             stack.callback(self.casts.cache.clear)
             stack.callback(self._kept.clear)
             stack.callback(self.tracker.close)
             self._stack = stack.pop_all()
         return self
+
+    def _modes(self) -> list[contextlib.AbstractContextManager[object]]:
+        return [PlacementMode(self), OperatorMode(self)]
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()

@@ -13,7 +13,7 @@ from ..._util.devices import unsupported
 from ..._util.torch_compat import base_of, make_subclass, no_torch_dispatch, no_torch_function, without_dispatch_modes
 from . import values
 from .log import Log, MemoryKind, Storage
-from .values import Value, View
+from .values import StandIn, Value, View
 
 
 class LiveStorage(weakref.ref):  # type: ignore[type-arg]
@@ -150,6 +150,11 @@ class StorageTracker:
         """A meta tensor's present value, if it has one."""
         entry = self.entry(tensor)
         return None if entry is None or entry.value is None else View.of(tensor, entry.value)
+
+    def stand_in(self, tensor: Tensor) -> StandIn:
+        """What takes the place of a meta tensor's values if they are not known. It is the same each time."""
+        entry = self.entry(tensor)
+        return StandIn(tensor.shape, tensor.dtype, entry.storage.index if entry else 0)
 
     def read(self, tensor: Tensor, operator: object) -> Tensor:
         """The real tensor behind a meta one, which `operator` needs."""

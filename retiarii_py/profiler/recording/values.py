@@ -16,6 +16,7 @@ from ..._util.calls import Args, Function, Kwargs
 from ..._util.torch_compat import tree_leaves, tree_map_only
 
 MAX_BYTES = 1 << 28  # no recipe is worked out through a tensor larger than this
+_LARGEST_DRAW = 1 << 22
 
 
 class Geometry(NamedTuple):
@@ -51,6 +52,29 @@ class View:
     def over(self, data: torch.UntypedStorage | None) -> Tensor:
         """The real tensor at this place in `data`."""
         return torch.empty(0, dtype=self.dtype, device='cpu').set_(data, *self.geometry)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, slots=True)
+class StandIn:
+    """Takes the place of values that are not known: random numbers between 0 and 1, zero, or true.
+
+    A single number is 1, so that a loss is finite and a count can be divided by.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    seed: int
+
+    def make(self) -> Tensor:
+        """The real tensor. A large one repeats its first row."""
+        if self.dtype == torch.bool or not self.shape:
+            return torch.ones((), dtype=self.dtype, device='cpu').expand(self.shape)
+        if not self.dtype.is_floating_point:
+            return torch.zeros((), dtype=self.dtype, device='cpu').expand(self.shape)
+        drawn = self.shape if self.shape.numel() <= _LARGEST_DRAW else self.shape[-1:]
+        generator = torch.Generator().manual_seed(self.seed)
+        numbers = torch.empty(drawn, dtype=torch.float32, device='cpu').uniform_(0.01, 0.99, generator=generator)
+        return numbers.to(self.dtype).expand(self.shape)
 
 
 class Value:
@@ -92,6 +116,7 @@ class Value:
         if self.nbytes > MAX_BYTES:
             raise TooLarge
         args, kwargs = tree_map_only(View, lambda view: view.over(view.value.data), self.arguments)
+        args, kwargs = tree_map_only(StandIn, StandIn.make, (args, kwargs))
         if kwargs.get('device') is not None:
             kwargs = {**kwargs, 'device': torch.device('cpu')}
         if self.output is None:

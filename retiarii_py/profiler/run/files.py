@@ -1,0 +1,169 @@
+"""Keep a run from changing any file. What it writes goes to a scratch folder, where it finds it again."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..._util.calls import Function
+from ..._util.state import Patch
+from ..._util.torch_compat import ZIP_WRITER
+from .scope import Scope
+
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CACHE_VARIABLES = ('XDG_CACHE_HOME', 'HF_HOME', 'HF_HUB_CACHE', 'HF_DATASETS_CACHE', 'TORCH_HOME')
+
+
+class Overlay:
+    """Python's file functions, with every change made in `scratch` in place of the file system.
+
+    Devices and the caches of downloads are written for real, and so is anything inside `writing_through`.
+    """
+
+    def __init__(self, scope: Scope, scratch: str) -> None:
+        self._scope = scope
+        self._scratch = scratch
+        self._is_bypassed = False
+        caches = [os.path.expanduser('~/.cache'), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+        self._real_folders = [os.path.abspath(folder) for folder in (scratch, '/dev', '/proc', *caches)]
+
+    @contextlib.contextmanager
+    def writing_through(self) -> Iterator[None]:
+        """Let a data set download and unpack itself."""
+        was_bypassed = self._is_bypassed
+        self._is_bypassed = True
+        try:
+            yield
+        finally:
+            self._is_bypassed = was_bypassed
+
+    def patches(self) -> list[Patch]:
+        """The replacements."""
+        handlers: list[tuple[object, tuple[str, ...], Function]] = [
+            (builtins, ('open',), self._open),
+            (io, ('open',), self._open),
+            (os, ('open',), self._open_descriptor),
+            (os, ('stat', 'lstat', 'access', 'scandir', 'readlink'), self._read),
+            (os, ('listdir',), self._list),
+            (os, ('mkdir',), self._make_folder),
+            (os, ('remove', 'unlink', 'rmdir', 'chmod', 'utime', 'truncate'), self._change),
+            (os, ('rename', 'replace'), self._rename),
+            (os, ('symlink', 'link'), self._link),
+            (shutil, ('rmtree',), self._change),
+            (torch.serialization, (ZIP_WRITER,), self.write),
+        ]
+        return [self.wrap(owner, name, handler) for owner, names, handler in handlers for name in names]
+
+    def wrap(self, owner: object, name: str, handler: Function) -> Patch:
+        """A patch whose `handler` sees the real file system."""
+
+        def wrapper(original: Function, *args: Any, **kwargs: Any) -> object:
+            if not args or kwargs.get('dir_fd') is not None or kwargs.get('opener'):  # which calls `os.open`
+                return original(*args, **kwargs)
+            caller = sys._getframe(2).f_globals.get('__name__')
+            with self._scope.paused():
+                if caller == 'tempfile' and name in ('mkdir', 'open'):
+                    self._allow_if_temporary(args[0])
+                return handler(original, *args, **kwargs)
+
+        return self._scope.wrap(owner, name, wrapper, all_threads=True)
+
+    def _allow_if_temporary(self, path: object) -> None:
+        """A new temporary file or folder replaces nothing, and compiled code may need to find it."""
+        if isinstance(path, str) and tempfile.gettempdir() in (path, os.path.dirname(path)):
+            self._real_folders += [] if os.path.exists(path) else [path]
+
+    def _shadow(self, path: object) -> str | None:
+        """Where the run's version of `path` would be. `None` if it has none, as for a descriptor or a cache."""
+        if self._is_bypassed or not isinstance(path, str | bytes | os.PathLike):
+            return None
+        absolute = os.path.abspath(os.fsdecode(path))
+        if any((absolute + os.sep).startswith(folder + os.sep) for folder in self._real_folders):
+            return None
+        return self._scratch + absolute
+
+    def for_reading(self, path: Any) -> Any:
+        """The run's own version of a file if it has written one, else `path`."""
+        with self._scope.paused():
+            shadow = self._shadow(path)
+            if shadow is None or not os.path.lexists(shadow) or (os.path.isdir(shadow) and os.path.isdir(path)):
+                return path
+            return shadow
+
+    def for_writing(self, path: Any, keep_contents: bool = False) -> Any:
+        """The path to write to in place of `path`."""
+        with self._scope.paused():
+            shadow = self._shadow(path)
+            if shadow is None:
+                return path
+            if not os.path.isdir(self.for_reading(os.path.dirname(os.path.abspath(path)))):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+            os.makedirs(os.path.dirname(shadow), exist_ok=True)
+            if keep_contents and os.path.isfile(path) and not os.path.lexists(shadow):
+                shutil.copyfile(path, shadow)
+            return shadow
+
+    def write(self, original: Function, path: object, *args: object, **kwargs: object) -> object:
+        """The handler for a function that writes the file which its first argument names."""
+        return original(self.for_writing(path), *args, **kwargs)
+
+    def _read(self, original: Function, path: object, *args: object, **kwargs: object) -> object:
+        return original(self.for_reading(path), *args, **kwargs)
+
+    def _open(self, original: Function, file: object, mode: str = 'r', *args: object, **kwargs: object) -> object:
+        if not set(mode) & set('wax+'):
+            return original(self.for_reading(file), mode, *args, **kwargs)
+        return original(self.for_writing(file, keep_contents='w' not in mode), mode, *args, **kwargs)
+
+    def _open_descriptor(self, original: Function, path: Any, flags: int, *args: object, **kwargs: object) -> object:
+        if flags & _WRITING_FLAGS and not os.path.isdir(path):
+            return original(self.for_writing(path, keep_contents=not flags & os.O_TRUNC), flags, *args, **kwargs)
+        return original(self.for_reading(path), flags, *args, **kwargs)
+
+    def _list(self, original: Function, path: Any) -> list[Any]:
+        names = original(self.for_reading(path))
+        shadow = self._shadow(path)
+        if shadow is None or isinstance(path, bytes) or not os.path.isdir(shadow):
+            return names
+        return list(dict.fromkeys([*names, *original(shadow)]))
+
+    def _make_folder(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
+        original(self.for_writing(path), *args, **kwargs)
+
+    def _change(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
+        """Remove or alter the run's own version. A real file stays as it is."""
+        shadow = self._shadow(path)
+        if shadow is not None and os.path.lexists(shadow):
+            original(shadow, *args, **kwargs)
+        elif shadow is None or not os.path.lexists(path):  # the latter fails as it should
+            original(path, *args, **kwargs)
+
+    def _rename(self, original: Function, source: Any, target: Any, **kwargs: object) -> None:
+        own = self._shadow(source) or source
+        if os.path.lexists(own) or not os.path.lexists(source):
+            original(own, self.for_writing(target), **kwargs)
+        elif os.path.isdir(source):
+            os.makedirs(self.for_writing(target), exist_ok=True)
+        else:
+            shutil.copyfile(source, self.for_writing(target))
+
+    def _link(self, original: Function, source: Any, target: Any, *args: object, **kwargs: object) -> None:
+        """A copy, since writing through a link would reach the real file."""
+        if self._shadow(target) is None:
+            original(source, target, *args, **kwargs)
+            return
+        beside = os.path.join(os.path.dirname(target), source)
+        found = next(filter(os.path.isfile, map(self.for_reading, (beside, source))), os.devnull)
+        shutil.copyfile(found, self.for_writing(target))

@@ -1,0 +1,185 @@
+"""`profile_run`: call the user's training function under the recorder, with all that keeps it short and harmless."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ..._util.devices import device_errors_as_unsupported
+from ..._util.frames import user_line
+from ..._util.state import patched
+from ..._util.torch_compat import import_compiler
+from ...errors import UnsupportedOperation
+from ..cuda.gpus import find_gpu
+from ..recording.isolation import BORROWING_LOCK
+from ..support import compatibility
+from .cuda import PretendedCuda
+from .data import DataCache, loading_patches
+from .effects import silenced, thread_patch
+from .files import Overlay
+from .libraries import Libraries
+from .loops import Loops
+from .outsiders import preserved_settings, reachable_from
+from .progress import RunLeft
+from .recorder import RunRecorder
+from .result import RecordedRun, RunProfile
+from .scope import Scope
+
+_NO_GPU = (
+    '{name} put nothing on the GPU, so it has no memory to predict. Choose the device inside it: a global such as '
+    "`device = 'cuda' if torch.cuda.is_available() else 'cpu'` was set before, when there was no GPU"
+)
+
+
+@compatibility(is_backward_compatible=False)
+def profile_run(function: Callable[..., object], /, *args: Any, gpu: str | None = None, **kwargs: Any) -> RunProfile:
+    """Predict the GPU memory of a training run by following its own code, with no GPU.
+
+    The function sees a GPU, on which tensors have shapes but no data. Its loops are cut short, and it is left once it
+    has trained, validated and trained again. It prints nothing, changes no file, and leaves torch as it was.
+
+    Args:
+        function: Trains a model.
+        *args: Its positional arguments.
+        gpu: A name such as 'A100' or a capability such as 'sm_80'. By default the local GPU, else an L40S.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        UnsupportedOperation: The function never uses the GPU, needs a real one, or fails on a stand-in for a value.
+            Its other errors pass through unchanged.
+
+    Example:
+        >>> import torch
+        >>> def train(width):
+        ...     model = nn.Linear(width, width).cuda()
+        ...     optimizer = torch.optim.Adam(model.parameters())
+        ...     for step in range(1_000_000):
+        ...         optimizer.zero_grad()
+        ...         model(torch.randn(32, width, device='cuda')).mean().backward()
+        ...         optimizer.step()
+        >>> result = profile_run(train, 10_000, gpu='A100')
+        >>> result.params, result.peak_part, result.fits('4GiB')
+        (100010000, 'training', True)
+    """
+    return follow(function, args, kwargs, gpu, DataCache())
+
+
+class RunProfiler:
+    """As `config.profiler`, follows the run's own evaluator for each candidate, as `profile_run` does.
+
+    Data sets that the evaluator constructs are kept from one candidate to the next.
+
+    Args:
+        gpu: As for `profile_run`.
+    """
+
+    def __init__(self, gpu: str | None = None) -> None:
+        if gpu is not None:
+            find_gpu(gpu)
+        self.gpu = gpu
+        self._data = DataCache()
+
+    def follow(self, function: Callable[..., object], *args: object, name: str | None = None) -> RunProfile:
+        """What `profile_run` returns for `function(*args)`. `name` stands for the function in messages."""
+        return follow(function, args, {}, self.gpu, self._data, name)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.gpu,)
+
+    def __repr__(self) -> str:
+        return f'RunProfiler(gpu={self.gpu!r})'
+
+
+def follow(
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    gpu: str | None,
+    data: DataCache,
+    name: str | None = None,
+) -> RunProfile:
+    """Record `function(*args, **kwargs)`, taking the data sets that it constructs from `data`."""
+    if isinstance(function, nn.Module) or not callable(function):
+        raise TypeError(f'profile_run takes the function that trains, not a {type(function).__name__}; see profile')
+    name = name or getattr(function, '__name__', type(function).__name__)
+    import_compiler()  # optimizers import it, and it must not take the replacements for torch's own functions
+    scope = Scope()
+    recorder = RunRecorder(gpu, scope)
+    with BORROWING_LOCK, contextlib.ExitStack() as stack:
+        loops = _intercept(stack, recorder, data)
+        for value in (function, *reachable_from(function, [*args, *kwargs.values()])):
+            recorder.outsiders.touch(value)
+            if inspect.isfunction(value) or inspect.ismethod(value):
+                loops.watch_ranges_in(value.__globals__)
+        with recorder, preserved_settings():
+            _call(recorder, lambda: function(*args, **kwargs))
+            expandable = recorder.playback.expandable
+    if not recorder.log.storages:
+        raise UnsupportedOperation(_NO_GPU.format(name=name))
+    return _result(recorder, f'Run of {name} ({recorder.gpu.name})', expandable)
+
+
+def _intercept(stack: contextlib.ExitStack, recorder: RunRecorder, data: DataCache) -> Loops:
+    """Put every replacement in place until `stack` closes."""
+    scope = recorder.scope
+    overlay = Overlay(scope, stack.enter_context(tempfile.TemporaryDirectory(prefix='retiarii-profile-')))
+    stack.callback(recorder.outsiders.restore)
+    stack.enter_context(silenced(scope))
+    loops = Loops(recorder, stack)
+    recorder.on_user_frame = lambda frame: loops.watch_ranges_in(frame.f_globals)
+    patches = [
+        *PretendedCuda(recorder).patches(),
+        *overlay.patches(),
+        *loading_patches(recorder, overlay),
+        scope.wrap(DataLoader, '__iter__', loops.iterate_loader, all_threads=True),
+        thread_patch(recorder),
+    ]
+    stack.enter_context(patched(patches))
+    stack.enter_context(Libraries(recorder, loops, overlay, data).adapted())
+    stack.callback(scope.close)
+    return loops
+
+
+def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
+    """Run `function` to its end, or until it is left. A late failure on made-up numbers only ends it."""
+    progress = recorder.progress
+    try:
+        with device_errors_as_unsupported():
+            function()
+    except RunLeft:
+        return
+    except (Exception, SystemExit) as error:
+        if progress.end or (isinstance(error, SystemExit) and not error.code):
+            return
+        if recorder.error_in_model is error or isinstance(error, UnsupportedOperation) or not recorder.has_improvised:
+            raise
+        cause = f'{type(error).__name__} at {user_line(error)}: {error}'
+        progress.stopped_evaluating()
+        if not (progress.is_settled and progress.has_validated):
+            raise UnsupportedOperation(
+                f'cannot follow the run, which may have failed only on made-up numbers or a shortened loop: {cause}'
+            ) from error
+        recorder.note(f'the run was followed only until it failed, perhaps on made-up numbers or too few: {cause}')
+    finally:
+        recorder.error_in_model = None
+        progress.stopped_evaluating()
+
+
+def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
+    log = recorder.log
+    progress = recorder.progress
+    if progress.end is not None:
+        log.truncate(*progress.end)
+        if not progress.has_validated:
+            recorder.note(f'the run was left after {progress.passes} backward passes, and had not validated by then')
+    trained = progress.passes > 0
+    step = log.operators[progress.step] if trained else log.operators
+    last_pass = log.operators[progress.last_pass] if trained else log.operators
+    run = RecordedRun(log, expandable=expandable, step=step)
+    return RunProfile(run, recorder.models.parameter_counts(), title, recorder.notes, recorder.gpu, last_pass)

@@ -1,0 +1,98 @@
+"""Adapt other libraries to a followed run, whether they were imported before it or are imported by it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from ..._util.calls import Function
+from ..._util.frames import is_installed
+from ..._util.state import Patch, patched
+from ..._util.torch_compat import without_dispatch_modes, without_function_modes
+from .data import DataCache
+from .files import Overlay
+from .loops import Loops
+from .recorder import RunRecorder
+from .scope import Inert
+
+# Experiment trackers, whose public functions and these classes do nothing.
+_TRACKERS = {
+    'wandb': (),
+    'mlflow': ('MlflowClient',),
+    'comet_ml': ('Experiment', 'OfflineExperiment', 'ExistingExperiment'),
+    'neptune': ('Run',),
+    'clearml': ('Task',),
+    'aim': ('Run',),
+    'trackio': (),
+    'swanlab': (),
+    'torch.utils.tensorboard': ('SummaryWriter',),
+    'tensorboardX': ('SummaryWriter',),
+}
+
+
+class Libraries:
+    """Applies each library's patches once it is there. An installed library is imported as if nothing were followed."""
+
+    def __init__(self, recorder: RunRecorder, loops: Loops, overlay: Overlay, data: DataCache) -> None:
+        self._recorder = recorder
+        self._scope = recorder.scope
+        self._loops = loops
+        self._overlay = overlay
+        self._data = data
+        self._undo = contextlib.ExitStack()
+        self._datasets: set[type] = set()
+        self._waiting: dict[str, Callable[[Any], list[Patch]]] = {
+            **dict.fromkeys(_TRACKERS, self._tracker),
+            'tqdm.std': self._progress_bar,
+        }
+
+    @contextlib.contextmanager
+    def adapted(self) -> Iterator[None]:
+        """Keep the patches in place."""
+        with self._undo, patched([self._scope.wrap(SourceFileLoader, 'exec_module', self._import)]):
+            self._adapt_new()
+            yield
+
+    def _import(self, original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
+        if is_installed(loader.path):
+            with self._scope.paused(), without_function_modes(), without_dispatch_modes():
+                original(loader, module)
+        else:
+            self._loops.watch_ranges_in(vars(module))
+            original(loader, module)
+        with self._scope.paused():
+            self._adapt_new()
+
+    def _adapt_new(self) -> None:
+        for name in [name for name in self._waiting if name in sys.modules]:
+            self._undo.enter_context(patched(self._waiting.pop(name)(sys.modules[name])))
+        self._undo.enter_context(patched(self._data.patches(self._recorder, self._overlay, self._datasets)))
+
+    def _tracker(self, module: ModuleType) -> list[Patch]:
+        public = {name: value for name, value in vars(module).items() if not name.startswith('_')}
+        functions = [name for name, value in public.items() if inspect.isroutine(value)]
+        patches = [self._scope.answer(module, name, Inert()) for name in functions]
+        for name in public.keys() & _TRACKERS[module.__name__]:
+            patches += self._inert_class(public[name])
+        return patches
+
+    def _inert_class(self, cls: type) -> list[Patch]:
+        """Its methods are replaced, since code may have imported the class by name."""
+        methods = [name for name in dir(cls) if not name.startswith('_') and inspect.isroutine(getattr(cls, name))]
+        patches = [self._scope.answer(cls, '__init__')]
+        for name in methods:
+            owner, _, replacement = self._scope.answer(cls, name, Inert())
+            is_bound = isinstance(inspect.getattr_static(cls, name), classmethod | staticmethod)
+            patches.append((owner, name, staticmethod(replacement) if is_bound else replacement))  # type: ignore[arg-type]
+        return patches
+
+    def _progress_bar(self, module: Any) -> list[Patch]:
+        def iterate(original: Function, bar: Any) -> object:
+            return self._loops.shortened(bar.iterable) if isinstance(bar.iterable, range) else original(bar)
+
+        return [self._scope.wrap(module.tqdm, '__iter__', iterate)]

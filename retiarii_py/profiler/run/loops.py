@@ -1,0 +1,250 @@
+"""Cut loops short: data loaders, and `for` over a `range`. What the skipped turns would have kept is added."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dis
+import itertools
+import sys
+from collections.abc import Iterator, Sized
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from ..._util.calls import Function
+from ..._util.frames import is_installed, user_line
+from ..._util.tensors import tensors_in
+from ...units import format_bytes
+from ..cuda.allocator import GRAIN, MiB, round_up
+from .recorder import RunRecorder
+from .scope import constructor_for
+
+_MOST_TURNS_GROWING = 6  # after which a loop is cut although its memory has found no pattern
+_LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
+_CHEAP_OPERATORS = 5000  # a range that only evaluates is followed to its end if that takes no more
+
+
+class _Turn(NamedTuple):
+    """The counts at the start of one turn of a loop."""
+
+    passes: int
+    updates: int
+    calls: int
+    operators: int
+    storages: int
+    live_bytes: int
+
+
+class _Turns:
+    """Watches the turns of one loop, and says when the rest would show nothing new."""
+
+    def __init__(self, recorder: RunRecorder) -> None:
+        self._recorder = recorder
+        self._progress = recorder.progress
+        self._turns: list[_Turn] = []
+
+    def begin_turn(self) -> None:
+        """The previous turn, if any, is over."""
+        log = self._recorder.log
+        progress = self._progress
+        if self._turns and self._turns[-1].operators == len(log.operators):
+            self._turns.pop()  # it did nothing on the GPU
+        if self._turns and self._turns[-1].passes == progress.passes and self._turns[-1].calls < progress.calls:
+            progress.stopped_evaluating()
+        live = sum(entry.storage.nbytes for entry in self._recorder.tracker.entries.values())
+        live += sum(storage.nbytes for storage in log.companions.values())
+        turn = _Turn(progress.passes, progress.updates, progress.calls, len(log.operators), len(log.storages), live)
+        self._turns.append(turn)
+
+    @property
+    def trains(self) -> bool:
+        """Whether there has been a backward pass in this loop."""
+        return self._turns[-1].passes > self._turns[0].passes
+
+    @property
+    def updates(self) -> bool:
+        """Whether there has been an update in this loop."""
+        return self._turns[-1].updates > self._turns[0].updates
+
+    def _growth(self) -> list[int]:
+        """By turn, from the second on: the first also makes what every later one replaces."""
+        return [after.live_bytes - before.live_bytes for before, after in itertools.pairwise(self._turns[1:])]
+
+    def has_shown_all(self) -> bool:
+        """Whether the turns repeat themselves, so that the rest can be left out."""
+        if self._turns[-1].calls == self._turns[0].calls:
+            return False
+        if self.trains and (not self._progress.is_settled or self._progress.awaits_training):
+            return False
+        growth = self._growth()
+        if not growth:
+            return False
+        return growth[-1] <= 0 or growth[-2:] == [growth[-1]] * 2 or len(growth) >= _MOST_TURNS_GROWING
+
+    def repeats_cheaply_or_not_at_all(self, remaining: int) -> bool:
+        """Whether a loop that does not train must be followed: it is short, or its turns differ, as in decoding."""
+        before, last, now = self._turns[-3:]
+        storages = self._recorder.log.storages
+        sizes = [storage.nbytes for storage in storages[last.storages : now.storages]]
+        earlier = [storage.nbytes for storage in storages[before.storages : last.storages]]
+        return (now.operators - last.operators) * remaining <= _CHEAP_OPERATORS or sizes != earlier
+
+    def skip(self, remaining: int | None) -> bool:
+        """Leave out `remaining` turns, but allocate what they would have kept. Returns whether there was any."""
+        recorder = self._recorder
+        recorder.has_improvised = True
+        growth = self._growth()
+        if len(growth) < 2 or min(growth[-2:]) <= 0:
+            return False
+        log = recorder.log
+        kept = [each for each in log.storages[self._turns[-3].storages : self._turns[-2].storages] if each.alive]
+        each_turn = sum(round_up(storage.nbytes, GRAIN) for storage in kept)
+        if remaining is None:
+            recorder.note(f'each turn of the loop at {user_line()} keeps {format_bytes(each_turn)} more, without end')
+            return False
+        for storage in kept:
+            if storage not in log.companions:
+                size = round_up(storage.nbytes, GRAIN) * remaining
+                log.companions[storage] = log.allocate(size, storage.kind, storage.module)
+        if each_turn * remaining >= MiB:
+            recorder.note(
+                f'each turn of the loop at {user_line()} keeps {format_bytes(each_turn)} more. That is counted for '
+                f'the {remaining} turns left out, but a later copy of it all, as by torch.cat, is not'
+            )
+        return bool(kept)
+
+
+def _instruction(frame: FrameType, ahead: int = 0) -> str:
+    """The name of the instruction that `frame` is running, or of one after it."""
+    code = frame.f_code.co_code
+    names = (dis.opname[code[offset]] for offset in range(frame.f_lasti, len(code), 2))
+    return next(itertools.islice((name for name in names if name != 'CACHE'), ahead, None), '')
+
+
+def _shapes(batch: object) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(batch)]
+
+
+def _elements(batch: object) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch))
+
+
+class _Batches:
+    """The iterator of a data loader, which ends early."""
+
+    def __init__(self, loops: Loops, batches: Iterator[object], length: int | None) -> None:
+        self._loops = loops
+        self._recorder = loops.recorder
+        self._batches = batches
+        self._length = length
+        self._turns = _Turns(loops.recorder)
+        self._given = 0
+        self._first_shapes: list[tuple[int, ...]] | None = None
+        self._waiting: list[object] = []
+        self._has_looked_ahead = False
+        self._is_last = False
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError('this data loader has no length')
+        return self._length
+
+    def __next__(self) -> object:
+        caller = sys._getframe(1)
+        expects_end = is_installed(caller.f_code.co_filename) or _instruction(caller) == 'FOR_ITER'
+        self._turns.begin_turn()
+        if self._is_last and expects_end:
+            raise StopIteration
+        is_ours_to_cut = self._loops.cuts_training or not self._turns.trains
+        if expects_end and is_ours_to_cut and self._turns.has_shown_all():
+            remaining = None if self._length is None else self._length - self._given - 1
+            self._is_last = True
+            if (remaining is not None and remaining < 0) or not self._turns.skip(remaining):
+                raise StopIteration
+        self._given += 1
+        return self._fetch()
+
+    def _fetch(self) -> object:
+        if self._waiting:
+            return self._waiting.pop(0)
+        batch = next(self._batches)
+        shapes = _shapes(batch)
+        if self._first_shapes is None:
+            self._first_shapes = shapes
+        if shapes == self._first_shapes or self._has_looked_ahead or self._given == self._length:
+            return batch
+        self._has_looked_ahead = True
+        self._waiting = sorted([batch, *itertools.islice(self._batches, _LOOK_AHEAD)], key=_elements, reverse=True)
+        seen = self._given - 1 + len(self._waiting)
+        if seen != self._length:
+            self._recorder.note(
+                f'batches differ in shape, and the largest of the first {seen} was taken for the largest'
+            )
+        return self._waiting.pop(0)
+
+
+class Loops:
+    """The replacements that shorten loops.
+
+    Attributes:
+        cuts_training: False under a trainer that counts its batches, and is told through its own switches instead.
+    """
+
+    def __init__(self, recorder: RunRecorder, undo: contextlib.ExitStack) -> None:
+        self.recorder = recorder
+        self.cuts_training = True
+        self._undo = undo
+
+        def new_range(cls: type, *args: Any) -> object:
+            numbers = range(*args)
+            is_looped_over = _instruction(sys._getframe(1), ahead=1) == 'GET_ITER'
+            return self.shortened(numbers) if is_looped_over else numbers
+
+        self._range = constructor_for(range, new_range)
+
+    def watch_ranges_in(self, namespace: dict[str, Any]) -> None:
+        """Shorten the `for ... in range(...)` of the functions that have these globals."""
+        if 'range' not in namespace and not is_installed(namespace.get('__file__') or ''):
+            namespace['range'] = self._range
+            self._undo.callback(namespace.pop, 'range', None)
+
+    def shortened(self, numbers: range) -> Iterator[int]:
+        """The first of `numbers` and the last, at which a loop often validates, if the loop trains or evaluates."""
+        if not self.recorder.scope.records() or not self.recorder.is_in_loop:
+            return iter(numbers)
+        return self._first_and_last(numbers)
+
+    def _first_and_last(self, numbers: range) -> Iterator[int]:
+        turns = _Turns(self.recorder)
+        for position, number in enumerate(numbers):
+            turns.begin_turn()
+            if number != numbers[-1] and turns.has_shown_all():
+                remaining = len(numbers) - position - 1
+                if turns.updates if turns.trains else not turns.repeats_cheaply_or_not_at_all(remaining):
+                    turns.skip(remaining)
+                    yield numbers[-1]
+                    return
+            yield number
+
+    def iterate_loader(self, original: Function, loader: DataLoader[Any]) -> Iterator[object]:
+        """In place of `DataLoader.__iter__`: no workers, no pinning, and its own generator is left where it was."""
+        local = copy.copy(loader)
+        vars(local).update(num_workers=0, timeout=0, pin_memory=False, persistent_workers=False)
+        for generator in (loader.generator, getattr(loader.sampler, 'generator', None)):
+            if generator is not None:
+                self._undo.callback(generator.set_state, generator.get_state())
+        if not self.recorder.scope.records():
+            return original(local)
+        return _Batches(self, original(local), _length_of(loader))
+
+
+def _length_of(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None

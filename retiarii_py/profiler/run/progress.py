@@ -1,0 +1,162 @@
+"""How far a run has come: whether training has settled, where validation is, and when there is no more to learn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .result import Part, RunLog
+
+_IDLE_UPDATES = 12  # of one optimizer, after which another that has not moved is taken to be unused
+_MOST_ACCUMULATED = 1100  # backward passes without an update
+_MOST_PASSES_AGAIN = 6  # after validation, while the peak still grows
+_PATIENT_PASSES = 20  # a loop that cannot be cut is followed for this many passes and operators, in case it validates
+_PATIENT_OPERATORS = 20_000
+_SAME_PEAK = 1.001
+
+
+class RunLeft(BaseException):
+    """Ends the user's function when nothing more would be learned from it. `except Exception` lets it through."""
+
+
+class Progress:
+    """Counts backward passes and updates, marks the parts of the run in its log, and raises `RunLeft`.
+
+    Args:
+        log: The run's.
+        peak: Gives the most bytes allocated so far.
+
+    Attributes:
+        passes: Backward passes so far.
+        updates: Steps of any optimizer so far.
+        calls: Calls of a model by the loop so far.
+        has_validated: Whether the run has validated after it trained.
+        end: The lengths of the log's events and operators when the run was left.
+        step: Where in the log's operators the last whole training step is.
+        last_pass: The same for the last backward pass, with the forward passes that led to it.
+    """
+
+    def __init__(self, log: RunLog, peak: Callable[[], int]) -> None:
+        self._log = log
+        self._peak = peak
+        self.passes = 0
+        self.updates = 0
+        self.calls = 0
+        self.has_validated = False
+        self.end: tuple[int, int] | None = None
+        self.step = slice(0, 0)
+        self.last_pass = slice(0, 0)
+        self._updates_of = WeakIdKeyDictionary()
+        self._step_starts = WeakIdKeyDictionary()
+        self._training_start = 0
+        self._pass_start = 0
+        self._passes_at_update = 0
+        self._passes_at_validation = 0
+        self._settled_at: tuple[int, int] | None = None
+        self._last_peak = 0
+        self._evaluating_since: int | None = None
+
+    @property
+    def part(self) -> Part:
+        """The part that the run is in."""
+        return self._log.parts[-1][1]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether training has gone on with the optimizers' state in place."""
+        counts = list(self._updates_of.values())
+        if not counts:
+            return self.passes >= 3
+        accumulates = self.passes - self._passes_at_update >= 2
+        return min(counts) >= (1 if accumulates else 2) or max(counts) >= _IDLE_UPDATES
+
+    @property
+    def awaits_training(self) -> bool:
+        """Whether the run has validated and not trained since."""
+        return self.has_validated and self.passes == self._passes_at_validation
+
+    def _enter(self, part: Part, position: int) -> None:
+        if part != self.part:
+            self._log.parts.append((max(position, self._log.parts[-1][0]), part))
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        """Training has not settled until this one has been used too."""
+        self._updates_of[optimizer] = 0
+
+    def model_called(self, evaluates: bool, surely_validates: bool) -> None:
+        """The loop calls a model. One that `evaluates` may be a teacher, so what follows has to tell."""
+        self.calls += 1
+        if not evaluates:
+            self._start_training()
+            return
+        if self._evaluating_since is None:
+            self._evaluating_since = len(self._log.events)
+        if surely_validates:
+            self.stopped_evaluating()
+
+    def _start_training(self) -> None:
+        if self.part != 'training':
+            self._enter('training', len(self._log.events))
+            self._training_start = len(self._log.operators)
+            self._pass_start = self._training_start
+            self._step_starts.clear()
+
+    def stopped_evaluating(self) -> None:
+        """No backward pass follows the calls that only evaluated, if there were any, so they were validation."""
+        if self._evaluating_since is None:
+            return
+        self._enter('validation', self._evaluating_since)
+        self._evaluating_since = None
+        self._passes_at_validation = self.passes
+        self.has_validated = self.passes > 0
+
+    def backward_begins(self) -> None:
+        """Whatever was evaluated since the last pass was part of training."""
+        if self.part != 'training':
+            self._enter('training', self._evaluating_since or len(self._log.events))
+        self._evaluating_since = None
+
+    def backward_ended(self) -> None:
+        """May leave the run."""
+        self.passes += 1
+        self.last_pass = slice(self._pass_start, len(self._log.operators))
+        self._pass_start = self.last_pass.stop
+        if not self.updates:
+            self.step = self.last_pass
+        if self.passes - self._passes_at_update > _MOST_ACCUMULATED:
+            self._leave()
+        self._consider_leaving(passes_again=2)
+
+    def updated(self, optimizer: Optimizer) -> None:
+        """May leave the run."""
+        self.updates += 1
+        self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
+        self._passes_at_update = self.passes
+        now = len(self._log.operators)
+        is_whole = optimizer in self._step_starts  # otherwise it may lack what comes before this optimizer's turn
+        start = self._step_starts.get(optimizer, self._training_start)
+        if is_whole or now - start > self.step.stop - self.step.start:
+            self.step = slice(start, now)
+        self._step_starts[optimizer] = now
+        self._consider_leaving(passes_again=1)
+
+    def _consider_leaving(self, passes_again: int) -> None:
+        peak = self._peak()
+        has_grown = peak > self._last_peak * _SAME_PEAK
+        self._last_peak = peak
+        if not self.is_settled:
+            return
+        if self.has_validated:
+            again = self.passes - self._passes_at_validation
+            if again >= (_MOST_PASSES_AGAIN if has_grown else passes_again):
+                self._leave()
+            return
+        passes, operators = self._settled_at = self._settled_at or (self.passes, len(self._log.operators))
+        if self.passes - passes >= _PATIENT_PASSES and len(self._log.operators) - operators >= _PATIENT_OPERATORS:
+            self._leave()
+
+    def _leave(self) -> None:
+        self.end = self.end or (len(self._log.events), len(self._log.operators))
+        raise RunLeft

@@ -1,0 +1,299 @@
+"""The recorder of a whole run. Nobody tells it the phases: it learns them from modules, autograd and optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..._util.calls import Function
+from ..._util.frames import is_installed, line_of
+from ..._util.state import Patch, patched
+from ..._util.tensors import map_tensors
+from ..._util.torch_compat import CONVERT_METHOD, RUN_BACKWARD, no_torch_function, without_capture_checks
+from ..cuda.allocator import wants_expandable_segments
+from ..recording.log import GUESSED, RANDOM, MemoryKind, Phase
+from ..recording.recorder import Recorder
+from ..updates import meta_as_cuda
+from .device import GPU, DeviceMode
+from .host import HostTensors
+from .models import Models
+from .operators import GuessingTracker, RunOperatorMode
+from .outsiders import Outsiders
+from .progress import Progress
+from .result import Playback, RunLog
+from .scope import Scope
+
+
+class RunRecorder(Recorder):
+    """Records whatever the thread does while it is entered.
+
+    Attributes:
+        target: While a call names a device, whether it means 'cuda' or the real 'meta'.
+        moves_inputs: Whether something that is not followed, such as a thread, would have moved a model's inputs.
+        has_improvised: Whether the code has been given a stand-in for a value, or less data than it asked for.
+        error_in_model: The last error that came out of a model, and so is not due to a shortened loop.
+        on_user_frame: Is told each frame of the user's that works with the GPU.
+    """
+
+    log: RunLog
+
+    def __init__(self, gpu: str | None, scope: Scope) -> None:
+        super().__init__(gpu)
+        self.scope = scope
+        self.log = RunLog(self.log.operators)
+        self.tracker = GuessingTracker(self.log, self.note)
+        self.guesses = True
+        self.host = HostTensors()
+        self.outsiders = Outsiders(self.host)
+        self.models = Models(self.tracker)
+        self.progress = Progress(self.log, self._peak)
+        self.target: str | None = None
+        self.moves_inputs = False
+        self.has_improvised = False
+        self.error_in_model: BaseException | None = None
+        self.on_user_frame: Function = lambda frame: None
+        self._device_mode = DeviceMode(self)
+        self._playback: Playback | None = None
+        self._measured = 0
+        self._peak_so_far = 0
+        self._backward_depth = 0
+        self._is_converting = False
+        self._forward_start = 0
+        self._line: tuple[CodeType, int] | None = None
+
+    def _modes(self) -> list[contextlib.AbstractContextManager[object]]:
+        return [self._watching(), self._device_mode, RunOperatorMode(self)]
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        with (
+            register_module_parameter_registration_hook(self._parameter_registered),
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+            patched([*self._patches(), *meta_as_cuda(), *without_capture_checks()]),
+        ):
+            yield
+
+    def _patches(self) -> list[Patch]:
+        wrap = self.scope.wrap
+        schedulers = torch.optim.lr_scheduler
+        return [
+            wrap(nn.Module, '__init__', self._construct),
+            wrap(nn.Module, '__setstate__', self._copy_module),
+            wrap(nn.Module, '__call__', self._call_module),
+            wrap(nn.Module, CONVERT_METHOD, self._convert),
+            wrap(nn.Module, 'train', self._set_mode),
+            *(wrap(nn.Module, name, self._touch) for name in ('apply', 'load_state_dict', 'parameters', 'zero_grad')),
+            wrap(nn.DataParallel, 'forward', self._call_replicas),
+            wrap(Optimizer, '__init__', self._construct_optimizer),
+            wrap(Optimizer, 'zero_grad', self._touch),
+            wrap(schedulers.LRScheduler, 'step', self._touch),
+            wrap(schedulers.ReduceLROnPlateau, 'step', self._touch),
+            wrap(torch.autograd, RUN_BACKWARD, self._run_backward),
+        ]
+
+    # ---- What the modes and the replacements of torch.cuda ask ----
+
+    @property
+    def playback(self) -> Playback:
+        """The allocator as it is now. Like torch's, it reads its settings when it is first needed."""
+        if self._playback is None:
+            self._playback = Playback(self.log, wants_expandable_segments())
+        self._playback.catch_up()
+        return self._playback
+
+    def _peak(self) -> int:
+        levels = self.playback.allocated
+        self._peak_so_far = max([self._peak_so_far, *levels[self._measured :]])
+        self._measured = len(levels)
+        return self._peak_so_far
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Whether the running code is the loop's own, and not a model's or autograd's."""
+        return self.module is None and not self._backward_depth
+
+    def note(self, text: str) -> None:
+        """A number that the loop reads is only logged, as a rule. One that a model reads can change its memory."""
+        self.has_improvised |= text == GUESSED
+        if text not in (GUESSED, RANDOM) or self.module is not None:
+            super().note(text)
+
+    def result_kind(self) -> MemoryKind:
+        return MemoryKind.INPUTS if self.phase is Phase.PLACEHOLDER else super().result_kind()
+
+    def before_operator(self, tensors: list[Tensor]) -> None:
+        """An operator is about to be logged."""
+        if not self.is_in_loop or self._is_converting:
+            return
+        self._mark_line()
+        between_steps = self.phase in (Phase.PLACEHOLDER, Phase.OPTIMIZER)
+        if between_steps and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            self._start_forward(evaluates=False, surely_validates=False)  # a model that is no module
+
+    def _mark_line(self) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and is_installed(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is not None and (frame.f_code, frame.f_lineno) != self._line:
+            self._line = (frame.f_code, frame.f_lineno)
+            self.log.lines.append((len(self.log.events), line_of(frame, frame.f_lineno)))
+            self.on_user_frame(frame)
+
+    # ---- Modules ----
+
+    def _touch(self, original: Function, owner: object, /, *args: object, **kwargs: object) -> object:
+        self.outsiders.touch(owner)
+        return original(owner, *args, **kwargs)
+
+    def _construct(self, original: Function, module: nn.Module, /, *args: object, **kwargs: object) -> None:
+        self.outsiders.made(module)
+        original(module, *args, **kwargs)
+
+    def _copy_module(self, original: Function, module: nn.Module, state: object) -> None:
+        self._construct(original, module, state)
+        with no_torch_function():
+            self.models.mark_weights(module, '(copies)')
+        for parameter in module.parameters(recurse=False):
+            self._parameter_registered(module, '', parameter)
+
+    def _parameter_registered(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is None or not self.scope.records() or nn.parameter.is_lazy(parameter):
+            return
+        with no_torch_function():
+            self.host.became_weight(parameter)
+            if self.host.is_blank(parameter):
+                self.outsiders.made_weight(parameter)
+
+    def _convert(self, original: Function, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if self._is_converting:
+            return original(module, *args, **kwargs)
+        self.outsiders.touch(module)
+        self._mark_line()
+        start = len(self.log.storages)
+        self._is_converting = True
+        try:
+            original(module, *args, **kwargs)
+        finally:
+            self._is_converting = False
+        if len(self.log.storages) > start:
+            self.models.survey(module)
+        return module
+
+    def _set_mode(self, original: Function, module: nn.Module, mode: bool = True) -> object:
+        self.outsiders.touch(module)
+        if mode and not module.training and self.is_in_loop:
+            self.progress.stopped_evaluating()
+        return original(module, mode)
+
+    def _call_replicas(self, original: Function, wrapper: Any, /, *args: object, **kwargs: object) -> object:
+        """With one GPU, `DataParallel` only moves the inputs."""
+        args, kwargs = _on_gpu((args, kwargs))
+        return wrapper.module(*args, **kwargs)
+
+    def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        if self.is_in_loop:
+            return self._call_from_loop(original, module, args, kwargs)
+        outer = self.module
+        name = self.models.name_of(module)
+        self._enter_module(name if name is not None else outer or '')
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self._enter_module(outer)
+
+    def _call_from_loop(self, original: Function, module: nn.Module, args: Any, kwargs: Any) -> object:
+        self.outsiders.touch(module)
+        if not self.log.storages:  # nothing is on the GPU yet, so this is a transform or a look at shapes
+            return original(module, *args, **kwargs)
+        is_first_call = self.models.before_call(module)
+        if not self.models.has_weights(module):  # a loss, a metric or a transform is the loop's own work
+            return original(module, *args, **kwargs)
+        self._mark_line()
+        no_grad = not torch.is_grad_enabled()
+        is_switched_off = not module.training and self.models.learns(module)
+        self._start_forward(no_grad or is_switched_off, surely_validates=no_grad and is_switched_off)
+        if self.moves_inputs:
+            args, kwargs = _on_gpu((args, kwargs))
+        self._enter_module(self.models.name_of(module))
+        try:
+            return original(module, *args, **kwargs)
+        except Exception as error:
+            self.error_in_model = None if GUESSED in self.notes else error
+            raise
+        finally:
+            self._enter_module(None)
+            self.phase = Phase.LOSS
+            if is_first_call:  # lazy layers have their weights now
+                self.models.survey(module)
+
+    def _start_forward(self, evaluates: bool, surely_validates: bool) -> None:
+        if evaluates or self.phase is not Phase.LOSS or self.progress.part != 'training':
+            self._forward_start = len(self.log.storages)
+        self.phase = Phase.FORWARD
+        self.progress.model_called(evaluates, surely_validates)
+
+    # ---- Autograd and optimizers ----
+
+    def _run_backward(self, original: Function, *args: object, **kwargs: object) -> object:
+        """Torch turns the function mode off on the way here, but hooks and checkpointed code need it."""
+        is_training_pass = not self._backward_depth and self.module is None and bool(kwargs.get('accumulate_grad'))
+        phase = self.phase
+        module = self.module
+        if is_training_pass:
+            self._mark_line()
+            self.progress.backward_begins()
+            self._mark_temporaries()
+        self.phase = Phase.BACKWARD
+        self.module = None
+        self._backward_depth += 1
+        try:
+            with self._device_mode:
+                result = original(*args, **kwargs)
+        finally:
+            self._backward_depth -= 1
+            self.phase = phase
+            self.module = module
+        if is_training_pass:
+            self.phase = Phase.OPTIMIZER
+            self.models.mark_gradients()
+            self.progress.backward_ended()
+        return result
+
+    def _mark_temporaries(self) -> None:
+        """Only what backward needs counts as an activation."""
+        for storage in self.log.storages[self._forward_start :]:
+            if storage.kind is MemoryKind.ACTIVATIONS and not storage.alive:
+                storage.kind = MemoryKind.TEMPORARIES
+
+    def _construct_optimizer(
+        self, original: Function, optimizer: Optimizer, /, *args: object, **kwargs: object
+    ) -> None:
+        self.outsiders.made(optimizer)
+        self._mark_line()
+        original(optimizer, *args, **kwargs)
+        self.progress.optimizer_made(optimizer)
+
+    def _before_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self.scope.records():
+            self.outsiders.touch(optimizer)
+            self._mark_line()
+            self.phase = Phase.OPTIMIZER
+
+    def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self.scope.records():
+            self.models.mark_state(optimizer)
+            self.progress.updated(optimizer)
+
+
+def _on_gpu(inputs: object) -> Any:
+    return map_tensors(lambda tensor: tensor.to(GPU), inputs, objects='copy_if_needed')

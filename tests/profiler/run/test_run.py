@@ -1,0 +1,333 @@
+"""What the followed code sees, what the result says, and that nothing is left behind."""
+
+import copy
+import logging
+import os
+import queue
+import random
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from retiarii_py.profiler import RunProfiler, UnsupportedOperation, profile, profile_run
+from tests.profiler.run import test_loops_against_cpu as loops
+from tests.profiler.run.test_loops_against_cpu import DATA, adam, epoch, net, update
+
+MiB = 1 << 20
+
+
+def train_briefly():
+    model = net().cuda()
+    epoch(model, adam(model), 'cuda')
+    return model
+
+
+def test_the_code_sees_a_gpu_of_the_named_kind():
+    def look():
+        assert torch.cuda.is_available() and torch.cuda.device_count() == 1
+        assert torch.cuda.get_device_name() == 'T4' and torch.cuda.get_device_capability(0) == (7, 5)
+        assert not torch.cuda.is_bf16_supported(including_emulation=False)
+        host = torch.ones(1024, 1024)
+        assert not host.is_cuda and torch.cuda.memory_allocated() == 0
+        with torch.device('cuda'):
+            made = torch.zeros(3)
+        generator = torch.Generator(device='cuda').manual_seed(0)
+        drawn = torch.randn(3, device=0, generator=generator)
+        for x in (host.cuda(), host.to('cuda:0'), host.to(made), made.new_ones(2), drawn, torch.tensor([1]).to(0)):
+            assert x.is_cuda and not x.is_meta and x.device == torch.device('cuda', 0)
+            assert x.cpu().device.type == 'cpu'
+        del x, made, drawn
+        assert torch.cuda.max_memory_allocated() >= 12 * MiB and torch.cuda.memory_allocated() == 0
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == 0
+        assert torch.arange(4, device='cuda').mul(2).tolist() == [0, 2, 4, 6]
+        with torch.device('meta'):
+            assert nn.Linear(4096, 4096).weight.is_meta
+        assert nn.Linear(4096, 4096, device='meta').weight.device.type == 'meta'
+
+    assert profile_run(look, gpu='T4').peak_allocated < 13 * MiB
+
+
+def test_a_loop_like_the_step_of_profile_gets_its_figures():
+    def train():
+        model = net().cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(10**9):
+            model(torch.randn(4096, 16).cuda()).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    run = profile_run(train)
+    step = profile(net(), torch.empty(4096, 16))
+    assert (run.params, run.flops, run.step_flops) == (step.params, step.flops, step.step_flops)
+    assert run.peak_allocated == pytest.approx(step.peak_allocated, rel=0.01)
+    assert run.breakdown['optimizer state'] == step.breakdown['optimizer state']
+    assert run.by_module()['2']['flops'] == step.by_module()['2']['flops']
+    assert run.fits(run.peak_reserved) and not run.fits(run.peak_allocated - 1)
+    assert not run.notes
+
+
+def test_the_result_says_where_the_peak_lies_and_what_holds_it():
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        while True:
+            epoch(model, optimizer, 'cuda')
+            model.eval()
+            with torch.no_grad():
+                images = torch.zeros(100_000, 16).cuda()
+                scores = model(images)
+            del images, scores
+
+    result = profile_run(train)
+    assert result.peak_part == 'validation' and 'scores = model(images)' in result.peak_line
+    assert result.peak_by_part['training'] < result.peak_by_part['validation'] == result.peak_allocated
+    largest, second, *_ = [holder for holder in result.holders if 'workspaces' not in holder.kind]
+    assert (largest.kind, largest.nbytes) == ('activations', 2 * 100_000 * 256 * 4)
+    assert second.kind == 'inputs' and 'images = ' in second.line
+    assert 'The peak is in validation' in str(result)
+    assert max(result.timeline(), key=lambda point: point['allocated'])['part'] == 'validation'
+
+
+def test_a_teacher_is_part_of_training_and_is_not_counted_as_learning():
+    result = profile_run(loops.distils_a_teacher, 'cuda')
+    assert 'validation' not in result.peak_by_part
+    assert result.params == sum(parameter.numel() for parameter in net(64).parameters())
+
+
+@pytest.mark.parametrize('fused', [False, True])
+def test_a_scaler_skips_no_update_and_autocast_halves_activations(fused):
+    def train(amp):
+        model = net().cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+        scaler = torch.amp.GradScaler(enabled=amp)
+        assert scaler.is_enabled() == amp
+        for _ in range(100):
+            with torch.autocast('cuda', enabled=amp):
+                loss = model(torch.randn(65536, 16, device='cuda')).sum()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer)
+            scaler.update()
+
+    full, half = (profile_run(train, amp).breakdown for amp in (False, True))
+    assert half['optimizer state'] == full['optimizer state'] > 0
+    assert half['activations'] == pytest.approx(full['activations'] / 2, rel=0.1)
+
+
+def test_metrics_on_the_host_get_numbers_of_the_right_kind():
+    def train():
+        model = train_briefly()
+        logits = model(loops.X.cuda()).detach()
+        assert numpy.isfinite(logits.cpu().numpy()).all()
+        assert set(logits.argmax(1).tolist()) <= set(range(64))
+        losses = torch.zeros(2)
+        losses[0] = logits.sum()
+        assert f'{logits.mean():.1f}' == '1.0'
+
+    assert not profile_run(train).notes
+
+
+def test_weights_take_no_memory_on_the_host(tmp_path):
+    def train():
+        before = psutil.Process().memory_info().rss
+        model = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(4))).half()
+        torch.save(model.state_dict(), tmp_path / 'weights.pt')
+        copied = copy.deepcopy(model)
+        copied.load_state_dict(torch.load(tmp_path / 'weights.pt'))
+        assert psutil.Process().memory_info().rss - before < 100 * MiB
+        copied.cuda()
+
+    assert profile_run(train).breakdown['weights'] == 4 * 8193 * 8192 * 2
+
+
+def test_no_file_changes_and_the_run_finds_what_it_wrote(tmp_path, capsys):
+    (tmp_path / 'old').mkdir()
+    for name in ('best.pt', 'log.txt', 'old/data'):
+        (tmp_path / name).write_text('mine')
+
+    def train():
+        model = train_briefly()
+        torch.save(model.state_dict(), tmp_path / 'best.pt')
+        model.load_state_dict(torch.load(tmp_path / 'best.pt', map_location='cuda'))
+        with open(tmp_path / 'log.txt', 'a') as file:
+            file.write(' and more')
+        assert (tmp_path / 'log.txt').read_text() == 'mine and more'
+        os.makedirs(tmp_path / 'new' / 'deep')
+        numpy.save(tmp_path / 'new' / 'deep' / 'a.npy', numpy.zeros(3))
+        assert os.listdir(tmp_path / 'new' / 'deep') == ['a.npy']
+        with tempfile.NamedTemporaryFile(dir=tmp_path, delete=False) as file:
+            pass
+        os.replace(file.name, tmp_path / 'log.txt')
+        os.rename(tmp_path / 'old' / 'data', tmp_path / 'moved')
+        (tmp_path / 'old' / 'data').unlink()
+        shutil.rmtree(tmp_path / 'old')
+        shutil.copy(tmp_path / 'best.pt', tmp_path / 'copy.pt')
+        writer = threading.Thread(target=Path.touch, args=[tmp_path / 'from a thread'])
+        writer.start()
+        writer.join()
+        logging.getLogger('a script').addHandler(logging.FileHandler(tmp_path / 'train.log'))
+        print('made up')
+
+    profile_run(train)
+    files = {path.name: path.is_file() and path.read_text() for path in tmp_path.rglob('*')}
+    assert files == {'best.pt': 'mine', 'log.txt': 'mine', 'old': False, 'data': 'mine'}
+    assert capsys.readouterr().out == '' and not logging.getLogger('a script').handlers
+
+
+def test_a_tracker_that_the_run_imports_starts_nothing(tmp_path, monkeypatch):
+    (tmp_path / 'swanlab.py').write_text('runs = []\ndef init(**settings):\n    runs.append(settings)\n')
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def train():
+        import swanlab
+
+        with swanlab.init(project='mine') as run:
+            train_briefly()
+            run.summary['loss'] = 1
+
+    profile_run(train)
+    import swanlab
+
+    swanlab.init(project='real')
+    assert swanlab.runs == [{'project': 'real'}]
+
+
+def test_objects_from_outside_are_as_they_were_and_train_alike():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(net(), nn.BatchNorm1d(64))
+        optimizer = adam(model)
+        epoch(model, optimizer, 'cpu')
+        return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    def train(model, optimizer, scheduler, device):
+        nn.init.zeros_(model[0][0].weight) if device == 'cuda' else None
+        model.to(device)
+        for _ in range(2):
+            epoch(model, optimizer, device)
+            scheduler.step()
+
+    followed, untouched = build(), build()
+    assert profile_run(train, *followed, 'cuda').breakdown['optimizer state'] > 0
+    torch.testing.assert_close(followed[0][1].weight.grad, untouched[0][1].weight.grad)
+    for each in (followed, untouched):
+        train(*each, 'cpu')
+    torch.testing.assert_close(followed[0].state_dict(), untouched[0].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('fails', [False, True])
+def test_torch_and_the_process_are_as_they_were(fails):
+    def state():
+        return (
+            *(dict(vars(owner)) for owner in (torch.cuda, nn.Module, DataLoader, torch.optim.Optimizer, os)),
+            *(torch.save, torch.Generator, open, 'range' in globals(), dict(os.environ), random.getstate()),
+            *(torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),
+            *(torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(), torch.get_rng_state().tolist()),
+        )
+
+    def train():
+        torch.manual_seed(1)
+        random.seed(1)
+        os.environ['SET_BY_THE_RUN'] = '1'
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision('high')
+        torch.set_default_device('cuda')
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+        assert torch.ones(2).is_cuda
+        if fails:
+            raise KeyError('mine')
+
+    profile_run(train_briefly)  # which imports what torch loads on first use
+    before = state()
+    if fails:
+        with pytest.raises(KeyError, match='mine'):
+            profile_run(train)
+    else:
+        profile_run(train)
+    assert state() == before
+
+
+def test_a_model_that_outlives_the_run_cannot_be_mistaken_for_a_trained_one():
+    kept = []
+    profile_run(lambda: kept.extend([train_briefly(), net()]))
+    assert all(model[2].weight.is_meta for model in kept)
+
+
+def test_a_prefetching_thread_works_and_is_noted():
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        ready = queue.Queue()
+        threading.Thread(target=lambda: [ready.put(loops.X.pin_memory().cuda()) for _ in range(4)]).start()
+        for _ in range(4):
+            update(optimizer, model(ready.get(timeout=20)).sum())
+
+    assert 'another thread' in profile_run(train).notes[0]
+
+
+def test_a_loop_that_cannot_be_cut_is_left_with_a_note(monkeypatch):
+    monkeypatch.setattr('retiarii_py.profiler.run.progress._PATIENT_OPERATORS', 0)
+
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        while True:
+            update(optimizer, model(loops.X.cuda()).sum())
+
+    assert 'had not validated' in profile_run(train).notes[0]
+
+
+def test_a_profiler_builds_a_data_set_once():
+    built = []
+
+    class Slow(Dataset):
+        def __init__(self, split, transform):
+            built.append(split)
+            self.rows = DATA
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    def train(width):
+        model = net(width).cuda()
+        optimizer = adam(model)
+        for split in ('train', 'more'):
+            for x, y in DataLoader(Slow(split, [lambda x: x]), 32, num_workers=2, pin_memory=True):
+                update(optimizer, F.cross_entropy(model(x.cuda(non_blocking=True)), y.cuda()))
+
+    profiler = RunProfiler()
+    assert profiler.follow(train, 32).params < profiler.follow(train, 64).params
+    assert built == ['train', 'more']
+
+
+def test_errors_name_their_cause():
+    with pytest.raises(UnsupportedOperation, match='put nothing on the GPU'):
+        profile_run(loops.plain, 'cpu')
+    with pytest.raises(TypeError, match='takes the function that trains'):
+        profile_run(net())
+    with pytest.raises(ValueError, match='unknown gpu'):
+        RunProfiler(gpu='A1000000')
+    with pytest.raises(RuntimeError, match='reduction dim|cannot be multiplied') as caught:
+        profile_run(lambda: train_briefly()(torch.ones(2, 3).cuda()))
+    assert not isinstance(caught.value, UnsupportedOperation)
+
+    def demands_a_low_loss():
+        assert train_briefly()(loops.X.cuda()).mean().item() < 0.5
+
+    with pytest.raises(UnsupportedOperation, match='made-up numbers.*AssertionError'):
+        profile_run(demands_a_low_loss)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from types import MemberDescriptorType
 from typing import Any, Literal
@@ -106,7 +107,7 @@ class _Copier:
         if optional and not self._holds_leaf(item, depth):
             return item
         # `copy.copy` would ask the class, which may leave attributes out or, as a logger does, return the original.
-        duplicate = object.__new__(type(item))
+        duplicate = object.__new__(_without_finalizer(type(item)))
         self._copies[id(item)] = (item, duplicate)
         own = getattr(duplicate, '__dict__', None)
         for name, part in attributes.items():
@@ -115,6 +116,18 @@ class _Copier:
             else:
                 object.__setattr__(duplicate, name, self.visit(part, depth))  # a slot, perhaps of a frozen class
         return duplicate
+
+
+def _finalize_nothing(self: object) -> None:
+    pass
+
+
+@functools.lru_cache(maxsize=256)
+def _without_finalizer(cls: type) -> type:
+    """`cls`, or a subclass if it has a `__del__`, with which a copy would release what the original still uses."""
+    if getattr(cls, '__del__', _finalize_nothing) is _finalize_nothing:
+        return cls
+    return type(cls.__name__, (cls,), {'__slots__': (), '__module__': cls.__module__, '__del__': _finalize_nothing})
 
 
 def _leaves(item: object, leaf: type, objects: bool, seen: dict[int, object], depth: int) -> Iterator[Any]:
@@ -155,7 +168,7 @@ def _wraps_its_entries(item: object) -> bool:
 def _attributes(item: object, objects: bool) -> dict[str, object] | None:
     """The attributes of a dataclass or, with `objects`, a plain object. `None` if a copy might not stand for it."""
     cls = type(item)
-    if cls.__new__ is not object.__new__ or hasattr(cls, '__del__') or isinstance(item, torch.nn.Module):
+    if cls.__new__ is not object.__new__ or isinstance(item, torch.nn.Module):
         return None
     if not (dataclasses.is_dataclass(cls) or _wraps_its_entries(item) or (objects and not callable(item))):
         return None

@@ -100,6 +100,10 @@ class LimitTooLow(RetiariiError, ValueError):
         )
 
 
+class RecomputationError(RetiariiError, RuntimeError):
+    """A part of a planned model cannot be computed again as it first was, so its gradients would be wrong."""
+
+
 class CallNames:
     """Gives repeated calls of one name the suffixes that `Segment` describes."""
 

@@ -19,6 +19,7 @@ from .._util.tensors import map_tensors
 from .._util.torch_compat import REPLICATE_METHOD, never_compiled, tree_leaves
 from .plan import Plan, module_path
 from .runtime.program import Program, trace
+from .runtime.recomputation import PassHistory
 from .runtime.submodules import run_submodules
 from .runtime.trace_key import input_sizes, trace_key
 
@@ -35,6 +36,8 @@ class Programs:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Program | None] = {}
+        self.history = PassHistory()
+        """What its passes have shown, traced or not."""
 
     def get(self, model: nn.Module, args: tuple, kwargs: dict) -> Program | None:
         """The program for this call, or `None` after a warning if it cannot be traced."""
@@ -129,9 +132,11 @@ def _is_being_captured(args: tuple, kwargs: dict) -> bool:
 def _run(model: nn.Module, plan: Plan, programs: Programs, args: tuple, kwargs: dict) -> object:
     initialize_lazy_layers(model, args, kwargs)
     if plan.over == 'modules':
-        return run_submodules(model, plan.segments, args, kwargs)
+        return run_submodules(model, plan.segments, programs.history, args, kwargs)
     program = programs.get(model, args, kwargs)
-    return model.forward(*args, **kwargs) if program is None else program.run(model, plan.segments, args, kwargs)
+    if program is None:
+        return model.forward(*args, **kwargs)
+    return program.run(model, plan.segments, programs.history, args, kwargs)
 
 
 def _planned_class(base: Any) -> type:

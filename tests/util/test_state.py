@@ -1,5 +1,5 @@
 import random
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -83,6 +83,26 @@ def test_a_change_to_a_module_is_noticed_and_undone(change):
     assert set(state.changed()) == {module}
     state.restore()
     assert vars(module) == vars(build())
+
+
+def test_an_unchanged_container_is_not_written_to():
+    module = nn.Identity()
+    module.table = OrderedDict(first=1, second=2)
+    reader = iter(module.table)  # it would raise after any write
+    assert next(reader) == 'first'
+    ModuleState([module]).restore()
+    assert list(reader) == ['second']
+
+
+def test_the_rows_of_a_big_table_are_not_walked():
+    module = nn.Identity()
+    module.rows = [[[0] * 100] * 100 for _ in range(100)]
+    module.long = [[0] for _ in range(1000)]
+    state = ModuleState([module])
+    assert len(list(state.containers())) < 200
+    module.long.append([1])
+    state.restore()
+    assert len(module.long) == 1000
 
 
 def test_a_lazy_layer_gets_its_class_back():

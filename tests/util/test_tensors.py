@@ -108,13 +108,24 @@ def test_a_long_chain_does_not_overflow_the_stack():
 
 
 def test_what_a_copy_cannot_stand_for_is_passed_on():
-    class Handle(Plain):
-        def __del__(self):
-            pass
-
-    kept = [nn.Linear(1, 1), Handle(torch.tensor(1)), Plain, Frozen, len, torch, object(), torch.Size([2])]
+    kept = [nn.Linear(1, 1), Plain, Frozen, len, torch, object(), torch.Size([2])]
     assert all(new is old for new, old in zip(map_tensors(torch.clone, kept), kept, strict=True))
     assert tensors_in(kept) == []
+
+
+def test_an_object_with_a_finalizer_is_copied_and_the_copy_releases_nothing():
+    released = []
+
+    class Handle(Plain):
+        def __del__(self):
+            released.append(1)
+
+    handle = Handle(torch.tensor(1))
+    duplicate = map_tensors(torch.neg, map_tensors(lambda tensor: tensor + 1, handle))
+    assert isinstance(duplicate, Handle)
+    assert numbers([handle, duplicate]) == [1, -2]
+    del duplicate
+    assert not released
 
 
 def test_an_object_whose_copy_is_itself_is_not_written_to():

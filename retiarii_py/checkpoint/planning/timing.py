@@ -19,7 +19,8 @@ from ..hook_tensor import HookTensor, unwrapped
 from ..plan import CallNames, Span
 from ..planned import initialize_lazy_layers
 from ..runtime.program import Program, ProgramPass, trace
-from ..runtime.recomputation import Snapshot
+from ..runtime.recomputation import PassHistory
+from ..runtime.snapshot import Snapshot
 from ..runtime.submodules import Forward, NamedModules, find_sequences, intercepted, is_block
 from .training_step import TrainingStep
 
@@ -61,12 +62,11 @@ class _TimedPass(ProgramPass):
     """A pass that times each step."""
 
     def __init__(self, program: Program, model: nn.Module, stopwatch: _Stopwatch) -> None:
-        super().__init__(program, model)
+        super().__init__(program, model, PassHistory())
         self._stopwatch = stopwatch
 
     def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> object:
-        call_name = self._program.call_names[self._program.position[node]]
-        return self._stopwatch.time(call_name, partial(super().call, node), (args, kwargs, False), {})
+        return self._stopwatch.time(self._call_name(node), partial(super().call, node), (args, kwargs, False), {})
 
 
 def _graph_pass(model: nn.Module, args: tuple, kwargs: dict, stopwatch: _Stopwatch) -> None:
@@ -113,7 +113,7 @@ def time_calls(training_step: TrainingStep, over: str) -> dict[str, float]:
             if not model.training:
                 model.train()
             with (
-                Snapshot(model).reinstated(),
+                Snapshot(model).reinstated(''),
                 torch.random.fork_rng([] if device.type == 'cpu' else [device], device_type=device.type),
                 torch.enable_grad(),
                 torch.autocast(device.type, PRECISIONS[precision], enabled=precision != 'fp32'),

@@ -13,7 +13,6 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.fx.proxy import TraceError
-from torch.utils.checkpoint import checkpoint
 
 from ..._util.torch_compat import TreeSpec, storage_id, tree_flatten, tree_leaves, tree_unflatten
 from ...profiler.fx import runtime
@@ -21,7 +20,7 @@ from ...profiler.fx.proxy import Unknown
 from ...profiler.fx.trace import trace_with
 from ...profiler.fx.tracer import MetaTracer, thaw
 from ..plan import CallNames, Segment, Span, module_path, nest
-from .recomputation import PassSnapshots
+from .recomputation import PassHistory, RepeatablePass
 from .submodules import is_block
 from .trace_key import PLAIN_VALUES
 
@@ -76,6 +75,7 @@ class Program:
         last_use: For each value, the position of the last step that reads it.
         freed_after: For each step, the values that no later step reads.
         can_start: For each position, whether a checkpoint may begin there.
+        changing: The paths of the tensors that the steps may update.
         hides_blocks: Whether a step calls as a whole a module that a plan over submodules could look into.
         depends_on_sizes: Whether the trace holds only for inputs of the traced sizes.
     """
@@ -105,7 +105,8 @@ class Program:
 
         last_write = {key: self.position[node] for node, written in tracer.writes.items() for key in storages(written)}
         self.can_start = self._starts(tracer, last_write)
-        self._changing = {node for node in nodes if node.op == 'get_attr' and _may_change(node, tracer, last_write)}
+        attributes = [node for node in nodes if node.op == 'get_attr']
+        self.changing = {str(node.target) for node in attributes if _may_change(node, tracer, last_write)}
         self._targets = list(tracer.targets)
         self._spans: dict[tuple[Segment, ...], Span] = {}
         self._borders: dict[tuple[int, int], tuple[list[Node], list[Node]]] = {}
@@ -163,26 +164,24 @@ class Program:
             )
         return self._borders[key]
 
-    def run(self, model: nn.Module, segments: tuple[Segment, ...], args: tuple, kwargs: dict) -> object:
+    def run(
+        self, model: nn.Module, segments: tuple[Segment, ...], history: PassHistory, args: tuple, kwargs: dict
+    ) -> object:
         """Computes `model.forward(*args, **kwargs)`, checkpointing `segments`."""
-        return ProgramPass(self, model).forward(self.locate(segments), (args, kwargs))
+        return ProgramPass(self, model, history).forward(self.locate(segments), (args, kwargs))
 
     def targets_in(self, model: nn.Module) -> dict[str, Any]:
         """The modules and tensors of `model` that the steps use, by path."""
         return {path: operator.attrgetter(path)(model) for path in self._targets}
 
-    def changes(self, attribute: Node) -> bool:
-        """Whether the forward pass may update the buffer behind a `get_attr` node."""
-        return attribute in self._changing
-
 
 class ProgramPass:
     """One forward pass of a program, which lives on in its checkpoints until backward is done."""
 
-    def __init__(self, program: Program, model: nn.Module) -> None:
+    def __init__(self, program: Program, model: nn.Module, history: PassHistory) -> None:
         self._program = program
         self._targets = program.targets_in(model)
-        self._snapshots = PassSnapshots()
+        self._repeatable = RepeatablePass(model, history, [self._targets[path] for path in program.changing])
 
     def forward(self, whole: Span, inputs: object) -> object:
         """The program's result for `inputs`, which are `(args, kwargs)`, with the spans in `whole` checkpointed."""
@@ -201,7 +200,7 @@ class ProgramPass:
             if inner := span.inner.get(index):
                 entering, leaving = program.border(inner)
                 leaves, layout = tree_flatten([values[node] for node in entering])
-                results = checkpoint(partial(self._run_segment, inner, layout), *leaves, use_reentrant=False)
+                results = self._repeatable.checkpoint(partial(self._run_segment, inner, layout), leaves)
                 values.update(zip(leaving, results, strict=True))
                 dead: Iterable[Node] = (node for node in entering if program.last_use[node] < inner.stop)
                 index = inner.stop
@@ -225,20 +224,28 @@ class ProgramPass:
         for source in node.all_input_nodes:
             if source.op != 'get_attr':
                 sources[source] = values[source]
-            elif checkpointed and self._program.changes(source):
-                sources[source] = self._snapshots.read((node, source), self._targets[str(source.target)])
+            elif checkpointed:
+                path = str(source.target)
+                sources[source] = self._repeatable.read(self._call_name(node), path, self._targets[path])
             else:
                 sources[source] = self._targets[str(source.target)]
         return thaw(map_arg((node.args, node.kwargs), sources.__getitem__))
 
+    def _call_name(self, node: Node) -> str:
+        return self._program.call_names[self._program.position[node]]
+
     def call(self, node: Node, args: tuple, kwargs: dict, checkpointed: bool) -> object:
         """Runs one step."""
-        if node.op == 'call_method':
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        if node.op == 'call_function':
-            return node.target(*args, **kwargs)  # type: ignore[operator]
-        module = self._targets[str(node.target)]
-        return self._snapshots.call(node, module, module, args, kwargs) if checkpointed else module(*args, **kwargs)
+        function: Any = node.target
+        if node.op == 'call_module':
+            function = self._targets[function]
+        elif node.op == 'call_method':
+            function = getattr(args[0], function)
+            args = args[1:]
+        if not checkpointed:
+            return function(*args, **kwargs)
+        module = function if node.op == 'call_module' else None
+        return self._repeatable.call(self._call_name(node), module, function, args, kwargs)
 
 
 def _name(node: Node) -> str:

@@ -1,109 +1,150 @@
-"""Makes a recomputation see the state that the first run saw, and leave none behind."""
+"""Runs the checkpointed calls of a forward pass so that each can be repeated exactly, and checks that it is."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from typing import Any, NoReturn
 
-import numpy.random
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from ..._util.state import ModuleState, RandomState
-from ..._util.torch_compat import NormBase, buffers_of
-from ...profiler.fx.tracer import has_hooks
+from ..._util.torch_compat import next_sequence_number, no_torch_function
+from ..plan import RecomputationError
+from .snapshot import Snapshot, TensorState
+from .witness import Sampler, Witness, nodes_since
 
-
-def _is_plain(module: nn.Module) -> bool:
-    """Whether all the state that `module` can change is in its buffers."""
-    return type(module).__module__.startswith('torch.nn.modules.') and not has_hooks(module)
-
-
-class _PythonState:
-    """Attributes, and the random generators that torch's checkpoint does not look after."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._attributes = ModuleState(modules)
-        self._global_generators = RandomState()
-        self._own_generators: list[Callable[[], object]] = []  # each call puts one back
-        for module in modules:
-            for value in vars(module).values():
-                if isinstance(value, torch.Generator):
-                    self._own_generators.append(partial(value.set_state, value.get_state()))
-                elif type(value) is random.Random:
-                    self._own_generators.append(partial(value.setstate, value.getstate()))
-                elif isinstance(value, numpy.random.Generator):
-                    bits = value.bit_generator
-                    self._own_generators.append(partial(setattr, bits, 'state', bits.state))
-
-    def restore(self) -> None:
-        self._attributes.restore()
-        # torch's checkpoint rewinds torch's generator once for a whole segment, so it must run on between calls.
-        torch_state = torch.get_rng_state()
-        self._global_generators.restore()
-        torch.set_rng_state(torch_state)
-        for restore_generator in self._own_generators:
-            restore_generator()
+_CHECKED_PASSES = 4  # in training mode, and as many in eval mode
+_RRELU_NAMES = {'rrelu', 'rrelu_'}
 
 
-class Snapshot:
-    """What a call of `module` is about to read and may change."""
+@dataclass
+class PassHistory:
+    """What the passes of one planned model have shown so far."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._submodules = list(module.modules())
-        self._python = None if all(map(_is_plain, self._submodules)) else _PythonState(self._submodules)
-        self._earlier_buffers = []
-        for owner in self._submodules:
-            is_norm = isinstance(owner, NormBase) and _is_plain(owner)
-            for name, buffer in buffers_of(owner).items():
-                if buffer is not None and (owner.training or not is_norm):
-                    # In training a norm only writes its statistics, so their earlier values are not needed.
-                    self._earlier_buffers.append((buffers_of(owner), name, buffer if is_norm else _copied(buffer)))
-
-    @contextmanager
-    def reinstated(self) -> Iterator[None]:
-        """Within the block the module is as it was. Whatever happens to it there is thrown away."""
-        present = None if self._python is None else _PythonState(self._submodules)
-        buffers = [(table, name, table[name]) for table, name, _ in self._earlier_buffers]
-        try:
-            if self._python is not None:
-                self._python.restore()
-            for table, name, earlier in self._earlier_buffers:
-                table[name] = _copied(earlier)
-            yield
-        finally:
-            for table, name, buffer in buffers:
-                table[name] = buffer
-            if present is not None:
-                present.restore()
+    checked: Counter[bool] = field(default_factory=Counter)
+    """By `training`, how many were compared with their recomputation."""
+    written: dict[tuple[str, bool], set[int]] = field(default_factory=dict)
+    """By call name and `training`, the tensors that the call updates, as `Snapshot` numbers them."""
 
 
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+@dataclass
+class _FirstRun:
+    """What is kept of a call for its recomputations."""
+
+    description: str
+    snapshot: Snapshot | None
+    witness: Witness | None
 
 
-class PassSnapshots:
-    """The snapshots of one forward pass, each taken when its call first runs."""
+class RepeatablePass:
+    """One forward pass. Only the first run of each call has lasting effects, and later ones see what it saw.
 
-    def __init__(self) -> None:
-        self._snapshots: dict[Hashable, Snapshot] = {}
-        self._tensors: dict[Hashable, torch.Tensor] = {}
+    Args:
+        model: The model that runs.
+        history: That of its plan.
+        changing: Tensors that the pass is known to update.
+    """
+
+    def __init__(self, model: nn.Module, history: PassHistory, changing: Iterable[Tensor] = ()) -> None:
+        self._history = history
+        self._training = model.training
+        self._changing = {id(tensor): tensor for tensor in changing}
+        with no_torch_function():
+            self._has_values = not any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
+        is_early = history.checked[model.training] < _CHECKED_PASSES
+        self._sampler = Sampler() if is_early and self._has_values else None
+        self._is_counted = False
+        self._calls: dict[str, _FirstRun] = {}
+        self._reads: dict[tuple[str, str], TensorState] = {}
+        self._late_fills = 0  # the calls so far that fill a tensor after saving it
+        self._first_to_differ: str | None = None
+
+    def checkpoint(self, segment: Callable[..., Any], inputs: Sequence[object]) -> Any:
+        """Calls `segment(*inputs)`, and again in backward in place of keeping what it saves."""
+        fills_before = self._late_fills
+        runs_to_end: bool | None = None
+
+        def run(*arguments: object) -> object:
+            nonlocal runs_to_end
+            output = segment(*arguments)
+            if runs_to_end is None:
+                runs_to_end = self._late_fills > fills_before
+            if runs_to_end:
+                # A recomputation stops once the last tensor is saved, which is too soon for RReLU's noise.
+                torch.empty(0, device='cpu', requires_grad=True).sin()
+            return output
+
+        return checkpoint(run, *inputs, use_reentrant=False)
+
+    def read(self, call_name: str, path: str, tensor: Tensor) -> Tensor:
+        """The model's `tensor` the first time that a call reads it, and afterwards what it held then."""
+        if (call_name, path) in self._reads:
+            return self._reads[call_name, path].as_found(path, repr(call_name))
+        self._reads[call_name, path] = TensorState(tensor, id(tensor) in self._changing)
+        return tensor
 
     def call(
-        self, key: Hashable, module: nn.Module, function: Callable[..., object], args: tuple, kwargs: dict
+        self, call_name: str, module: nn.Module | None, function: Callable[..., object], args: tuple, kwargs: dict
     ) -> object:
-        """Calls `function`, which runs `module`. Only the first call with `key` has lasting effects."""
-        if key not in self._snapshots:
-            self._snapshots[key] = Snapshot(module)
-            return function(*args, **kwargs)
-        with self._snapshots[key].reinstated():
-            return function(*args, **kwargs)
+        """Calls `function`, which runs `module` or is a step of a graph."""
+        run = partial(function, *args, **kwargs)
+        if call_name in self._calls:
+            return self._repeat(self._calls[call_name], run)
 
-    def read(self, key: Hashable, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor` the first time, and afterwards copies of what it held then."""
-        if key in self._tensors:
-            return _copied(self._tensors[key])
-        self._tensors[key] = _copied(tensor)
-        return tensor
+        witness = self._sampler and Witness(self._sampler)
+        if witness:
+            run = partial(witness.first_run, run)
+        if module is None:
+            self._calls[call_name] = _FirstRun(repr(call_name), None, witness)
+            self._late_fills += getattr(function, '__name__', None) in _RRELU_NAMES
+            return run()
+
+        key = (call_name, module.training)
+        snapshot = Snapshot(module, (args, kwargs), self._changing, self._history.written.get(key, ()))
+        self._calls[call_name] = _FirstRun(f'{call_name!r} ({type(module).__name__})', snapshot, witness)
+        first_node = next_sequence_number()
+        with self._finding_writes(key, snapshot):
+            output = run()
+        self._late_fills += _runs_rrelu(module, snapshot, output, first_node)
+        return output
+
+    def _finding_writes(self, key: tuple[str, bool], snapshot: Snapshot) -> AbstractContextManager[None]:
+        if snapshot.is_plain or key in self._history.written or not self._has_values:
+            return nullcontext()
+        return snapshot.finding_writes(self._history.written.setdefault(key, set()))
+
+    def _repeat(self, first: _FirstRun, run: Callable[[], object]) -> object:
+        with first.snapshot.reinstated(first.description) if first.snapshot else nullcontext():
+            if first.witness is None:
+                return run()
+            if not self._is_counted:
+                self._is_counted = True
+                self._history.checked[self._training] += 1
+            output, differs = first.witness.repeat(run, partial(self._refuse, first.description))
+        if differs:  # which does no harm unless something is saved that depends on it
+            self._first_to_differ = self._first_to_differ or first.description
+        return output
+
+    def _refuse(self, description: str) -> NoReturn:
+        raise RecomputationError(
+            f'{self._first_to_differ or description} gave other values when its checkpointing plan computed it again '
+            'in backward, so the gradients would be wrong. It depends on something that has changed since the forward '
+            'pass and cannot be put back, such as a global variable, an iterator or the clock. Keep that in an '
+            "attribute or a buffer of the module, or train without the plan (in a search, over_memory='reject')."
+        )
+
+
+def _runs_rrelu(module: nn.Module, snapshot: Snapshot, output: object, first_node: int) -> bool:
+    """Whether the call that gave `output` did. The graph shows it under any name, but not in place on a view."""
+    if any(isinstance(each, nn.RReLU) for each in module.modules()):
+        return True
+    if snapshot.is_plain:
+        return False
+    in_graph = any(node.name().startswith('Rrelu') for node in nodes_since(output, first_node))
+    return in_graph or not _RRELU_NAMES.isdisjoint(snapshot.state.code.names)

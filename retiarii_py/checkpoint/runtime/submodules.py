@@ -9,13 +9,12 @@ from functools import partial, update_wrapper
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import children_of, current_saved_tensors_hooks
 from ...profiler.fx.tracer import has_hooks
 from ..plan import CallNames, Segment, Span, nest
-from .recomputation import PassSnapshots
+from .recomputation import PassHistory, RepeatablePass
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -109,16 +108,16 @@ def intercepted(sequences: Mapping[nn.Module, NamedModules], handler: Handler) -
                 vars(module)['forward'] = original
 
 
-def run_submodules(model: nn.Module, segments: tuple[Segment, ...], args: tuple, kwargs: dict) -> object:
+def run_submodules(model: nn.Module, segments: tuple[Segment, ...], history: PassHistory, args: tuple, kwargs: dict) -> object:
     """Computes `model.forward(*args, **kwargs)`, checkpointing `segments`."""
     call_names = CallNames()
-    snapshots = PassSnapshots()
+    this_pass = RepeatablePass(model, history)
     saving = current_saved_tensors_hooks()
 
     def handler(members: NamedModules, forwards: list[Forward], args: tuple, kwargs: dict) -> object:
         # Inside another checkpoint, ours or the model's, the call must save the same tensors when it is repeated.
         if current_saved_tensors_hooks() != saving:
-            return _run(Span(0, len(forwards), {}), forwards, forwards, args, kwargs)
+            return _run(this_pass, Span(0, len(forwards), {}), forwards, forwards, args, kwargs)
         position = {call_names.next(path): index for index, (path, _) in enumerate(members)}
         ranges = [
             (position[segment.first], position[segment.last] + 1, segment.copies_input)
@@ -126,27 +125,28 @@ def run_submodules(model: nn.Module, segments: tuple[Segment, ...], args: tuple,
             if segment.first in position and segment.last in position and torch.is_grad_enabled()
         ]
         repeatable: list[Forward] = [
-            partial(_repeatable, snapshots, call_name, member, forward)
+            partial(_repeatable, this_pass, call_name, member, forward)
             for call_name, (_, member), forward in zip(position, members, forwards, strict=True)
         ]
-        return _run(nest(len(forwards), ranges), forwards, repeatable, args, kwargs)
+        return _run(this_pass, nest(len(forwards), ranges), forwards, repeatable, args, kwargs)
 
     with intercepted(find_sequences(model), handler):
         return model.forward(*args, **kwargs)
 
 
 def _repeatable(
-    snapshots: PassSnapshots, call_name: str, module: nn.Module, forward: Forward, /, *args: object, **kwargs: object
+    this_pass: RepeatablePass, call_name: str, module: nn.Module, forward: Forward, /, *args: object, **kwargs: object
 ) -> object:
-    return snapshots.call(call_name, module, forward, args, kwargs)
+    return this_pass.call(call_name, module, forward, args, kwargs)
 
 
-def _run(span: Span, forwards: list[Forward], repeatable: list[Forward], args: tuple, kwargs: dict) -> object:
+def _run(this_pass: RepeatablePass, span: Span, forwards: list[Forward], repeatable: list[Forward], args: tuple, kwargs: dict) -> object:
     """Calls the span's `forwards` in turn, each on the last one's result. Checkpoints call `repeatable` instead."""
     index = span.start
     while index < span.stop:
         if inner := span.inner.get(index):
-            result = _checkpoint(partial(_run, inner, repeatable, repeatable), args, kwargs, inner.copies_input)
+            segment = partial(_run, this_pass, inner, repeatable, repeatable)
+            result = _checkpoint(this_pass, segment, args, kwargs, inner.copies_input)
             index = inner.stop
         else:
             result = forwards[index](*args, **kwargs)
@@ -156,7 +156,7 @@ def _run(span: Span, forwards: list[Forward], repeatable: list[Forward], args: t
     return args[0]
 
 
-def _checkpoint(function: Callable[[tuple, dict], object], args: tuple, kwargs: dict, copies_input: bool) -> object:
+def _checkpoint(this_pass: RepeatablePass, function: Callable[[tuple, dict], object], args: tuple, kwargs: dict, copies_input: bool) -> object:
     """The first run gets the caller's own objects, so that what it does to them shows. Later runs get copies."""
     originals = [(args, kwargs)]
     tensors = list({id(tensor): tensor for tensor in tensors_in(originals[0])}.values())
@@ -169,7 +169,7 @@ def _checkpoint(function: Callable[[tuple, dict], object], args: tuple, kwargs: 
         inputs = [tensor.clone() for tensor in saved] if copies_input else saved
         return function(*map_tensors(lambda position: inputs[position.index], outline, leaf=_TensorPosition))
 
-    return checkpoint(run, *(tensor.clone() if copies_input else tensor for tensor in tensors), use_reentrant=False)
+    return this_pass.checkpoint(run, [tensor.clone() if copies_input else tensor for tensor in tensors])
 
 
 class _TensorPosition:

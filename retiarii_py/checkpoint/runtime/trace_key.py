@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import enum
-import functools
-import inspect
-import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from contextlib import suppress
 from itertools import chain
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 import torch
 from torch import nn
 
+from ..._util.reach import in_library, reachable_code
 from ..._util.torch_compat import (
     CALL_OVERRIDE,
     buffers_of,
@@ -27,7 +25,6 @@ from ..._util.torch_compat import (
 from ...profiler.fx.tracer import has_hooks
 
 PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, np.generic)
-_LIBRARIES = {'torch', 'numpy', *sys.stdlib_module_names} - {'__main__'}
 _BOOKKEEPING = {*vars(nn.Module()), CALL_OVERRIDE} - {'training'}
 _MAX_DEPTH = 4  # how far into objects changes are looked for
 _MAX_LENGTH = 256  # of a longer container only the length counts
@@ -50,17 +47,17 @@ def trace_key(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
     )
     modules = list(model.modules())
     classes = tuple(dict.fromkeys(map(type, modules)))
-    names, globals_by_function = _reachable_code(classes, _functions_held(modules))
+    code = reachable_code(classes, _functions_held(modules))
 
     outside: list[object] = []  # what the code can read that no module holds
-    for function, used in globals_by_function.items():
+    for function, used in code.globals_by_function.items():
         outside += function.__closure__ or ()
         outside.append({name: function.__globals__.get(name) for name in used})
-    outside += [base for cls in classes for base in cls.__mro__ if not _in_library(base.__module__)]
+    outside += code.classes
 
     with no_torch_function():
-        module_keys = tuple(_module_key(module, names) for module in modules)
-        outside_keys = tuple(_value_key(value, names) for value in outside)
+        module_keys = tuple(_module_key(module, code.names) for module in modules)
+        outside_keys = tuple(_value_key(value, code.names) for value in outside)
     return layout, inputs, module_keys, outside_keys
 
 
@@ -103,42 +100,7 @@ def _value_key(value: object, names: frozenset[str], depth: int = _MAX_DEPTH) ->
     if isinstance(value, (list, tuple, set, dict)):
         items = chain(value, value.values()) if isinstance(value, dict) else value
         return len(value) if len(value) > _MAX_LENGTH else tuple(_value_key(item, names, depth - 1) for item in items)
-    if isinstance(value, (ModuleType, type)) and _in_library(getattr(value, '__module__', value.__name__)):
+    if isinstance(value, (ModuleType, type)) and in_library(getattr(value, '__module__', value.__name__)):
         return value
     fields = getattr(value, '__dict__', {})
     return type(value), *(_value_key(fields[name], names, depth - 1) for name in names.intersection(fields))
-
-
-def _in_library(module: str | None) -> bool:
-    return (module or '').partition('.')[0] in _LIBRARIES
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-@functools.lru_cache(maxsize=16)
-def _reachable_code(
-    classes: tuple[type[nn.Module], ...], held: tuple[FunctionType, ...]
-) -> tuple[frozenset[str], dict[FunctionType, list[str]]]:
-    """The names in the model's own code that `forward` can reach, and each such function with the globals it names."""
-    names: set[str] = set()
-    globals_by_function: dict[FunctionType, list[str]] = {}
-    bases = {base for cls in classes for base in cls.__mro__}
-    pending: list[object] = [*held, *(vars(base).get('forward') for base in bases)]
-    while pending:
-        function = pending.pop()
-        function = function.fget if isinstance(function, property) else function
-        if isinstance(function, (FunctionType, staticmethod, classmethod)):
-            function = inspect.unwrap(function)  # type: ignore[arg-type]
-        if type(function) is not FunctionType or function in globals_by_function or _in_library(function.__module__):
-            continue
-        used = set(_names(function.__code__))
-        globals_by_function[function] = [name for name in used if name in function.__globals__]
-        pending += [function.__globals__[name] for name in globals_by_function[function]]
-        pending += [vars(base).get(name) for name in used - names for base in bases]  # methods that it may call
-        names |= used
-    return frozenset({'training', *names}), globals_by_function

@@ -16,7 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._util.state import patched
 from .._util.tensors import map_tensors
-from .._util.torch_compat import REPLICATE_METHOD, never_compiled, tree_leaves
+from .._util.torch_compat import REPLICATE_METHOD, is_exporting, never_compiled, tree_leaves
 from .plan import Plan, module_path
 from .runtime.program import Program, trace
 from .runtime.recomputation import PassHistory
@@ -125,7 +125,7 @@ def _sharing_state(cls: type, model: nn.Module) -> Any:
 
 def _is_being_captured(args: tuple, kwargs: dict) -> bool:
     symbolic = any(isinstance(leaf, torch.fx.Proxy) for leaf in tree_leaves((args, kwargs)))
-    return symbolic or torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return symbolic or torch.jit.is_tracing() or is_exporting()
 
 
 @never_compiled

@@ -14,8 +14,8 @@ from ..nn import LayerChoice
 from ..profiler import MemoryProfiler, Profile, largest_batch, profile
 from ..profiler.settings import Settings
 from ..units import format_bytes
+from .fidelity import covering_paths
 from .policies.base import Policy
-from .rehearsal import covering_paths
 from .supernet.selection import Path
 
 _META = torch.device('meta')

@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from .._util.state import preserved_random_state
 from .._util.torch_compat import tree_leaves, tree_map_only
-from ..space.decision import Decision
+from .fidelity import covering_paths, draw_what_masks_get_wrong
 from .policies.base import Policy, count_of
 from .policies.differentiable import uniform_weights
 from .supernet.batch_norm import batch_statistics
-from .supernet.mixer import Mixer
 from .supernet.selection import Path, Refusal, Setting, cannot_mix, cannot_share
 
-_MOST_PATHS = 12
 _ROWS = 2
 
 
-def covering_paths(mixer: Mixer) -> Iterator[Path]:
-    """A few paths that between them take each candidate of each label."""
-    most_candidates = max((len(decision.candidates) for decision in mixer.decisions.values()), default=1)
-    for turn in range(min(most_candidates, _MOST_PATHS)):
-        yield {label: _option_in_turn(decision, turn) for label, decision in mixer.decisions.items()}
-
-
-def _option_in_turn(decision: Decision, turn: int) -> int:
-    if count_of(decision) is None:  # its options are bit masks over the inputs
-        return 1 << (turn % len(decision.candidates))
-    return turn % decision.size
-
-
 def rehearse(policy: Policy, forward: Callable[[object], object], batch: object) -> None:
-    """Raise a `Refusal` if the policy cannot train its supernet. Also gives lazy layers their largest size."""
+    """Raise a `Refusal` if the policy cannot train its supernet.
+
+    Also gives lazy layers their largest size, and settles which labels are drawn because masks would get them wrong.
+    """
     with preserved_random_state(), torch.no_grad(), batch_statistics(policy.mixer.model, training=True):
         _Rehearsal(policy, forward, batch).run()
 
@@ -69,6 +57,8 @@ class _Rehearsal:
             if count_of(decision) is None and self._fails_without_inputs(label, paths):
                 self.mixer.never_empty.add(label)
         if self.policy.mixes:
+            self.mixer.apply(base)
+            draw_what_masks_get_wrong(self.mixer, self._run_batch)
             self._require(base, {**base, **uniform_weights(self.policy, self.policy.device)}, cannot_mix)
         for adaptive_width in self.lazy:
             adaptive_width.grows = False
@@ -78,11 +68,14 @@ class _Rehearsal:
         path = next((path for path in paths if label in self.policy.uses(path)), None)
         return path is not None and self._error({**path, label: 0}) is not None
 
+    def _run_batch(self) -> object:
+        return self.forward(tree_map_only(Tensor, Tensor.clone, self.batch))
+
     def _error(self, settings: Mapping[str, Setting]) -> Exception | None:
         """What the forward pass raises under `settings`, if anything."""
         try:
             self.mixer.apply(settings)
-            self.forward(tree_map_only(Tensor, Tensor.clone, self.batch))
+            self._run_batch()
         except (Refusal, torch.OutOfMemoryError):
             raise
         except Exception as error:

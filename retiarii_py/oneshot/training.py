@@ -15,7 +15,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from .._util.files import replacing
+from .._util.files import check_archive, replacing
 from .._util.tensors import tensors_in
 from .._util.torch_compat import CHILDREN_TABLE, children_of
 from ..errors import MetricError
@@ -134,6 +134,7 @@ class Training:
         """Train, from the last finished epoch if there is one."""
         resume: dict[str, Any] = {}
         if (file := self.directory / CHECKPOINT_FILE).exists():
+            check_archive(file)
             resume['ckpt_path'] = file
             if 'weights_only' in inspect.signature(self.trainer.fit).parameters:
                 resume['weights_only'] = False  # hyperparameters can be any object

@@ -8,7 +8,7 @@ pl = pytest.importorskip('pytorch_lightning')
 
 import retiarii_py.nn as nn  # noqa: E402
 from benchmarks.oneshot_planted import METHODS, parallel, recovers  # noqa: E402
-from retiarii_py import FunctionalEvaluator, RetiariiExperiment, SpaceError, strategy  # noqa: E402
+from retiarii_py import FunctionalEvaluator, RetiariiExperiment, SpaceError, StoreError, strategy  # noqa: E402
 from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer  # noqa: E402
 from retiarii_py.oneshot import InheritedWeights, Supernet  # noqa: E402
 from retiarii_py.store.store import Store  # noqa: E402
@@ -124,6 +124,21 @@ def test_a_finished_search_can_be_extended_or_given_a_new_limit(search, make_con
         assert longer.export_top_models(5) == [epochs_of(longer)[-1]['sample']]
 
 
+def test_a_damaged_file_is_named(search):
+    experiment = search(Wiring(), 'DARTS')
+    longer = RetiariiExperiment(Wiring(), Classification(max_epochs=3, **loaders((4,))), None, strategy.DARTS())
+    weight = experiment.strategy.model.model.head.weight.detach().numpy().tobytes()
+    for name, read in [
+        ('supernet.pt', lambda: Supernet.load(Wiring(), experiment.directory)),
+        ('oneshot/last.ckpt', lambda: longer.resume(experiment.directory)),
+    ]:
+        whole = (experiment.directory / name).read_bytes()
+        for damaged in (b'', whole[: len(whole) // 2], whole.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])):
+            (experiment.directory / name).write_bytes(damaged)
+            with pytest.raises(StoreError, match=f'{name} is damaged'):
+                read()
+
+
 def test_sigterm_leaves_a_run_that_resumes(make_config):
     class Terminate(pl.Callback):
         def on_train_batch_start(self, trainer, *args):
@@ -152,6 +167,19 @@ def test_a_path_without_weights_trains_and_the_pick_can_be_retrained(search, mak
 def test_the_time_limit_ends_the_training_and_still_exports(search):
     evaluator = Classification(max_epochs=-1, **loaders((4,)))
     assert len(search(Wiring(), 'DARTS', evaluator=evaluator, max_experiment_duration=0.01).export_top_models()) == 1
+
+
+@pytest.mark.parametrize('method', ['DARTS', 'GumbelDARTS', 'Proxyless'])
+def test_a_width_that_masks_get_wrong_is_drawn_and_learns(search, method):
+    def build():
+        width = nn.ValueChoice([2, 4], label='width')
+        return nn.Sequential(nn.Linear(4, 2 * width), nn.GLU(), nn.Linear(width, 3))
+
+    experiment = search(space_of(build), method)
+    assert experiment.strategy.model._mixer.drawn.labels == ['width']
+    assert epochs_of(experiment)[-1]['probabilities']['width'] != [0.5, 0.5]
+    [model] = experiment.export_top_models(formatter='instance')
+    assert accuracy(model, (4,)) == pytest.approx(experiment.trials[0].metric)
 
 
 def test_warmup_leaves_the_architecture_alone(search):

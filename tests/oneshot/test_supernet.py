@@ -152,6 +152,18 @@ def test_a_copy_is_a_supernet_of_its_own(clone):
     torch.testing.assert_close(supernet(x), expected)
 
 
+def test_resample_selects_a_random_candidate():
+    random.seed(0)
+    supernet, x = Supernet(Convolutions()).eval(), torch.randn(2, 1, 6, 6)
+    drawn = []
+    for _ in range(6):
+        drawn.append(supernet.resample({'kernel': 3}))
+        output = supernet(x)
+        torch.testing.assert_close(output, supernet.inherit(drawn[-1])(x))
+    assert {sample['kernel'] for sample in drawn} == {3}
+    assert len({sample['width'] for sample in drawn}) > 1
+
+
 def test_a_sample_that_is_no_candidate():
     with pytest.raises(SampleError, match="5 is not a candidate of 'width'"):
         Supernet(Convolutions()).select({'width': 5})

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from ..._util.state import patched
 from ..._util.torch_compat import children_of
 from ...nn import ChosenInputs, InputChoice, LayerChoice
+from ...oneshot.fidelity import draw_what_masks_get_wrong
 from ...oneshot.policies.base import chances, count_of
 from ...oneshot.policies.differentiable import Darts
 from ...oneshot.supernet.choices import mix_inputs, run_layers
+from ...oneshot.supernet.mixer import Mixer
 from ...oneshot.supernet.mixing import Shield
 from ...oneshot.supernet.selection import Setting
 from ...space.decision import Sample
@@ -82,10 +85,43 @@ class _LiveWeights(Mapping[str, Setting]):
         return len(self._decisions)
 
 
+class _CheckOnFirstCall:
+    """Settles which labels are drawn when the model is first called, as only then are its arguments known."""
+
+    def __init__(self, mixer: Mixer, weights: _LiveWeights, nas_modules: list[tuple[str, Any]]) -> None:
+        self._mixer = mixer
+        self._weights = weights
+        self._nas_modules = nas_modules
+        self._is_done = False
+        mixer.model.register_forward_pre_hook(self, with_kwargs=True)
+
+    def __call__(self, model: nn.Module, args: tuple, kwargs: dict) -> None:
+        if self._is_done:
+            return
+        self._is_done = True
+        try:
+            with patched((module, 'sampled', module.sampled) for _, module in self._sampling_modules()):
+                draw_what_masks_get_wrong(self._mixer, lambda: model(*args, **kwargs), self._apply)
+        except BaseException:
+            self._is_done = False  # a refusal holds for the next call too
+            raise
+        finally:
+            self._mixer.apply(self._weights)
+
+    def _sampling_modules(self) -> list[tuple[str, Any]]:
+        return [(label, module) for label, module in self._nas_modules if hasattr(module, 'sampled')]
+
+    def _apply(self, settings: Mapping[str, Setting]) -> None:
+        """The modules that took the place of choices read no settings: they mix, or run what they have drawn."""
+        for label, module in self._sampling_modules():
+            module.sampled = settings[label]
+        self._mixer.apply({**settings, **{label: self._weights[label] for label, _ in self._nas_modules}})
+
+
 class GradientTrainer(SupernetTrainer):
     """A trainer whose `ctrl_optim` updates one `alpha` for each label."""
 
-    def _learn_with(self, policy: Darts) -> None:
+    def _learn_with(self, policy: Darts, optimizer: torch.optim.Optimizer) -> None:
         self._policy = policy
         self.ctrl_optim = policy.optimizer
         self._alphas = list(policy.alphas.values())
@@ -94,7 +130,11 @@ class GradientTrainer(SupernetTrainer):
         for label, module in self.nas_modules:
             module.alpha = policy.alphas.get(label, module.alpha)
         self._mixer.never_empty.update(label for label, each in policy.decisions.items() if count_of(each) is None)
-        self._mixer.apply(_LiveWeights(policy))
+        weights = _LiveWeights(policy)
+        self._mixer.apply(weights)
+        _CheckOnFirstCall(self._mixer, weights, self.nas_modules)
+        for each in (optimizer, self.ctrl_optim):  # hooks, since a script may bring a training loop of its own
+            each.register_step_post_hook(lambda *_: self._mixer.apply(weights) if self._mixer.drawn.labels else None)
         self._init_dataloader()
 
     def _architecture_backward(self, loss: Tensor) -> None:
@@ -147,7 +187,7 @@ class DartsTrainer(GradientTrainer):
         self.dataset = dataset
         self.grad_clip = grad_clip
         self.unrolled = unrolled
-        self._learn_with(Darts(self._mixer, arc_learning_rate))
+        self._learn_with(Darts(self._mixer, arc_learning_rate), optimizer)
 
     def _train_one_epoch(self, epoch: int) -> None:
         self.model.train()

@@ -115,7 +115,7 @@ class ProxylessTrainer(GradientTrainer):
         self.dataset = dataset
         self.warmup_epochs = warmup_epochs
         self.latency_estimator = None
-        self._learn_with(BinaryGates(self._mixer, arc_learning_rate))
+        self._learn_with(BinaryGates(self._mixer, arc_learning_rate), optimizer)
 
     def _resample(self, learning: bool) -> None:
         """Draw once for each label. The architecture weights take gradients only while `learning`."""

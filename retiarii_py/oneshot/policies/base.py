@@ -125,10 +125,7 @@ class Policy:
 
     def random_path(self) -> Path:
         """A path drawn by the priors."""
-        path = {label: decision.draw(self.rng) for label, decision in self.mixer.decisions.items()}
-        for label in sorted(self.mixer.never_empty):
-            path[label] = path[label] or self.rng.randrange(1, self.decisions[label].size)
-        return path
+        return self.mixer.random_path(self.rng)
 
     def option(self, label: str, preferences: Sequence[float], threshold: float = 0.5) -> int:
         """The option with the most preferred candidates. Of any number, it takes those above `threshold`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ...space.decision import Decision
-from ...space.expressions import by_label, has_choices, resolve
+from ...space.decision import Chooser
+from ...space.expressions import has_choices, resolve
 from ...space.scan import decisions_in
 from .mixing import blend
 from .slicing import LayerSizes, centred, resized
@@ -67,12 +66,10 @@ def _masked_arguments(layer_sizes: LayerSizes, kwargs: dict[str, Any], rows: lis
 
 
 def groups_of(
-    layer_sizes: LayerSizes, arguments: Arguments, decisions: Sequence[Decision], make: Callable[[Arguments], Twin]
+    layer_sizes: LayerSizes, arguments: Arguments, combinations: Sequence[Chooser], make: Callable[[Arguments], Twin]
 ) -> list[Group]:
-    """The runs that mix all combinations of `decisions`, the widest last."""
-    labels = [decision.label for decision in decisions]
-    combinations = itertools.product(*(range(decision.size) for decision in decisions))
-    calls = [resolve(arguments, by_label(dict(zip(labels, each, strict=True)))) for each in combinations]
+    """The runs that mix `combinations`, the widest last."""
+    calls = [resolve(arguments, choose) for choose in combinations]
     masked = _masked_arguments(layer_sizes, arguments[1], [kwargs for _, kwargs in calls])
     members: dict[str, list[int]] = {}
     for row, (args, kwargs) in enumerate(calls):
@@ -117,15 +114,27 @@ def run_groups(
     for group in groups:
         weights = joint[group.rows]
         shares.append(weights.sum())
+        output = _run(layer_sizes, group, weights / shares[-1].clamp(min=1e-12), *_cut(layer_sizes, group, args, kwargs))
         module = group.twin.module
-        first = args
-        if group.inputs and args and not isinstance(module, nn.MultiheadAttention):
-            first = resized(args[0], layer_sizes.channel_dim(module), group.inputs), *args[1:]
-        output = _run(layer_sizes, group, weights / shares[-1].clamp(min=1e-12), first, kwargs)
-        if group.outputs and isinstance(output, Tensor):
+        if isinstance(module, nn.MultiheadAttention) and isinstance(output, tuple):
+            output = resized(output[0], -1, groups[-1].outputs), *output[1:]
+        elif group.outputs and isinstance(output, Tensor):
             output = resized(output, layer_sizes.channel_dim(module), groups[-1].outputs)
         outputs.append(output)
     return blend(outputs, torch.stack(shares), labels)
+
+
+def _cut(layer_sizes: LayerSizes, group: Group, args: tuple, kwargs: dict) -> Arguments:
+    """The arguments of a call, with its inputs cut to the widths that the group's twin takes."""
+    module = group.twin.module
+    if isinstance(module, nn.MultiheadAttention):
+        widths = {'query': module.embed_dim, 'key': module.kdim, 'value': module.vdim}
+        inputs = [resized(tensor, -1, [width]) for tensor, width in zip(args, widths.values(), strict=False)]
+        named = {name: resized(kwargs[name], -1, [widths[name]]) for name in widths.keys() & kwargs.keys()}
+        return (*inputs, *args[len(inputs) :]), {**kwargs, **named}
+    if group.inputs and args:
+        return (resized(args[0], layer_sizes.channel_dim(module), group.inputs), *args[1:]), kwargs
+    return args, kwargs
 
 
 def _run(layer_sizes: LayerSizes, group: Group, weights: Tensor | None, args: tuple, kwargs: dict) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping
 
 from torch import nn
@@ -16,6 +17,7 @@ from ...space.scan import decisions_in
 from .adaptive_width import AdaptiveWidth, make_adaptive
 from .cells import MixedCell, needs_mixing
 from .choices import MixedInput, MixedLayer, MixedRepeat
+from .drawn import DrawnLabels
 from .selection import Path, Selection, Setting, cannot_share
 from .sized import SizedLayer, constructor_call, widest
 
@@ -26,6 +28,8 @@ class Mixer:
     Attributes:
         decisions: Every decision of the space, by label.
         selection: What `apply` has set. The changed modules read it in each call.
+        drawn: The labels of which a step runs one option, even where they are given weights.
+        sized_layers: The forward passes of the layers that have choices among their arguments.
         adaptive_widths: The hooks of the layers whose input width differs from path to path.
     """
 
@@ -34,11 +38,12 @@ class Mixer:
         self.blueprint: Blueprint = vars(model).get('_blueprint') or Blueprint.of(model)
         self.decisions = self.blueprint.decisions
         self.selection = Selection()
+        self.drawn = DrawnLabels(self)
         self.never_empty: set[str] = set()
         """The input choices that may be any subset, where the model cannot go on with none."""
         self._mixed: set[str] = set()
         self.adaptive_widths: list[AdaptiveWidth] = []
-        self._sized: list[SizedLayer] = []
+        self.sized_layers: list[SizedLayer] = []
         for decision in self.decisions.values():
             if decision.kind == 'parameter' and decision.size > 1:
                 raise cannot_share([decision.label], 'a ModelParameterChoice changes what the constructor builds')
@@ -85,7 +90,7 @@ class Mixer:
         elif constructor_call(module):
             layer = SizedLayer(module, self.selection, has_loose_ends)
             fields['forward'] = layer
-            self._sized.append(layer)
+            self.sized_layers.append(layer)
             self._mixed.update(layer.decisions)
         elif has_loose_ends or isinstance(module, LazyModuleMixin):
             adaptive_width = make_adaptive(module)
@@ -96,10 +101,21 @@ class Mixer:
         """A path with the largest of every number."""
         return {label: widest(decision) for label, decision in self.decisions.items()}
 
+    def random_path(self, rng: random.Random) -> Path:
+        """A path drawn by the priors."""
+        path = {label: decision.draw(rng) for label, decision in self.decisions.items()}
+        for label in sorted(self.never_empty):
+            path[label] = path[label] or rng.randrange(1, self.decisions[label].size)
+        return path
+
     def apply(self, settings: Mapping[str, Setting]) -> None:
         """Use `settings`, which has every label, from the next call on."""
+        self.select(self.drawn.draw(settings))
+
+    def select(self, settings: Mapping[str, Setting]) -> None:
+        """`apply`, without a new draw."""
         self.selection.settings = settings
-        for layer in self._sized:
+        for layer in self.sized_layers:
             layer.refresh()
         for module, key, value in self._attributes:
             vars(module)[key] = resolve(value, self._single_option)

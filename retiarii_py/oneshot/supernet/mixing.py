@@ -16,6 +16,11 @@ def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+def floats_in(output: object) -> list[Tensor]:
+    """The parts of an output that can be mixed."""
+    return list(filter(_is_float, tree_leaves(output)))
+
+
 def _outline(output: object) -> object:
     return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), output)
 
@@ -76,7 +81,11 @@ class Shield:
 
 def gated(run: Callable[[int], object], gate: Gate, label: str) -> object:
     """`run(gate.index)`. The other candidates run in the backward pass, one at a time and without a graph."""
-    output = run(gate.index)
+    return through_gate(run(gate.index), run, gate, label)
+
+
+def through_gate(output: object, run: Callable[[int], object], gate: Gate, label: str) -> object:
+    """`gated`, where `run(gate.index)` has given `output` already."""
     if not torch.is_grad_enabled():
         return output
     leaves, structure = tree_flatten(output)
@@ -105,7 +114,7 @@ class _Gated(torch.autograd.Function):
         weight_gradients = []
         for index in range(len(weights)):
             with torch.autocast(*ctx.autocast):
-                outputs = chosen if index == ctx.index else list(filter(_is_float, tree_leaves(ctx.run(index))))
+                outputs = chosen if index == ctx.index else floats_in(ctx.run(index))
             if _shapes(outputs) != _shapes(chosen):
                 raise _mismatch([ctx.label], chosen, outputs)
             products = [(a * b).sum(dtype=weights.dtype) for a, b in zip(outputs, gradients, strict=True)]

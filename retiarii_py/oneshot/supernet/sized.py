@@ -6,7 +6,6 @@ weights, which borrows slices of them for one call. So a path computes exactly w
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from ..._util.torch_compat import MODULE_TABLES, NormBase, buffers_of, parameter
 from ...nn.base import ChoiceModule
 from ...profiler import on_meta
 from ...space.decision import Chooser, Decision
-from ...space.expressions import ValueChoiceX, by_label, has_choices, resolve
+from ...space.expressions import ValueChoiceX, every_combination, has_choices, resolve
 from ...space.scan import decisions_in
 from ...space.wrapper import is_space
 from .adaptive_width import make_adaptive
@@ -100,6 +99,13 @@ class Twin:
                 table[key] = None
 
 
+class _Mixture(NamedTuple):
+    """The decisions of a layer that are weighted, and the runs that mix them."""
+
+    decisions: list[Decision]
+    groups: list[Group]
+
+
 class SizedLayer:
     """The forward pass of such a layer. Creating it grows the layer's weights in place.
 
@@ -121,7 +127,7 @@ class SizedLayer:
         # What a subclass has added. Its twins share these, with the path's values for any choices.
         self._fields = {key: value for key, value in vars(layer).items() if isinstance(value, ValueChoiceX)}
         self._twins: dict[tuple[int, ...], Twin] = {}
-        self._groups: tuple[list[Decision], list[Group]] | None = None
+        self._mixtures: dict[tuple[int | None, ...], _Mixture] = {}
         name = type(layer).__name__
         if isinstance(layer, LazyModuleMixin):
             raise cannot_share(self.decisions, f'it is an argument of a {name}, where a layer of known size is needed')
@@ -134,15 +140,7 @@ class SizedLayer:
         self._grow()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), '_twins': {}, '_groups': None}
-
-    def _combinations(self) -> list[Chooser]:
-        """All the ways to choose, or the extreme ones if they are many."""
-        sizes = [decision.size for decision in self.decisions.values()]
-        if math.prod(sizes) > _MAX_TWINS:
-            return [widest, lambda decision: 0, lambda decision: decision.size - 1]
-        combinations = itertools.product(*map(range, sizes))
-        return [by_label(dict(zip(self.decisions, each, strict=True))) for each in combinations]
+        return {**vars(self), '_twins': {}, '_mixtures': {}}
 
     def _build(self, arguments: Arguments) -> nn.Module:
         """The layer for resolved `arguments`, without weights."""
@@ -156,7 +154,7 @@ class SizedLayer:
 
     def _grow(self) -> None:
         """Enlarge each tensor to hold any variant. New values come from the variant in which it is largest."""
-        variants = {repr(each): each for each in (resolve(self.arguments, choose) for choose in self._combinations())}
+        variants = {repr(each): each for each in (resolve(self.arguments, choose) for choose in _combinations(self.decisions))}
         parts = dict(self.layer.named_modules())
         shapes: dict[str, list[tuple[torch.Size, str]]] = {}
         for key, arguments in variants.items():
@@ -165,7 +163,6 @@ class SizedLayer:
                 raise cannot_share(self.decisions, f'it changes which modules a {type(self.layer).__name__} has')
             for name, tensor in _tensors(module).items():
                 shapes.setdefault(name, []).append((tensor.shape, key))
-        self.largest_input = max((each[1].get(self.kind.inputs) or 0 for each in variants.values()), key=_count)
         built: dict[str, dict[str, Tensor]] = {}
         for name, options in shapes.items():
             if len({len(shape) for shape, _ in options}) > 1:
@@ -199,18 +196,36 @@ class SizedLayer:
             self._twins[key] = self._twin(resolve(self.arguments, self.selection.index), self.selection.index)
         return self._twins[key]
 
-    def _mixture(self) -> tuple[list[Decision], list[Group]]:
-        """The decisions to mix, and the runs that do so."""
-        if self._groups is None:
-            args, kwargs = self.arguments
-            if self.kind.inputs not in (None, self.kind.outputs) and not has_choices(kwargs.get('groups')):
-                kwargs = {**kwargs, self.kind.inputs: self.largest_input}  # the layer before has masked its outputs
-            decisions = list(decisions_in((args, kwargs)).values())
-            if math.prod(decision.size for decision in decisions) > _MAX_COMBINATIONS:
-                raise cannot_mix(self.decisions, f'one layer depends on over {_MAX_COMBINATIONS} combinations of them')
-            groups = groups_of(self.kind, (args, kwargs), decisions, lambda arguments: self._twin(arguments, widest))
-            self._groups = decisions, groups
-        return self._groups
+    def _mixture(self) -> _Mixture:
+        """That of the labels that are weighted now, with the others at their one option. The latest are kept."""
+        settings = [self.selection[label] for label in self.decisions]
+        key = tuple(setting if isinstance(setting, int) else None for setting in settings)
+        if key not in self._mixtures:
+            if len(self._mixtures) >= _MAX_TWINS:
+                del self._mixtures[next(iter(self._mixtures))]
+            fixed = {label: index for label, index in zip(self.decisions, key, strict=True) if index is not None}
+            self._mixtures[key] = self._new_mixture(fixed)
+        return self._mixtures[key]
+
+    def _new_mixture(self, fixed: Mapping[str, int]) -> _Mixture:
+        def weighted_in(value: object) -> dict[str, Decision]:
+            return {label: decision for label, decision in decisions_in(value).items() if label not in fixed}
+
+        def with_fixed(choose: Chooser) -> Chooser:
+            return lambda decision: fixed[decision.label] if decision.label in fixed else choose(decision)
+
+        args, kwargs = self.arguments
+        inputs = self.kind.inputs
+        if inputs in kwargs and inputs != self.kind.outputs and not has_choices(kwargs.get('groups')):
+            # The layer before has masked its outputs.
+            sizes = [resolve(kwargs[inputs], with_fixed(each)) for each in _combinations(weighted_in(kwargs[inputs]))]
+            kwargs = {**kwargs, inputs: max(sizes, key=_count)}
+        decisions = weighted_in((args, kwargs))
+        if math.prod(decision.size for decision in decisions.values()) > _MAX_COMBINATIONS:
+            raise cannot_mix(self.decisions, f'one layer depends on over {_MAX_COMBINATIONS} combinations of them')
+        combinations = list(map(with_fixed, every_combination(decisions)))
+        groups = groups_of(self.kind, (args, kwargs), combinations, lambda each: self._twin(each, with_fixed(widest)))
+        return _Mixture(list(decisions.values()), groups)
 
     def _is_mixed(self) -> bool:
         return any(isinstance(self.selection[label], Tensor) for label in self.decisions)
@@ -230,6 +245,13 @@ class SizedLayer:
             return self._path_twin()(args, kwargs)
         decisions, groups = self._mixture()
         return run_groups(self.kind, groups, self.selection.joint(decisions), list(self.decisions), args, kwargs)
+
+
+def _combinations(decisions: Mapping[str, Decision]) -> list[Chooser]:
+    """All the ways to choose, or the extreme ones if they are many."""
+    if math.prod(decision.size for decision in decisions.values()) > _MAX_TWINS:
+        return [widest, lambda decision: 0, lambda decision: decision.size - 1]
+    return list(every_combination(decisions))
 
 
 def _count(size: int | tuple[int, ...]) -> int:

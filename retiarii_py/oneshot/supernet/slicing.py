@@ -44,10 +44,7 @@ _SIZES_BY_CLASS = (
     ((nn.LayerNorm, nn.RMSNorm), LayerSizes('normalized_shape', 'normalized_shape')),
     (nn.PReLU, LayerSizes('num_parameters', 'num_parameters', masked=('num_parameters',))),
     (nn.Embedding, LayerSizes(None, 'embedding_dim', True, ('embedding_dim',))),
-    (
-        nn.MultiheadAttention,
-        LayerSizes('embed_dim', 'embed_dim', True, ('embed_dim', 'kdim', 'vdim'), ('out_proj.weight', 'out_proj.bias')),
-    ),
+    (nn.MultiheadAttention, LayerSizes('embed_dim', 'embed_dim', True)),  # no mask: each width has other heads
     (nn.TransformerEncoderLayer, LayerSizes('d_model', 'd_model', True)),
 )
 

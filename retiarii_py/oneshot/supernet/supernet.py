@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path as FilePath
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._util.files import check_archive
 from ..._util.torch_compat import EXTRA_STATE_KEY, children_of, tree_map_only, version_of
 from ...mutators import SearchSpace
 from ...mutators.sources import WrappedClass
@@ -75,10 +77,14 @@ class Supernet(nn.Module):
         Args:
             space: An instance of the space that was searched.
             directory: The run's directory.
+
+        Raises:
+            StoreError: The file is damaged.
         """
         file = FilePath(directory) / SUPERNET_FILE
         if not file.is_file():
             raise FileNotFoundError(f'{directory} holds no {SUPERNET_FILE}, which a one-shot search writes as it ends.')
+        check_archive(file)
         supernet = cls(space)
         supernet.load_state_dict(torch.load(file, map_location='cpu'))
         return supernet
@@ -102,6 +108,18 @@ class Supernet(nn.Module):
             decision = self._mixer.decisions[label]
             settings[label] = decision.inputs(value) if isinstance(decision, InputDecision) else decision.index(value)
         self._mixer.apply(settings)
+
+    def resample(self, memo: Mapping[str, object] | None = None) -> dict[str, Any]:
+        """Select a random candidate, and return its sample. `random.seed` fixes the draw.
+
+        Args:
+            memo: Choices to keep, by label.
+        """
+        path = self._mixer.random_path(random.Random(random.getrandbits(64)))
+        drawn = {label: decision.stored_option(path[label]) for label, decision in self._mixer.decisions.items()}
+        sample, _ = self._space.mutate({**drawn, **(memo or {})})
+        self.select(sample)
+        return dict(sample)
 
     def sub_state_dict(self, sample: Mapping[str, object]) -> dict[str, Any]:
         """Select a candidate, and return a copy of its weights for its `load_state_dict`.

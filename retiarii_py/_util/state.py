@@ -258,7 +258,9 @@ def _cursor_of(item: Any) -> _Cursor | None:
 
     if isinstance(item, torch.Generator):
         is_default = any(item is each for each in (torch.default_generator, *torch.cuda.default_generators))
-        return None if is_default else _Cursor(partial(_unobserved, item.get_state), partial(_unobserved, item.set_state))
+        return (
+            None if is_default else _Cursor(partial(_unobserved, item.get_state), partial(_unobserved, item.set_state))
+        )
     if isinstance(item, random.Random):
         return _Cursor(item.getstate, item.setstate)
     if isinstance(item, numpy.ndarray):

@@ -149,7 +149,9 @@ def test_a_layer_with_a_drawn_and_a_masked_label():
         gated, plain = nn.ValueChoice([2, 4], label='gated'), nn.ValueChoice([3, 5], label='plain')
         return nn.Sequential(nn.Linear(4, plain), nn.Linear(plain, 2 * gated), nn.GLU(), nn.Linear(gated, plain))
 
-    supernet, policy = rehearsed(space_of(lambda: nn.Sequential(build(), nn.Linear(nn.ValueChoice([3, 5], label='plain'), 2))))
+    supernet, policy = rehearsed(
+        space_of(lambda: nn.Sequential(build(), nn.Linear(nn.ValueChoice([3, 5], label='plain'), 2)))
+    )
     assert policy.mixer.drawn.labels == ['gated']
     assert_is_each_candidate(supernet, policy)
 
@@ -218,7 +220,9 @@ def test_the_trainers_of_nni_keep_the_rule(kind):
 @pytest.mark.parametrize('kind', [DartsTrainer, ProxylessTrainer])
 def test_a_drawn_label_learns(kind):
     torch.manual_seed(0)
-    model = space_of(lambda: between(nn.ValueChoice([1, 8, 2], label='w'), nn.LayerChoice([nn.Identity(), nn.Sigmoid()])))
+    model = space_of(
+        lambda: between(nn.ValueChoice([1, 8, 2], label='w'), nn.LayerChoice([nn.Identity(), nn.Sigmoid()]))
+    )
     x = torch.randn(512, 4)
     trainer = trainer_of(kind, model, x, x, 8)
     trainer.fit()

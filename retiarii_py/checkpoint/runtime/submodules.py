@@ -108,7 +108,9 @@ def intercepted(sequences: Mapping[nn.Module, NamedModules], handler: Handler) -
                 vars(module)['forward'] = original
 
 
-def run_submodules(model: nn.Module, segments: tuple[Segment, ...], history: PassHistory, args: tuple, kwargs: dict) -> object:
+def run_submodules(
+    model: nn.Module, segments: tuple[Segment, ...], history: PassHistory, args: tuple, kwargs: dict
+) -> object:
     """Computes `model.forward(*args, **kwargs)`, checkpointing `segments`."""
     call_names = CallNames()
     this_pass = RepeatablePass(model, history)
@@ -140,7 +142,9 @@ def _repeatable(
     return this_pass.call(call_name, module, forward, args, kwargs)
 
 
-def _run(this_pass: RepeatablePass, span: Span, forwards: list[Forward], repeatable: list[Forward], args: tuple, kwargs: dict) -> object:
+def _run(
+    this_pass: RepeatablePass, span: Span, forwards: list[Forward], repeatable: list[Forward], args: tuple, kwargs: dict
+) -> object:
     """Calls the span's `forwards` in turn, each on the last one's result. Checkpoints call `repeatable` instead."""
     index = span.start
     while index < span.stop:
@@ -156,7 +160,9 @@ def _run(this_pass: RepeatablePass, span: Span, forwards: list[Forward], repeata
     return args[0]
 
 
-def _checkpoint(this_pass: RepeatablePass, function: Callable[[tuple, dict], object], args: tuple, kwargs: dict, copies_input: bool) -> object:
+def _checkpoint(
+    this_pass: RepeatablePass, function: Callable[[tuple, dict], object], args: tuple, kwargs: dict, copies_input: bool
+) -> object:
     """The first run gets the caller's own objects, so that what it does to them shows. Later runs get copies."""
     originals = [(args, kwargs)]
     tensors = list({id(tensor): tensor for tensor in tensors_in(originals[0])}.values())

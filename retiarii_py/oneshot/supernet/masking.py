@@ -114,7 +114,9 @@ def run_groups(
     for group in groups:
         weights = joint[group.rows]
         shares.append(weights.sum())
-        output = _run(layer_sizes, group, weights / shares[-1].clamp(min=1e-12), *_cut(layer_sizes, group, args, kwargs))
+        output = _run(
+            layer_sizes, group, weights / shares[-1].clamp(min=1e-12), *_cut(layer_sizes, group, args, kwargs)
+        )
         module = group.twin.module
         if isinstance(module, nn.MultiheadAttention) and isinstance(output, tuple):
             output = resized(output[0], -1, groups[-1].outputs), *output[1:]

@@ -154,7 +154,9 @@ class SizedLayer:
 
     def _grow(self) -> None:
         """Enlarge each tensor to hold any variant. New values come from the variant in which it is largest."""
-        variants = {repr(each): each for each in (resolve(self.arguments, choose) for choose in _combinations(self.decisions))}
+        variants = {
+            repr(each): each for each in (resolve(self.arguments, choose) for choose in _combinations(self.decisions))
+        }
         parts = dict(self.layer.named_modules())
         shapes: dict[str, list[tuple[torch.Size, str]]] = {}
         for key, arguments in variants.items():

@@ -141,12 +141,13 @@ class ModuleState:
                 self._note(module, item, depth, budget, held)
 
     def _note(self, module: nn.Module, item: Any, depth: int, budget: int, held: bool) -> None:
-        kind = _kind_of(type(item))
+        cls: type = type(item)
+        kind = _kind_of(cls)
         parts: Any = ()
         if kind == 'container':
             parts = item
         elif kind == 'object':
-            self._code[type(item)] = None
+            self._code[cls] = None
             parts = getattr(item, '__dict__', ())
         elif kind == 'function' and not _is_ours(item.__module__):
             self._code[item] = None

@@ -107,7 +107,8 @@ class _Copier:
         if optional and not self._holds_leaf(item, depth):
             return item
         # `copy.copy` would ask the class, which may leave attributes out or, as a logger does, return the original.
-        duplicate = object.__new__(_without_finalizer(type(item)))
+        cls: type = type(item)
+        duplicate: object = object.__new__(_without_finalizer(cls))
         self._copies[id(item)] = (item, duplicate)
         own = getattr(duplicate, '__dict__', None)
         for name, part in attributes.items():

@@ -97,7 +97,7 @@ class RepeatablePass:
         if call_name in self._calls:
             return self._repeat(self._calls[call_name], run)
 
-        witness = self._sampler and Witness(self._sampler)
+        witness = Witness(self._sampler) if self._sampler else None
         if witness:
             run = partial(witness.first_run, run)
         if module is None:

@@ -101,7 +101,7 @@ class Snapshot:
         self._random = None if self.is_plain else RandomState()
         self._places: list[_Place] = []
         self._statistics: list[_Place] = []
-        buffers = set()
+        buffers: set[int] = set()
         for owner in modules:
             own_buffers = _places_in(buffers_of(owner))
             # In training a norm only writes its statistics, so their earlier values are not needed.

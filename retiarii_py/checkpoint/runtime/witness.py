@@ -6,6 +6,7 @@ of the call than the plan allows for, where comparing results would need every c
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -35,9 +36,8 @@ _OUTLIERS = 0.03  # the share of elements that may differ, since rounding can ti
 _SAMPLED_TYPES = {*_TOLERANCES, torch.bool, torch.uint8, torch.int32, torch.int64}
 # Operators that save only their operands. Of what others save, a tensor without a gradient may be a workspace that is
 # partly or wholly uninitialized.
-_SAVE_OPERANDS = tuple(
-    f'{name}Backward'
-    for name in 'Mul Div Addcmul Lerp Where MaskedFill Index IndexSelect Gather Mm Bmm Addmm Convolution'.split()
+_SAVES_OPERANDS = re.compile(
+    r'(Mul|Div|Addcmul|Lerp|Where|MaskedFill|Index|IndexSelect|Gather|Mm|Bmm|Addmm|Convolution)Backward\d'
 )
 
 
@@ -119,7 +119,7 @@ class Witness:
         with _watching_saves(note):
             output = run()
         nodes = nodes_since(output, first)
-        trusted = {sequence_number_of(node) for node in nodes if node.name().startswith(_SAVE_OPERANDS)}
+        trusted = {sequence_number_of(node) for node in nodes if _SAVES_OPERANDS.fullmatch(node.name())}
         for position, node_number in constants.items():
             if node_number not in trusted:
                 self._saved[position] = None

@@ -29,8 +29,8 @@ class PassHistory:
 
     checked: Counter[bool] = field(default_factory=Counter)
     """By `training`, how many were compared with their recomputation."""
-    written: dict[tuple[str, bool], set[int]] = field(default_factory=dict)
-    """By call name and `training`, the tensors that the call updates, as `Snapshot` numbers them."""
+    written: dict[tuple[str, bool], set[object]] = field(default_factory=dict)
+    """By call name and `training`, the names and shapes of the tensors that the call updates."""
 
 
 @dataclass

@@ -58,7 +58,7 @@ class TensorState:
         if self.was_written():
             raise RecomputationError(
                 f'{reader} cannot be recomputed for its checkpointing plan, because {name!r} was changed in place '
-                'after the forward pass read it. Change it after backward, or make it a buffer.'
+                'after the forward pass read it. Change it only after backward, or assign a new tensor.'
             )
         return self.tensor if self.tensor.requires_grad == self._requires_grad else self._stand_in(self.tensor.detach())
 
@@ -93,7 +93,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, module: nn.Module, arguments: object = None, changing: Container[int] = (), written: Container[int] = ()
+        self, module: nn.Module, arguments: object = None, changing: Container[int] = (), written: Container[object] = ()
     ) -> None:
         modules = list(module.modules())
         self.is_plain = all(map(is_plain, modules))
@@ -115,9 +115,9 @@ class Snapshot:
                 self._places += _places_in(container)
 
         self._tensors: dict[int, TensorState] = {}
-        for number, (_, _, tensor) in enumerate(self._places):
+        for _, key, tensor in self._places:
             if id(tensor) not in self._tensors:
-                changes = id(tensor) in buffers or id(tensor) in changing or number in written
+                changes = id(tensor) in buffers or id(tensor) in changing or (key, tensor.shape) in written
                 self._tensors[id(tensor)] = TensorState(tensor, changes or self._is_cheap_to_copy(tensor))
 
     def _is_cheap_to_copy(self, tensor: Tensor) -> bool:
@@ -125,8 +125,8 @@ class Snapshot:
             return not self.is_plain and not tensor.requires_grad and is_ordinary(tensor) and tensor.nbytes <= _SMALL
 
     @contextmanager
-    def finding_writes(self, written: set[int]) -> Iterator[None]:
-        """Around a first call: adds to `written` the tensors without a copy that it updates, and keeps their values.
+    def finding_writes(self, written: set[object]) -> Iterator[None]:
+        """Around a first call: keeps the values of further tensors that it updates, and adds them to `written`.
 
         Nothing tells of a write through `.data`, so it compares each with a copy in the host's memory.
         """
@@ -136,12 +136,12 @@ class Snapshot:
             before = {id(tensor): tensor.detach().to('cpu', copy=True) for tensor in readable}
         yield
         with no_torch_function(), no_torch_dispatch():
-            for number, (_, _, tensor) in enumerate(self._places):
+            for _, key, tensor in self._places:
                 state = self._tensors[id(tensor)]
                 earlier = before.pop(id(tensor), None)
                 if earlier is not None and (state.was_written() or not torch.equal(earlier, tensor.detach().cpu())):
                     state.values = earlier.to(tensor.device)
-                    written.add(number)
+                    written.add((key, earlier.shape))
 
     @contextmanager
     def reinstated(self, name: str) -> Iterator[None]:

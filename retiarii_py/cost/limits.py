@@ -9,7 +9,7 @@ from datetime import timedelta
 from numbers import Real
 from typing import TypeAlias
 
-from ..units import format_bytes, format_count, parse_bytes, parse_count, parse_duration
+from ..units import format_bytes, format_count, format_seconds, parse_bytes, parse_count, parse_duration
 
 Bound: TypeAlias = float | str | timedelta | None
 Limit: TypeAlias = Bound | tuple[Bound, Bound]
@@ -83,7 +83,7 @@ def format_amount(name: str, value: float) -> str:
         return format_bytes(value)
     if name in _COUNTS:
         return format_count(value)
-    return f'{value * 1000:.4g} ms' if name == 'step_time' else f'{value:.4g}'
+    return format_seconds(value) if name == 'step_time' else f'{value:.4g}'
 
 
 def _statement(name: str, value: float) -> str:

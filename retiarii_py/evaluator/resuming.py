@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._util.files import check_archive, replacing
+from .._util.files import check_archive
 from .._util.state import RandomState, patched
 from ..errors import StoreError
 from ..trial import STATE_FOLDER
@@ -107,6 +107,8 @@ class Progress:
     def _save(self, steps_done: int, state: Callable[[], object]) -> None:
         import torch
 
+        from .weights import write_state
+
         began = time.monotonic()
         saved = {
             'step': steps_done,
@@ -116,8 +118,7 @@ class Progress:
             'cuda_random': torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         }
         self._file.parent.mkdir(exist_ok=True)
-        with replacing(self._file, only_writer=True) as partial, partial.open('wb') as file:
-            torch.save(saved, file)
+        write_state(saved, self._file)
         took = time.monotonic() - began
         self._next_save = 0.0 if took < _QUICK_SECONDS else time.monotonic() + took / _SAVING_SHARE
 

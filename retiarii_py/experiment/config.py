@@ -13,7 +13,7 @@ from ..cost.limits import Limit, Limits
 from ..cost.measures import Measure, check_measures
 from ..strategy import StoppingRule
 from ..trial import Cost
-from ..units import parse_bytes, parse_count, parse_duration
+from ..units import parse_bytes, parse_count, parse_duration, small_size_warning
 from . import fields
 from .fields import Check, Checked, holds, one_of, optional, whole_number
 
@@ -57,6 +57,20 @@ def _check_engine(value: object) -> None:
         warnings.warn("The 'base' engine generated code and is gone: this search runs on 'py'.", stacklevel=3)
     else:
         one_of('py', 'oneshot', gone=_GONE_ENGINES)(value)
+
+
+def _check_memory_limit(value: int | float | str) -> None:
+    if warning := small_size_warning('config.memory_limit', value):
+        warnings.warn(warning, stacklevel=4)
+    parse_bytes(value)
+
+
+def _check_limits(value: Mapping[str, Limit]) -> None:
+    limits = Limits.parse(value)
+    for name in ('peak_allocated', 'peak_reserved'):
+        is_bare_number = isinstance(value.get(name), int | float) and limits.upper.get(name, 0) > 0
+        if is_bare_number and (warning := small_size_warning(f'config.limits[{name!r}]', limits.upper[name])):
+            warnings.warn(warning, stacklevel=3)
 
 
 class TrainingService(Checked):
@@ -155,11 +169,11 @@ class RetiariiExeConfig(Checked):
         'early_stopping': optional(holds(lambda rule: isinstance(rule, StoppingRule), 'a rule such as MedianStop()')),
         'keep_weights': optional(whole_number(0)),
         'profiler': optional(holds(_is_profiler, 'a MemoryProfiler')),
-        'memory_limit': optional(parse_bytes),
+        'memory_limit': optional(_check_memory_limit),
         'params_limit': optional(parse_count),
         'flops_limit': optional(parse_count),
         'measures': check_measures,
-        'limits': Limits.parse,
+        'limits': _check_limits,
         'cost_filter': optional(fields.function),
         'unknown_cost': one_of('reject', 'train'),
         'over_memory': one_of('reject', 'checkpoint'),

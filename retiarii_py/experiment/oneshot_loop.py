@@ -61,6 +61,10 @@ def _evaluator_of(run: ActiveRun) -> Lightning:
             f'{name} runs the training steps itself, so it needs a Lightning evaluator such as Classification, not a '
             f'{type(space.evaluator).__name__}.'
         )
+    if space.evaluator.module is None:
+        raise TypeError(
+            f'{name} needs a Lightning module apart from the space, so it does not take Lightning(None, ...).'
+        )
     if space.mutators:
         raise cannot_share([space.mutators[0].label], 'it is a mutator, which edits one candidate at a time')
     if labels := list(space._evaluator_choices.decisions):

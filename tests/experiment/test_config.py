@@ -55,3 +55,9 @@ def test_units():
     assert [parse_bytes(each) for each in ('8GiB', '1.5 kb', 7, 1e3)] == [8 << 30, 1500, 7, 1000]
     assert [parse_count(each) for each in ('3.5M', '2B')] == [3_500_000, 2_000_000_000]
     assert [parse_duration(each) for each in ('45s', '30m', '2h', timedelta(days=1))] == [45, 1800, 7200, 86400]
+
+
+@pytest.mark.parametrize('field', [{'memory_limit': 8}, {'limits': {'peak_reserved': 8}}])
+def test_a_memory_limit_of_a_few_bytes_gets_a_warning(field):
+    with pytest.warns(UserWarning, match="Did you mean '8GiB'"):
+        RetiariiExeConfig(**field)

@@ -1,4 +1,4 @@
-"""What a trial costs when its evaluator does next to nothing, beside Optuna with its two durable storages.
+"""What a trial costs on a reused worker when it does next to nothing, beside Optuna with its two durable storages.
 
 python benchmarks/trial_overhead.py [--trials 10000] [--directory DIR]
 """
@@ -68,6 +68,7 @@ def ours(watched: Watched, trials: int, directory: Path) -> float:
     """Run the search, and return the seconds to its first result."""
     experiment = RetiariiExperiment(Space(), FunctionalEvaluator(evaluate), strategy=watched)
     config = RetiariiExeConfig('local', max_trial_number=trials + 1, experiment_working_directory=directory)
+    config.reuse_workers = True
     with (directory / 'progress.log').open('w') as log, contextlib.redirect_stdout(log):
         start = time.perf_counter()
         experiment.run(config)
@@ -111,7 +112,7 @@ def main() -> None:
 
     steady = (watched.times[-1] - watched.times[100]) / (args.trials - 100) * 1000
     growth = (watched.memory[args.trials] - watched.memory[1000]) / (args.trials - 1000)
-    print(f'retiarii-py, through a worker   {steady:6.2f} ms a trial')
+    print(f'retiarii-py, reusing its worker {steady:6.2f} ms a trial')
     for trial in (1000, args.trials):
         print(f'  at trial {trial:<6}               {watched.milliseconds_up_to(trial):6.2f} ms')
     print(f'  with a strategy that listens  {listening.milliseconds_up_to(1000):6.2f} ms')

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..mutators import SearchSpace
 from ..space.decision import Sample
@@ -14,6 +14,7 @@ from ..trial import LOG_FILE, Cost, PlanJson, Status, TrialDetails
 if TYPE_CHECKING:
     from ..cost.hardware import Hardware
     from ..cost.verdict import Verdict
+    from .workers.template import Template
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Outcome:
 
     status: Status
     metric: float | None = None
-    metrics: dict[str, float | str] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     details: TrialDetails = field(default_factory=TrialDetails)
     out_of_memory: bool = False
@@ -61,6 +62,8 @@ class Outcome:
     """Whether the process that ran it should run no other."""
     used_gpu: bool = False
     """Whether that process now has a CUDA context."""
+    store_error: str | None = None
+    """If it failed for lack of room on a disk: the message of the `StoreError` that ends the run, in its place."""
 
 
 def timed_out(job: Job) -> Outcome:
@@ -152,6 +155,8 @@ class Setup:
     resources: Resources
     profiled: bool = False
     """Whether the config has a profiler."""
+    reuse_workers: bool = False
+    """Whether a worker process runs more than one trial."""
 
 
 class Engine:
@@ -170,6 +175,8 @@ class Engine:
     """The most bytes that one trial can reserve, if this engine places trials on GPUs."""
     hardware: Hardware | None = None
     """The kinds of GPU that costs are predicted for, if it knows of any."""
+    template: Template | None = None
+    """If it has one on this machine: the process that has loaded the space, from which scorers are forked too."""
 
     def __init__(self, setup: Setup, emit: Emit) -> None:
         self.setup = setup

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import gc
 import math
 import os
@@ -11,17 +12,21 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._util.frames import describe_error
-from ..errors import InvalidMutation, MetricError
+from ..errors import InvalidMutation, MetricError, StoreError
 from ..evaluator.reporting import RunningTrial, TrialPruned, read_metric, running
 from ..mutators import SearchSpace
 from ..space.decision import Sample
 from ..space.fixing import fixed_arch
 from ..trial import MeasuredPeaks, PlanJson
 from .base import Job, Outcome
-from .switches import preserved_globals, seed_everything
+from .switches import seed_everything
 
 if TYPE_CHECKING:
     import torch
+
+
+# Looked for in the text of an error, which is all that arrives from a rank or a loader's worker.
+_NO_ROOM = ('No space left on device', 'Disk quota exceeded', f'{StoreError.__module__}.StoreError: ')
 
 
 class Abandoned(BaseException):
@@ -70,7 +75,7 @@ def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
 
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
-    with preserved_globals(), running(trial):
+    with running(trial):
         os.environ['NNI_OUTPUT_DIR'] = str(job.directory)
         seed_everything(job.seed)
         try:
@@ -82,7 +87,7 @@ def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
         except (Abandoned, KeyboardInterrupt):
             raise
         except BaseException as error:
-            outcome = _failure(error)
+            outcome = failure(job, error)
     if outcome.status == 'failed':
         with suppress(OSError), open(job.log, 'a', errors='backslashreplace') as log:
             print(outcome.error, file=log)
@@ -107,12 +112,36 @@ def evaluate(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
     return Outcome('succeeded', metric, entries)
 
 
-def _failure(error: BaseException) -> Outcome:
+def failure(job: Job, error: BaseException) -> Outcome:
+    """The outcome of a trial that raised `error`."""
     from .._util.torch_compat import breaks_cuda_context, is_out_of_memory
 
     out_of_memory = is_out_of_memory(error)
-    spoils_worker = out_of_memory or breaks_cuda_context(error)
-    return Outcome('failed', error=describe_error(error), out_of_memory=out_of_memory, spoils_worker=spoils_worker)
+    return Outcome(
+        'failed',
+        error=describe_error(error),
+        out_of_memory=out_of_memory,
+        spoils_worker=out_of_memory or breaks_cuda_context(error),
+        store_error=_store_error(job, error),
+    )
+
+
+def _store_error(job: Job, error: BaseException) -> str | None:
+    """What to end the run with, if the fault behind `error` is the disk's and not the candidate's."""
+    from .._util.torch_compat import is_failed_write
+
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        if isinstance(cause, StoreError):
+            return str(cause)
+        lacks_room = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
+        if lacks_room or is_failed_write(cause) or any(words in str(cause) for words in _NO_ROOM):
+            gist = str(cause).strip().splitlines()[-1]
+            return f'Trial {job.id} could not write its files ({gist}). Make room, then resume: it will run again.'
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 def _with_gpu_peaks(outcome: Outcome) -> Outcome:

@@ -12,11 +12,14 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 
 from .._util.state import preserved_random_state
+from ..errors import StoreError
 from ..mutators import SearchSpace
-from .base import Emit, Engine, Finished, Intermediate, Job, Setup, Started, timed_out
+from .base import Emit, Engine, Finished, Intermediate, Job, Notice, Setup, Started, timed_out
 from .execution import Abandoned, release_gpu_memory, run_trial, running_trial
+from .switches import preserved_globals
 
 turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
+_HAS_ALARM = hasattr(signal, 'SIGALRM')
 
 
 class TimeUp(Abandoned):
@@ -49,13 +52,17 @@ class InlineEngine(Engine):
         self.capacity = 1
         self._stop = False
         self._in_trial = False
+        self._has_warned = False
         self._loop_error: Exception | None = None
 
     def submit(self, job: Job) -> None:
         job.directory.mkdir(parents=True, exist_ok=True)
+        if job.timeout is not None and not _HAS_ALARM and not self._has_warned:
+            self._has_warned = True
+            self.emit(Notice('On this system, a time limit cannot end an inline trial that is under way.'))
         self.emit(Started(job.id))
         try:
-            with turn, _logged(job), preserved_random_state(), alarm(job.timeout):
+            with turn, _logged(job), preserved_random_state(), preserved_globals(), alarm(job.timeout):
                 self._stop = False
                 self._in_trial = True
                 trial = running_trial(self.setup.space, job, functools.partial(self._report, job))
@@ -69,6 +76,8 @@ class InlineEngine(Engine):
         finally:
             self._in_trial = False
         release_gpu_memory()
+        if outcome.store_error:
+            raise StoreError(outcome.store_error)
         self.emit(Finished(job.id, outcome))
 
     def _report(self, job: Job, value: float) -> bool:
@@ -111,8 +120,8 @@ def _logged(job: Job) -> Iterator[None]:
 
 @contextmanager
 def alarm(seconds: float | None) -> Iterator[None]:
-    """Raise `TimeUp` after `seconds`. Only the main thread can be interrupted."""
-    if seconds is None or threading.current_thread() is not threading.main_thread():
+    """Raise `TimeUp` after `seconds`. Only the main thread can be interrupted, and on Windows not even that."""
+    if seconds is None or not _HAS_ALARM or threading.current_thread() is not threading.main_thread():
         yield
         return
 

@@ -1,17 +1,19 @@
-"""Trials in warm worker processes on this machine."""
+"""Trials in worker processes on this machine, which are forks of one warm template."""
 
 from __future__ import annotations
 
 import functools
 import queue
-from collections.abc import Mapping
+from contextlib import ExitStack
 
-from .base import Emit, Engine, Finished, Job, Setup
+from .base import Emit, Engine, Finished, Job, Notice, Setup
+from .gpu.cards import pinned_to
 from .gpu.pool import GpuPool
 from .gpu.selection import select_gpus
 from .workers.attempt import run_job
-from .workers.payload import Payload, Preamble, pack
+from .workers.payload import Payload
 from .workers.process import WorkerProcess, thread_limits
+from .workers.template import Template
 from .workers.thread import Task, WorkerThread
 
 
@@ -22,14 +24,21 @@ class LocalEngine(Engine):
         super().__init__(setup, emit)
         gpus = select_gpus(setup, emit)
         self.hardware = gpus.hardware
-        payload = Preamble.of_this_process(), pack(setup.space)
         environment = thread_limits(self.capacity) | gpus.environment
+        # A module that counts the GPUs when it is imported must find as many as a trial has.
+        like_a_trial = pinned_to(gpus.cards[: setup.gpus_per_trial or 1]) if gpus.cards else {}
+        payload = Payload.of(setup.space)
+        self.template = Template(payload, setup.directory, environment | like_a_trial, lambda text: emit(Notice(text)))
         self._pool: GpuPool | PlainPool
-        if gpus.cards:
-            self._pool = GpuPool(setup, gpus.cards, environment, payload, emit)
-            self.largest_gpu = self._pool.largest_gpu
-        else:
-            self._pool = PlainPool(setup, environment, payload, emit)
+        with ExitStack() as cleanup:
+            cleanup.callback(self.template.close)
+            if gpus.cards:
+                self._pool = GpuPool(setup, gpus.cards, environment, self.template, emit)
+                self.largest_gpu = self._pool.largest_gpu
+            else:
+                self._pool = PlainPool(setup, self.template, emit)
+            cleanup.callback(self._pool.close)
+            self._cleanup = cleanup.pop_all()
 
     def submit(self, job: Job) -> None:
         self._pool.submit(job)
@@ -39,19 +48,19 @@ class LocalEngine(Engine):
             worker.send(stop)
 
     def close(self) -> None:
-        self._pool.close()
+        self._cleanup.close()
 
 
 class PlainPool:
     """Workers that are all alike: a job goes to the first that is free."""
 
-    def __init__(self, setup: Setup, environment: Mapping[str, str], payload: Payload, emit: Emit) -> None:
+    def __init__(self, setup: Setup, template: Template, emit: Emit) -> None:
         self.running: dict[int, WorkerProcess] = {}
         """The worker of each trial that is under way."""
         self._emit = emit
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._threads = [
-            WorkerThread(setup.directory, environment, payload, self._tasks, emit) for _ in range(setup.concurrency)
+            WorkerThread(template, {}, self._tasks, emit, setup.reuse_workers) for _ in range(setup.concurrency)
         ]
 
     def submit(self, job: Job) -> None:

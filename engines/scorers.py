@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import queue
+import signal
 import threading
 from pathlib import Path
 
@@ -13,13 +14,21 @@ from ..cost.verdict import Verdict
 from ..errors import SpaceError
 from ..space.decision import Sample
 from .base import Emit, Scored, Slow
+from .gpu.cards import VISIBLE
 from .inline import TimeUp, alarm
-from .workers.payload import Preamble, pack
-from .workers.process import WorkerDied, WorkerProcess
+from .workers.lifeline import WorkerDied
+from .workers.payload import Payload, pack_for_worker
+from .workers.process import WorkerProcess
+from .workers.template import Template
 from .workers.thread import Task, WorkerThread
 from .workers.worker import Worker
 
+ONE_THREAD = {'OMP_NUM_THREADS': '1'}
+NO_GPU = {VISIBLE: ''}
+"""Even an optimizer's step on weightless tensors would take a CUDA context, where trials have their memory planned."""
+
 _SLOW_SECONDS = 2.0
+_ATTEMPTS = 2
 
 
 class InlineScorers:
@@ -32,7 +41,7 @@ class InlineScorers:
 
     def submit(self, ticket: int, sample: Sample) -> None:
         """Score `sample`, and emit `Scored` with the same `ticket`."""
-        if self._timeout is not None:
+        if self._timeout is not None and self.scorer.profiles:
             _warm_up()
         try:
             with alarm(self._timeout):
@@ -42,7 +51,7 @@ class InlineScorers:
         self._emit(Scored(ticket, verdict))
 
     def _timed_out(self) -> Verdict:
-        return Verdict(refusal=f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
+        return self.scorer.unknown(f'Timed out: scoring it ran past max_scoring_duration ({self._timeout:g} s).')
 
     def close(self) -> None:
         """End all scoring."""
@@ -56,19 +65,27 @@ class ScorerProcesses(InlineScorers):
         emit: Takes `Scored` and `Slow`, from any thread.
         directory: The run's folder, for the processes' log.
         max_processes: How many there may be.
-        timeout: The seconds after which a candidate is refused, and its process replaced.
+        timeout: The seconds after which a candidate's cost counts as unknown, and its process is replaced.
+        template: One that has loaded the scorer's space, if the engine has one here.
     """
 
     _timeout: float
 
-    def __init__(self, scorer: Scorer, emit: Emit, directory: Path, max_processes: int, timeout: float) -> None:
+    def __init__(
+        self, scorer: Scorer, emit: Emit, directory: Path, max_processes: int, timeout: float, template: Template | None
+    ) -> None:
         super().__init__(scorer, emit, timeout)
         self._max_processes = max_processes
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        payload = Preamble.of_this_process(), pack(_WarmedUp(scorer))
-        self._new_thread = functools.partial(
-            WorkerThread, directory, {'OMP_NUM_THREADS': '1'}, payload, self._tasks, emit
-        )
+        self._uses_gpu = any(device.startswith('cuda') for device in scorer.timed_devices)
+        environment = ONE_THREAD if self._uses_gpu else ONE_THREAD | NO_GPU
+        packed = pack_for_worker(_WarmedUp(scorer), known=scorer.space)
+        if template is None or self._uses_gpu:  # the engine's sees only a trial's GPUs
+            template = Template(Payload.of(scorer.space), directory, environment)
+        else:
+            template.hold()
+        self._template = template
+        self._new_thread = functools.partial(WorkerThread, template, environment, self._tasks, emit, packed=packed)
         self._threads = [self._new_thread()]
         self._slow_tickets: set[int] = set()
         self._lock = threading.Lock()
@@ -84,24 +101,36 @@ class ScorerProcesses(InlineScorers):
         with self._lock:
             self._max_processes = 0  # so that none starts while the others close
         WorkerThread.close_all(self._threads)
+        self._template.close()
 
     def _run(self, ticket: int, sample: Sample, thread: WorkerThread) -> None:
-        worker = thread.worker()
-        worker.request(_score, sample)
         try:
-            verdict = self._wait_for(ticket, worker)
-        except TimeoutError:
-            thread.discard()
-            verdict = self._timed_out()
-        except WorkerDied as death:
-            if thread.closing.wait(_SLOW_SECONDS):  # the signal that ended the process may be on its way to the driver
-                return
-            verdict = Verdict(refusal=f'{worker.last_output()}\nScoring it crashed. {death}'.lstrip())
+            verdict = self._verdict(ticket, sample, thread)
         finally:
             self._slow_tickets.discard(ticket)
+        if self._uses_gpu:  # its CUDA context must be gone before trials go on
+            thread.discard()
         if isinstance(verdict, SpaceError):
             raise verdict
-        self._emit(Scored(ticket, verdict))
+        if verdict is not None:
+            self._emit(Scored(ticket, verdict))
+
+    def _verdict(self, ticket: int, sample: Sample, thread: WorkerThread) -> Verdict | SpaceError | None:
+        """Score `sample`, and once more if the process dies meanwhile. `None` if the run is ending."""
+        for _ in range(_ATTEMPTS):
+            worker = thread.worker()
+            worker.request(_score, sample)
+            try:
+                return self._wait_for(ticket, worker)
+            except TimeoutError:
+                thread.discard()
+                return self._timed_out()
+            except WorkerDied as death:
+                # A scheduler's signal to all processes may still be on its way to the driver.
+                if thread.closing.wait(_SLOW_SECONDS if death.signal_number == signal.SIGTERM else 0):
+                    return None
+                reason = f'{self._template.last_output()}\nScoring it crashed twice. {death}'
+        return self.scorer.unknown(reason.lstrip())
 
     def _wait_for(self, ticket: int, worker: WorkerProcess) -> Verdict | SpaceError:
         try:
@@ -130,7 +159,8 @@ class _WarmedUp:
 
 
 def _once_warm(scorer: Scorer) -> Scorer:
-    _warm_up()
+    if scorer.profiles:
+        _warm_up()
     return scorer
 
 

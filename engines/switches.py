@@ -1,14 +1,27 @@
-"""The global state that one trial could pass to the next."""
+"""Torch's global switches and the seeds: what workers take from the driver, and what a shared process puts back."""
 
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+# Each inherits its `fp32_precision` from those before it, unless it has its own.
+_PRECISION_OWNERS = (
+    'backends',
+    'backends.cudnn',
+    'backends.cuda.matmul',
+    'backends.cudnn.conv',
+    'backends.cudnn.rnn',
+    'backends.mkldnn.matmul',
+    'backends.mkldnn.conv',
+    'backends.mkldnn.rnn',
+)
 
 
 class _Switch(NamedTuple):
@@ -39,6 +52,11 @@ def _switches() -> dict[str, _Switch]:
     }
     for name in ('enabled', 'benchmark', 'deterministic', 'allow_tf32'):
         switches[f'cudnn {name}'] = _attribute(torch.backends.cudnn, name)
+    for name in ('allow_fp16_reduced_precision_reduction', 'allow_bf16_reduced_precision_reduction'):
+        switches[name] = _attribute(torch.backends.cuda.matmul, name)
+    if hasattr(torch.backends, 'fp32_precision'):  # from torch 2.9, and it overrides the older spellings above
+        for path in _PRECISION_OWNERS:
+            switches[f'{path} precision'] = _attribute(operator.attrgetter(path)(torch), 'fp32_precision')
     for name in ('flash', 'mem_efficient', 'math', 'cudnn'):
         switches[f'{name} attention'] = _Switch(
             getattr(torch.backends.cuda, f'{name}_sdp_enabled'), getattr(torch.backends.cuda, f'enable_{name}_sdp')
@@ -47,6 +65,9 @@ def _switches() -> dict[str, _Switch]:
         switches[f'{device} autocast'] = _Switch(
             functools.partial(torch.is_autocast_enabled, device),
             functools.partial(torch.set_autocast_enabled, device),
+        )
+        switches[f'{device} autocast dtype'] = _Switch(
+            functools.partial(torch.get_autocast_dtype, device), functools.partial(torch.set_autocast_dtype, device)
         )
     return switches
 
@@ -66,7 +87,7 @@ def read_switches() -> dict[str, object]:
 def set_switches(values: dict[str, object]) -> None:
     """Set the switches that differ from `values`."""
     for name, value in values.items():
-        if value is not None and _read(name) != value:
+        if value is not None and name in _switches() and _read(name) != value:
             _switches()[name].write(value)
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from ...trial import TrialDetails
 from ..base import Broken, Emit, Finished, Job, Notice, Outcome, Setup
 from ..workers.attempt import run_job
-from ..workers.payload import Payload
 from ..workers.process import WorkerProcess
+from ..workers.template import Template
 from ..workers.thread import WorkerThread
 from .cards import Card, pinned_to
 from .health import CardHealth
@@ -74,11 +74,11 @@ class GpuPool:
     """
 
     def __init__(
-        self, setup: Setup, cards: list[Card], environment: Mapping[str, str], payload: Payload, emit: Emit
+        self, setup: Setup, cards: list[Card], environment: Mapping[str, str], template: Template, emit: Emit
     ) -> None:
         self._setup = setup
         self._environment = environment
-        self._payload = payload
+        self._template = template
         self._emit = emit
         self._gpus_per_trial = setup.gpus_per_trial or 1
         self._rules = _placement_rules(setup, cards)
@@ -252,7 +252,7 @@ class GpuPool:
 
     def _add_worker(self, gpus: tuple[int, ...]) -> _PinnedWorker:
         environment = self._environment_for(gpus)
-        thread = WorkerThread(self._setup.directory, environment, self._payload, queue.SimpleQueue(), self._emit)
+        thread = WorkerThread(self._template, environment, queue.SimpleQueue(), self._emit, self._setup.reuse_workers)
         worker = _PinnedWorker(thread, gpus)
         self._workers.append(worker)
         return worker

@@ -14,8 +14,8 @@ from typing import Any, NoReturn, Protocol
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from ...errors import WorkerError
-from ..base import Broken, Emit, Job, Outcome, Started
+from ...errors import StoreError, WorkerError
+from ..base import Broken, Emit, Job, Notice, Outcome, Started
 from ..gpu.placement import Demand
 from .cluster import Share, library_loader
 from .folders import Sender, receive
@@ -128,6 +128,8 @@ class ActorHandle:
         while True:
             if not self.ready:
                 facts: HostFacts = self._get(self._call('prepare'))
+                for text in facts.notices:
+                    self._listener.emit(Notice(text))
                 self.ready = True
                 self._listener.dispatch()
             pending = self._jobs.get()
@@ -135,6 +137,8 @@ class ActorHandle:
                 self._close()
             update = self._run(pending, facts)
             assert update.outcome is not None
+            if update.outcome.store_error:
+                raise StoreError(update.outcome.store_error)
             self.ready = not update.outcome.spoils_worker
             self._listener.finished(self, update.outcome, update.killed)
 
@@ -165,7 +169,12 @@ class ActorHandle:
 
     def _pass_on(self, job: Job, update: Update) -> None:
         if update.pieces:
-            receive(job.directory, update.pieces)
+            try:
+                receive(job.directory, update.pieces)
+            except OSError as error:
+                raise StoreError(
+                    f'The files of trial {job.id} cannot be kept: {error}. Mend that, then resume.'
+                ) from error
         for point in update.points:
             self._listener.emit(point)
 
@@ -175,7 +184,7 @@ class ActorHandle:
         while update.outcome is None:
             update = self._get_last(self._call('abandon'))
             self._pass_on(job, update)
-        if not update.killed:
+        if not update.killed and not update.outcome.store_error:
             self._listener.finished(self, update.outcome, killed=False)
         self._close()
 

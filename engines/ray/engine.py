@@ -15,8 +15,9 @@ from ...errors import WorkerError
 from ..base import Broken, Emit, Engine, Event, Finished, Job, Notice, Outcome, Setup, Started
 from ..gpu.cards import VISIBLE
 from ..gpu.placement import Demand
-from ..workers.payload import Preamble, pack
+from ..workers.payload import Payload
 from ..workers.process import THREAD_VARIABLES
+from ..workers.sources import local_modules
 from .actor import ActorHandle, PendingJob, actor_class
 from .cluster import (
     Share,
@@ -30,7 +31,6 @@ from .cluster import (
 )
 from .host import TOKEN_FILE, HostSetup
 from .nodes import Survey, share_for
-from .shipping import local_modules
 
 _MOST_LOSSES = 3  # of one trial, which by then is the likely cause
 _MOST_FAILED_STARTS = 5  # in a row, for each actor that the run asks for
@@ -135,10 +135,7 @@ class RayEngine(Engine):
         emit(event)
 
     def _make_host_setup(self) -> HostSetup:
-        import numpy
-
-        packed = numpy.frombuffer(pack(self.setup.space), numpy.uint8)  # an array is read from the store in place
-        payload = ray.put((Preamble.of_this_process(), local_modules(), packed))
+        payload = ray.put((Payload.of(self.setup.space), local_modules()))
         token = uuid.uuid4().hex
         (self.setup.directory / TOKEN_FILE).write_text(token)
         environment = dict.fromkeys(THREAD_VARIABLES, str(self._cpus))
@@ -147,7 +144,7 @@ class RayEngine(Engine):
         elif self._gpus > 1:
             environment['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
         working_directory = os.curdir if has_working_dir() else os.getcwd()
-        return HostSetup(payload, self.setup.directory, token, working_directory, environment)
+        return HostSetup(payload, self.setup.directory, token, working_directory, environment, self.setup.reuse_workers)
 
     def _resources_of(self, share: Share) -> dict[str, float]:
         return {'CPU': self._cpus, 'GPU': share.gpus} if share.gpus else {'CPU': self._cpus}

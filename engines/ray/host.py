@@ -1,4 +1,4 @@
-"""Inside a Ray actor: the same warm worker process that a local search uses, and the folder of its trial.
+"""Inside a Ray actor: the same template and workers that a local search uses, and the folder of its trial.
 
 The actor runs none of the user's code, so it outlives a trial's crash and can say what happened.
 """
@@ -23,7 +23,9 @@ from ...trial import TrialDetails
 from ..base import Intermediate, Job, Outcome
 from ..gpu.cards import VISIBLE
 from ..workers.attempt import Attempt
-from ..workers.process import WorkerDied, WorkerProcess
+from ..workers.lifeline import WorkerDied
+from ..workers.process import WorkerProcess
+from ..workers.template import Template
 from .folders import Piece, Sender, receive
 from .shipping import install
 
@@ -46,12 +48,13 @@ class HostSetup:
     """What every actor of a run is told."""
 
     payload: ray.ObjectRef
-    """The object store's reference to the preamble, the user's modules and the packed space."""
+    """The object store's reference to the `Payload` and the user's modules."""
     directory: Path
     token: str
     """What `TOKEN_FILE` holds. A node that reads it there shares the run's file system."""
     working_directory: str
     environment: dict[str, str]
+    reuse_workers: bool
 
 
 class HostFacts(NamedTuple):
@@ -61,6 +64,8 @@ class HostFacts(NamedTuple):
     """Those of each trial that runs there."""
     shares_files: bool
     """Whether it sees the run's folder. If not, trials' files are mirrored."""
+    notices: list[str]
+    """What the user should read, and has not been told yet."""
 
 
 @dataclass
@@ -86,7 +91,9 @@ class Host:
         self._shares_files = _can_write_to_run(setup)
         os.chdir(setup.working_directory if os.path.isdir(setup.working_directory) else self._scratch)
         self._worker: WorkerProcess | None = None
-        self._path: list[str] | None = None
+        self._spare: WorkerProcess | None = None
+        self._template: Template | None = None
+        self._notices: list[str] = []
         self._updates: Iterator[Update] = iter(())
 
     def prepare(self) -> HostFacts:
@@ -99,23 +106,33 @@ class Host:
         details: TrialDetails = {'node': socket.gethostname(), 'node_id': context.get_node_id()}
         if gpus := context.get_accelerator_ids().get('GPU'):
             details['gpus'] = [int(gpu) if gpu.isdigit() else gpu for gpu in gpus]
-        return HostFacts(details, self._shares_files)
+        notices = self._notices.copy()
+        self._notices.clear()
+        return HostFacts(details, self._shares_files, notices)
 
     def _start_worker(self) -> None:
-        import ray
-
         self._discard()
-        preamble, modules, packed_space = ray.get(self._setup.payload)
-        if self._path is None:
-            self._path = install(modules, self._scratch / 'modules')
-        logs = self._setup.directory if self._shares_files else self._scratch
-        self._worker = WorkerProcess(logs, self._setup.environment, self._path, _SHIELD)
+        template = self._template or self._start_template()
+        self._template = template
+        spare = self._spare
+        self._spare = None
         try:
-            self._worker.load(preamble, packed_space.data)
+            self._worker = spare or template.fork({})
+            self._worker.load()
         except WorkerDied as death:
-            raise ChildProcessError(f'{death}\n{self._worker.last_output()}') from None
+            raise ChildProcessError(f'{death}\n{template.last_output()}') from None
         except WorkerError as error:
             raise WorkerError(f'{error}\nThis was on the Ray node {socket.gethostname()}.') from None
+        if not self._setup.reuse_workers:
+            self._spare = template.fork_spare({})
+
+    def _start_template(self) -> Template:
+        import ray
+
+        payload, modules = ray.get(self._setup.payload)
+        path = install(modules, self._scratch / 'modules')
+        logs = self._setup.directory if self._shares_files else self._scratch
+        return Template(payload, logs, self._setup.environment, self._notices.append, path, _SHIELD)
 
     def _folder(self, trial_id: int) -> Path:
         return self._scratch / 'trials' / str(trial_id)
@@ -127,13 +144,13 @@ class Host:
     def begin(self, job: Job) -> Update:
         """Start `job`, and return the first update."""
         if self._worker is None or not self._worker.is_alive():
-            self.prepare()
+            self._start_worker()
         assert self._worker is not None
         sender = None
         if not self._shares_files:
             job = dataclasses.replace(job, directory=self._folder(job.id))
             sender = Sender(job.directory, known=True)
-        self._updates = self._follow(Attempt(job, self._worker), sender)
+        self._updates = self._follow(Attempt(job, self._worker, self._setup.reuse_workers), sender)
         return next(self._updates)
 
     def update(self, stop: bool | None = None) -> Update:
@@ -151,6 +168,8 @@ class Host:
     def close(self) -> None:
         """End the worker and its children, and remove this actor's files."""
         self._discard()
+        if self._template is not None:
+            self._template.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _discard(self) -> None:
@@ -169,6 +188,8 @@ class Host:
         if update.outcome.spoils_worker or (update.outcome.used_gpu and has_several_gpus):
             update.outcome = dataclasses.replace(update.outcome, spoils_worker=True)
             attempt.worker.kill()
+            self._discard()
+        elif not self._setup.reuse_workers:
             self._discard()
         if sender:
             for batch in sender.batches():  # the last one travels with the outcome

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import signal
-import time
 
+from ...errors import StoreError
 from ...trial import TrialDetails
 from ..base import Emit, Intermediate, Job, Outcome, Started, timed_out
-from .process import WorkerDied, WorkerProcess, tail
+from .deadline import Deadline
+from .lifeline import WorkerDied
+from .process import WorkerProcess, tail
 from .thread import WorkerThread
 from .worker import train
 
@@ -30,12 +32,15 @@ def run_job(
 
     Returns:
         The outcome, or `None` if the engine was closed meanwhile.
+
+    Raises:
+        StoreError: The trial could not write its files. It has no outcome, so a resume runs it again.
     """
     for _ in range(_MOST_ATTEMPTS):
         worker = thread.worker()
         running[job.id] = worker
         try:
-            attempt = Attempt(job, worker)
+            attempt = Attempt(job, worker, thread.reuse)
             emit(Started(job.id, details))
             outcome = attempt.follow(emit)
         finally:
@@ -44,21 +49,25 @@ def run_job(
             thread.discard()
             if thread.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
                 return None
+        elif not thread.reuse:
+            thread.release()
         if not worker.missed_request:  # one that died while idle is no fault of this trial
             break
+    if outcome.store_error:
+        raise StoreError(outcome.store_error)
     return outcome
 
 
 class Attempt:
     """Starts `job` in a ready worker. A timeout and a crash become outcomes like any other."""
 
-    def __init__(self, job: Job, worker: WorkerProcess) -> None:
+    def __init__(self, job: Job, worker: WorkerProcess, reuse: bool) -> None:
         self.job = job
         self.worker = worker
         self.signal_number: int | None = None
         """What killed the worker, if anything did."""
-        worker.request(train, job)
-        self._deadline = time.monotonic() + (job.timeout or math.inf)
+        worker.request(train, job, reuse)
+        self._deadline = Deadline(job.timeout)
 
     def follow(self, emit: Emit) -> Outcome:
         """Emit the trial's intermediate results until it ends."""
@@ -71,18 +80,22 @@ class Attempt:
 
     def next(self, patience: float = math.inf) -> Intermediate | Outcome | None:
         """The trial's next message, or `None` if there is none within `patience` seconds."""
-        time_left = self._deadline - time.monotonic()
-        wait = min(time_left, patience)
-        try:
-            message: Intermediate | Outcome = self.worker.receive(None if wait == math.inf else wait)
-        except TimeoutError:
-            return None if patience < time_left else self._time_out()
-        except WorkerDied as death:
-            self.signal_number = death.signal_number
-            return self._failure(str(death))
-        if time_left <= 0 and isinstance(message, Intermediate):  # reporting must not keep a trial alive
-            return self._time_out()
-        return message
+        waiting = Deadline(patience)
+        while True:
+            turns = [turn for turn in (self._deadline.turn(), waiting.turn()) if turn is not None]
+            try:
+                message: Intermediate | Outcome = self.worker.receive(min(turns, default=None))
+            except TimeoutError:
+                if not self._deadline.left():
+                    return self._time_out()
+                if not waiting.left():
+                    return None
+            except WorkerDied as death:
+                self.signal_number = death.signal_number
+                return self._failure(str(death))
+            else:
+                is_overdue = isinstance(message, Intermediate) and not self._deadline.left()
+                return self._time_out() if is_overdue else message  # reporting must not keep a trial alive
 
     def _time_out(self) -> Outcome:
         self.worker.kill()

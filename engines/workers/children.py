@@ -22,7 +22,7 @@ from typing import IO
 from ...evaluator.reporting import ReportedMetric, RunningTrial, current_trial, running
 from ...space.decision import Sample
 from ...space.fixing import fixed_arch
-from .payload import Preamble, Reducers, pack, unpack
+from .payload import Preamble, Reducers, pack_for_child, unpack
 
 _until_exit = ExitStack()  # the contexts that a spawned process stays inside
 
@@ -115,8 +115,8 @@ class _PackedProcess:
 
     def __init__(self, relay: Relay, process: BaseProcess, reducers: Reducers) -> None:
         self._preamble = Preamble.of_this_process()
-        self._context = pack((relay, current_trial()), reducers)
-        self._process = pack(process, reducers)
+        self._context = pack_for_child((relay, current_trial()), reducers)
+        self._process = pack_for_child(process, reducers)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _start, (self._preamble, self._context, self._process)
@@ -133,9 +133,12 @@ def _dump(relay: Relay, value: object, file: IO[bytes], protocol: int | None = N
 
 def _start(preamble: Preamble, context: bytes, process: bytes) -> BaseProcess:
     preamble.apply()
+    preamble.cuda.apply()
     relay, trial = unpack(context)
     reduction.dump = functools.partial(_dump, relay)
     if trial is not None:
         _until_exit.enter_context(running(trial))
         _until_exit.enter_context(fixed_arch(trial.sample, verbose=False))
-    return unpack(process)
+    unpacked = unpack(process)
+    preamble.apply_logging()
+    return unpacked

@@ -5,21 +5,33 @@ from __future__ import annotations
 import functools
 import io
 import linecache
+import logging
 import marshal
+import mmap
+import os
 import pickle
+import pkgutil
+import struct
 import sys
+import tempfile
 import threading
 import uuid
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import cloudpickle
 
 from ...errors import WorkerError
 from ..switches import read_switches, set_switches
+from .culprit import describe_culprit
+from .handles import LoggerSettings, Reduction, reduce_handle
+from .sources import PinnedSources
+from .tensor_transfer import LARGE_BYTES, CudaSettings, reduce_tensor_part
 
 worker_hooks: list[Callable[[], object]] = []
 """Importable functions that each worker calls before it loads the user's objects."""
@@ -27,6 +39,8 @@ worker_hooks: list[Callable[[], object]] = []
 _CachedFunction = type(functools.cache(len))
 _cached_functions: dict[str, Callable[..., object]] = {}
 _registry_lock = threading.Lock()  # cloudpickle's list of modules that go by value is global
+_HEADER = struct.Struct('QQ')  # where the index of a payload's file begins, and where it ends
+_loaded: list[object] = []  # the template's object, for later pickles that refer to it
 
 
 @dataclass(frozen=True)
@@ -36,28 +50,109 @@ class Preamble:
     argv: list[str]
     hooks: list[Callable[[], object]]
     switches: dict[str, object]
+    cuda: CudaSettings
+    modules: PinnedSources
     sources: dict[str, Any]
     """The lines of code that has no file, such as a notebook's cells, for tracebacks."""
+    root_logger: bytes
 
     @classmethod
     def of_this_process(cls) -> Preamble:
         """Read the driver's state. Its thread count is left out, since workers divide the cores."""
-        switches = {name: value for name, value in read_switches().items() if name != 'threads'}
+        switches = read_switches()
+        del switches['threads']
+        cuda = CudaSettings.of_this_process()
+        if cuda.default_device is not None:
+            del switches['device']
         # An entry is (size, mtime, lines, name), and one that no file backs has no mtime.
         sources = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
-        return cls(list(sys.argv), list(worker_hooks), switches, sources)
+        root_logger = pack_for_worker(LoggerSettings.of(logging.root))
+        modules = PinnedSources.of_this_process()
+        return cls(list(sys.argv), list(worker_hooks), switches, cuda, modules, sources, root_logger)
 
     def apply(self) -> None:
-        """Take that state on."""
+        """Take that state on, but for `cuda`."""
         sys.argv[:] = self.argv
+        self.modules.install()
         linecache.cache.update(self.sources)
         set_switches(self.switches)
         for hook in self.hooks:
             hook()
 
+    def apply_logging(self) -> None:
+        """Set up the root logger. This comes after the user's modules, which may do so themselves."""
+        unpack(self.root_logger).apply()
 
-Payload: TypeAlias = tuple[Preamble, bytes]
-"""What a worker loads: the driver's state, and an object from `pack`."""
+
+@dataclass(frozen=True)
+class Payload:
+    """What a template loads: the driver's state, and the user's object."""
+
+    preamble: Preamble
+    pickled: bytes
+    buffers: list[Any]
+    """The memory of its large tensors and arrays, as NumPy arrays of bytes. These are views, not copies."""
+
+    @classmethod
+    def of(cls, value: object) -> Payload:
+        """Pack `value`. Raises `WorkerError`, naming any part of it that cannot be sent."""
+        import numpy
+
+        buffers = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < LARGE_BYTES:
+                return True
+            buffers.append(numpy.frombuffer(buffer.raw(), numpy.uint8))
+            return False
+
+        pickled = _WorkerPickler(buffer_callback=stays_in_pickle).packed(value)
+        return cls(Preamble.of_this_process(), pickled, buffers)
+
+    def written(self) -> IO[bytes]:
+        """A file without a name for `MappedPayload`. On Linux it is memory, to which no size of /dev/shm applies."""
+        file = open(os.memfd_create('retiarii'), 'w+b') if sys.platform == 'linux' else tempfile.TemporaryFile()  # noqa: SIM115
+
+        def append(data: Any) -> slice:
+            start = file.seek(mmap.PAGESIZE - file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
+            return slice(start, start + file.write(data))
+
+        index = append(pickle.dumps((self.preamble, append(self.pickled), [append(each) for each in self.buffers])))
+        file.seek(0)
+        file.write(_HEADER.pack(index.start, index.stop))
+        file.flush()
+        return file
+
+
+class MappedPayload:
+    """A payload in the template or a worker. All share the pages of its file, until one writes to a page."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._pickled = slice(0)
+        self._buffers: list[slice] = []
+        self.cuda = CudaSettings()
+        self.value: Any = None
+        """The user's object, once it is loaded."""
+
+    def load(self) -> None:
+        """Take on the driver's state, and unpickle `value`."""
+        memory = self._mapped()
+        preamble, self._pickled, self._buffers = pickle.loads(memory[slice(*_HEADER.unpack_from(memory))])
+        preamble.apply()
+        self.cuda = preamble.cuda
+        self.value = self.copy()
+        _loaded[:] = [self.value]
+        preamble.apply_logging()
+
+    def copy(self) -> Any:
+        """The object as it was packed, whatever has been done to `value`."""
+        memory = self._mapped()
+        return unpack(memory[self._pickled], buffers=[memory[each] for each in self._buffers])
+
+    def _mapped(self) -> memoryview:
+        return memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY))
+
 
 Reducers: TypeAlias = Mapping[type, Callable[[Any], Any]]
 """How to pickle the objects of some types, as in a pickler's `dispatch_table`."""
@@ -98,20 +193,47 @@ def _cached_function(token: str, function: Callable[..., object], parameters: di
 class _Pickler(cloudpickle.Pickler):
     """Sends by value whatever a worker could not import."""
 
-    def __init__(self, file: io.BytesIO, reducers: Reducers | None) -> None:
+    def __init__(
+        self, reducers: Reducers | None = None, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None
+    ) -> None:
         if reducers:
             self.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(reducers))
-        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL, buffer_callback)
+        self._latest: object = None
         self.script_names: dict[str, object] = {}
         self.by_value: dict[str, bool] = {'__main__': True}
         self.registered: list[ModuleType] = []
         self._token = uuid.uuid4().hex
 
+    def packed(self, value: object) -> bytes:
+        """`value` for `unpack`. A pickler serves for one call."""
+        with _registry_lock:
+            try:
+                self.dump(value)
+                self.dump(dict(self.script_names))
+            except Exception as error:
+                by_value = {name for name, goes in self.by_value.items() if goes}
+                culprit = describe_culprit(value, self._latest, by_value)
+                raise WorkerError(
+                    f'{culprit or "The space, the evaluator or a global that they use"} cannot be sent to a worker: '
+                    f"{error}. Create that object inside the evaluator, or run with RetiariiExeConfig('inline')."
+                ) from error
+            finally:
+                for module in self.registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        return self._file.getvalue()
+
     def reducer_override(self, obj: Any) -> Any:
+        self._latest = obj
+        return self._reduce(obj)
+
+    def _reduce(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, and with it the lines of a traceback
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, ModuleType):
-            self._goes_by_value(obj.__name__)
+            if not self._goes_by_value(obj.__name__) or type(obj) is not ModuleType:
+                return _reduce_module(obj) or NotImplemented
         elif isinstance(obj, (type, FunctionType, _CachedFunction)) and self._goes_by_value(obj.__module__):
             name = getattr(obj, '__qualname__', '')
             if obj.__module__ == '__main__' and vars(sys.modules['__main__']).get(name) is obj:
@@ -131,28 +253,62 @@ class _Pickler(cloudpickle.Pickler):
         return self.by_value[name]
 
 
-def pack(value: object, reducers: Reducers | None = None) -> bytes:
-    """`value` for `unpack`, with any class or function of a script or a notebook that it needs."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, reducers)
-    with _registry_lock:
-        try:
-            pickler.dump(value)
-            pickler.dump(dict(pickler.script_names))
-        except Exception as error:
-            raise WorkerError(
-                f'The space, the evaluator or a global that they use cannot be sent to a worker: {error}. Create that '
-                "object inside the evaluator, or run with RetiariiExeConfig('inline')."
-            ) from error
-        finally:
-            for module in pickler.registered:
-                cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue()
+def _reduce_module(module: ModuleType) -> Reduction | None:
+    """By name. cloudpickle does that for no subclass, such as those of `torch.backends.cudnn` and `torch.ops`."""
+    if type(module) is ModuleType:
+        return None
+    for name, each in sys.modules.copy().items():
+        if each is module:
+            return import_module, (name,)
+    with suppress(ImportError, AttributeError, ValueError):  # `torch.ops.aten` is only an attribute of a module
+        if pkgutil.resolve_name(module.__name__) is module:
+            return pkgutil.resolve_name, (module.__name__,)
+    return None
 
 
-def unpack(data: bytes, publish: bool = True) -> Any:
+class _ChildPickler(_Pickler):
+    """For a process that runs at the same time as this one, and so can share what this one has open."""
+
+    def _reduce(self, obj: Any) -> Any:
+        return reduce_handle(obj) or super()._reduce(obj)
+
+
+class _WorkerPickler(_ChildPickler):
+    """For a process that may have other GPUs than this one."""
+
+    known: object = None
+    """What the worker has from its template."""
+
+    def _reduce(self, obj: Any) -> Any:
+        if obj is self.known:
+            return _template_value, ()
+        return reduce_tensor_part(obj) or super()._reduce(obj)
+
+
+def _template_value() -> object:
+    return _loaded[0]
+
+
+def pack(value: object) -> bytes:
+    """`value` for a file, with any class or function of a script or a notebook that it needs."""
+    return _Pickler().packed(value)
+
+
+def pack_for_child(value: object, reducers: Reducers) -> bytes:
+    """The same for a process that `multiprocessing` spawns."""
+    return _ChildPickler(reducers).packed(value)
+
+
+def pack_for_worker(value: object, known: object = None) -> bytes:
+    """The same for a worker. `known` is what its template has loaded, which is not sent again."""
+    pickler = _WorkerPickler()
+    pickler.known = known
+    return pickler.packed(value)
+
+
+def unpack(data: bytes | memoryview, publish: bool = True, buffers: Iterable[memoryview] = ()) -> Any:
     """A new copy of what was packed. `publish` puts the script's names in `__main__`, where `torch.save` looks."""
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     value = unpickler.load()
     if publish:
         vars(sys.modules['__main__']).update(unpickler.load())

@@ -4,53 +4,21 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 import socket
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from ...errors import WorkerError
-from .guardian import SIGNALLED
-from .payload import Preamble
+from .deadline import Deadline
+from .lifeline import Lifeline, WorkerDied
 
-WORKERS_LOG = 'workers.log'
-
-# A program of its own: multiprocessing would import the user's script again.
-_PROGRAM = (
-    'import sys; sys.path[:] = sys.argv[3:]; from retiarii_py.engines.workers.guardian import main; '
-    'main(int(sys.argv[1]), int(sys.argv[2]))'
-)
 THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'OPENBLAS_NUM_THREADS')
-_EXIT_SECONDS = 3
+_EXIT_SECONDS = 10  # for exit handlers, and for threads that are still writing a checkpoint
 _TAIL_BYTES = 3000
 _TAIL_LINES = 25
-_lifelines: set[int] = set()  # the writing ends of the pipes that guardians watch
-
-
-def _drop_lifelines() -> None:
-    """A fork of the driver must not keep its workers alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
-
-
-os.register_at_fork(after_in_child=_drop_lifelines)
-
-
-class WorkerDied(Exception):
-    """The process has ended. `signal_number` is what killed it, if anything."""
-
-    def __init__(self, code: int) -> None:
-        number = -code if code < 0 else code - SIGNALLED
-        self.signal_number = signal.Signals(number) if number in set(signal.Signals) else None
-        how = f'was killed by {self.signal_number.name}' if self.signal_number else f'exited with code {code}'
-        hint = ', as happens when the machine runs out of memory' if self.signal_number == signal.SIGKILL else ''
-        super().__init__(f'The worker process {how}{hint}.')
 
 
 def tail(path: Path) -> str:
@@ -78,60 +46,38 @@ def thread_limits(workers: int) -> dict[str, str]:
 
 
 class WorkerProcess:
-    """A warm Python process with the driver's working directory and `sys.path`.
+    """A fork of the template, as `Template.fork` gives it.
 
     One thread talks to it. Any thread may `kill` it, and then that thread's calls raise `WorkerDied`.
 
     Args:
-        directory: Where its output outside trials is logged.
-        environment: Variables that it has on top of this process's.
-        first_on_path: Folders that go before this process's `sys.path`.
-        launcher: A command that its own is appended to.
+        template: The socket on which the template takes requests.
+        environment: Variables that it has on top of the template's.
     """
 
-    def __init__(
-        self,
-        directory: Path,
-        environment: Mapping[str, str],
-        first_on_path: Sequence[str] = (),
-        launcher: Sequence[str] = (),
-    ) -> None:
-        self._log = directory / WORKERS_LOG
-        self._kill_lock = threading.Lock()
-        ours, theirs = socket.socketpair()
-        watched, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        self._killed = False
+    def __init__(self, template: socket.socket, environment: Mapping[str, str]) -> None:
+        self._lifeline = Lifeline()
         self._replied = False
+        self._is_loading = False
         self.has_worked = False
         """Whether it has had a request."""
         self.missed_request = False
         """Whether the worker died before it had read the last request."""
+        ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
-        library_home = Path(sys.modules['retiarii_py'].__path__[0]).parent
-        path = [*first_on_path, *map(str, sys.path), str(library_home)]
-        try:
-            with theirs, self._log.open('ab') as log:
-                self._process = subprocess.Popen(
-                    [*launcher, sys.executable, '-c', _PROGRAM, str(theirs.fileno()), str(watched), *path],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=(theirs.fileno(), watched),
-                    env={**os.environ, **environment},
-                    start_new_session=True,  # Ctrl-C is for the driver alone
-                )
-        except BaseException:
-            self.kill()
-            raise
-        finally:
-            os.close(watched)
+        with theirs, self._lifeline.far_end as watched, suppress(OSError):  # the template is dead, as `load` will say
+            socket.send_fds(template, [b'.'], [theirs.fileno(), watched.fileno()])
+        self.send(dict(environment))
 
-    def load(self, preamble: Preamble, payload: bytes | memoryview) -> None:
-        """Hand over the user's objects, and wait until the worker is ready."""
-        self.send(preamble)
-        with suppress(OSError):  # it is dead, as `receive` will say
-            self._connection.send_bytes(payload)
+    def begin_loading(self, packed: bytes | None = None) -> None:
+        """Let it load while this thread does something else. `packed` takes the place of the template's object."""
+        if not self._is_loading:
+            self._is_loading = True
+            self.send(packed)
+
+    def load(self, packed: bytes | None = None) -> None:
+        """The same, and wait until the worker is ready."""
+        self.begin_loading(packed)
         if (error := self.receive()) is not None:
             raise WorkerError(f'A worker could not load the space and the evaluator:\n{error}')
 
@@ -150,8 +96,12 @@ class WorkerProcess:
 
     def receive(self, timeout: float | None = None) -> Any:
         """The next message. Raises `TimeoutError` or `WorkerDied`."""
-        if timeout is not None and not self._connection.poll(max(0, timeout)):
-            raise TimeoutError
+        deadline = Deadline(timeout)
+        while not wait([self._connection, self._lifeline], deadline.turn()):  # type: ignore[list-item]
+            if not deadline.left():
+                raise TimeoutError
+        if not self._connection.poll():  # it is dead, and a child that it forked still has its socket
+            raise WorkerDied(self.close())
         try:
             message = self._connection.recv()
         except (EOFError, OSError) as error:
@@ -163,28 +113,18 @@ class WorkerProcess:
 
     def is_alive(self) -> bool:
         """Whether an idle worker is still there."""
-        return not self._killed and self._process.poll() is None
-
-    def last_output(self) -> str:
-        """The end of what workers have printed outside trials."""
-        return tail(self._log)
+        return self._lifeline.holds()
 
     def kill(self) -> None:
         """End the worker and its descendants, without waiting."""
-        with self._kill_lock:
-            if not self._killed:
-                self._killed = True
-                _lifelines.discard(self._lifeline)
-                os.close(self._lifeline)
+        self._lifeline.cut()
 
     def close(self) -> int:
         """Let an idle worker exit, kill any other, and wait until nothing of it is left. Returns the exit code."""
-        self._connection.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        self.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        with suppress(ProcessLookupError, PermissionError):  # what is left if the guardian itself was killed
-            os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+        if not self._connection.closed:
+            # Closing would not do: a fork of the driver may have a copy of the socket.
+            with socket.socket(fileno=os.dup(self._connection.fileno())) as line, suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+            self._connection.close()
+            self._lifeline.has_ended(_EXIT_SECONDS)
+        return self._lifeline.close()

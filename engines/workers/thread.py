@@ -1,4 +1,4 @@
-"""A thread that keeps one worker process warm, and replaces it when it is lost."""
+"""A thread that has one worker process ready, and replaces it when it is used up or lost."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TypeAlias
 
 from ...errors import WorkerError
 from ..base import Broken, Emit
-from .payload import Payload
-from .process import WorkerDied, WorkerProcess
+from .lifeline import WorkerDied
+from .process import WorkerProcess
+from .template import Cancelled, Template
 
 Task: TypeAlias = Callable[['WorkerThread'], None]
 """Work for a worker. It is called in a `WorkerThread`, and gets the process from that thread's `worker()`."""
@@ -22,35 +22,35 @@ _START_ATTEMPTS = 5
 _logger = logging.getLogger(__name__)
 
 
-class _ThreadClosed(Exception):
-    """Ends a task that asks for a worker while its thread is closing."""
-
-
 class WorkerThread:
     """Starts a worker process at once, and runs tasks with it one at a time.
 
     Args:
-        directory: The run's folder, for the worker's log.
-        environment: Variables that the worker has on top of the driver's.
-        payload: What the worker loads.
+        template: What its workers are forked from.
+        environment: Variables that they have on top of the template's.
         tasks: Where tasks come from. Several threads may share one queue.
         emit: Takes `Broken` if no worker starts or a task raises. The thread then ends.
+        reuse: Whether a worker runs more than one trial. If not, the next is started while one is at work.
+        packed: What its workers load in place of the template's object, from `pack_for_worker`.
     """
 
     def __init__(
         self,
-        directory: Path,
+        template: Template,
         environment: Mapping[str, str],
-        payload: Payload,
         tasks: queue.SimpleQueue[Task | None],
         emit: Emit,
+        reuse: bool = True,
+        packed: bytes | None = None,
     ) -> None:
         self.tasks = tasks
-        self._directory = directory
+        self.reuse = reuse
+        self._template = template
         self._environment = environment
-        self._payload = payload
+        self._packed = packed
         self._emit = emit
         self._process: WorkerProcess | None = None
+        self._spare: WorkerProcess | None = None
         self._busy = True
         self._lock = threading.Lock()
         self.closing = threading.Event()
@@ -58,35 +58,53 @@ class WorkerThread:
         self._thread.start()
 
     def worker(self) -> WorkerProcess:
-        """The warm worker, started first if there is none. For tasks to call."""
+        """The worker, started first if there is none. For tasks to call."""
         if self._process is not None and self._process.is_alive():
             return self._process
         for _ in range(_START_ATTEMPTS):
             self.discard()
-            with self._lock:
-                if self.closing.is_set():
-                    raise _ThreadClosed
-                process = WorkerProcess(self._directory, self._environment)
-                self._process = process
             try:
-                process.load(*self._payload)
-                return process
+                return self._start_worker()
             except WorkerDied as error:
-                failure = f'No worker could be started. {error}\n{process.last_output()}'
+                failure = f'No worker could be started. {error}\n{self._template.last_output()}'
         raise WorkerError(failure)
 
-    def discard(self) -> None:
-        """End the worker, so that the next task gets a new one. For tasks to call."""
+    def _start_worker(self) -> WorkerProcess:
+        process = self._spare or self._template.fork(self._environment, self.closing)
+        self._spare = None
+        with self._lock:
+            self._process = process
+            if self.closing.is_set():
+                raise Cancelled
+        process.load(self._packed)
+        if not self.reuse:
+            self._spare = self._template.fork_spare(self._environment)
+        return process
+
+    def release(self) -> None:
+        """Let the worker exit, and wait until it has. The next task gets a new one. For tasks to call."""
         if self._process is not None:
-            self._process.kill()
             self._process.close()
             self._process = None
+
+    def discard(self) -> None:
+        """The same, but kill it."""
+        if self._process is not None:
+            self._process.kill()
+        self.release()
 
     def use_environment(self, environment: Mapping[str, str]) -> None:
         """Have the next worker be one that was started with `environment`. For tasks to call."""
         if environment != self._environment:
             self._environment = environment
             self.discard()
+            self._discard_spare()
+
+    def _discard_spare(self) -> None:
+        if self._spare is not None:
+            self._spare.kill()
+            self._spare.close()
+            self._spare = None
 
     @property
     def has_worked(self) -> bool:
@@ -111,8 +129,8 @@ class WorkerThread:
             else:
                 self._emit(Broken(error))
         finally:
-            if self._process is not None:
-                self._process.close()
+            self._discard_spare()
+            self.release()
 
     def _next_task(self) -> Task | None:
         """Wait for a task. `None` once the thread is closing."""

@@ -1,4 +1,4 @@
-"""Inside a worker process: load the user's objects once, then answer the driver's requests.
+"""Inside a worker process: answer the driver's requests.
 
 A request is `(function, arguments)`, answered with `function(worker, *arguments)`.
 """
@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
+import gc
 import io
+import logging
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -21,9 +24,13 @@ from typing import Any, NoReturn
 from ..._util.frames import describe_error
 from ...errors import WorkerError
 from ..base import Intermediate, Job, Outcome
-from ..execution import release_gpu_memory, run_trial, running_trial
+from ..execution import failure, release_gpu_memory, run_trial, running_trial
+from ..switches import preserved_globals
 from .children import Relay
-from .payload import unpack
+from .forking import Inheritance
+from .handles import flush_at_the_end, flush_handles, open_files
+from .payload import MappedPayload, unpack
+from .tensor_transfer import move_to_gpu
 
 _IN_WORKER = 'RETIARII_WORKER'
 _serving = False
@@ -32,40 +39,58 @@ _serving = False
 class Worker:
     """What a request finds in this process: the line to the driver, and the object that the driver packed."""
 
-    def __init__(self, connection: Connection, payload: bytes) -> None:
+    def __init__(self, connection: Connection, payload: MappedPayload, packed: bytes | None) -> None:
         self.connection = connection
         self.relay = Relay()
-        self._payload = payload
-        self._loaded: Any = unpack(payload)
-
-    @property
-    def shared(self) -> Any:
+        self.payload = payload
+        self.shared: Any = payload.value if packed is None else unpack(packed)
         """The driver's object, the same one for every request."""
-        return self._loaded
+        self._is_touched = False
 
     def fresh(self) -> Any:
-        """A copy of the driver's object that no request has touched."""
-        loaded = self._loaded
-        self._loaded = None
-        return unpack(self._payload) if loaded is None else loaded
+        """The template's object as no request has touched it. Only a worker that is reused needs a copy for that."""
+        if self._is_touched:
+            return self.payload.copy()
+        self._is_touched = True
+        return self.payload.value
 
 
-def serve(channel: int) -> NoReturn:
-    """Answer on the socket `channel` until the driver closes it."""
+def become_worker() -> None:
+    """Set this process up to run the user's code, before any of that is imported."""
     global _serving
     _serving = True
     os.environ[_IN_WORKER] = '1'
-    os.set_inheritable(channel, False)
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, errors='backslashreplace')
-    import torch  # noqa: F401 (the slow part, done while the driver is still packing)
 
+
+def import_libraries() -> None:
+    """Import what nearly every trial needs, which takes seconds."""
+    import numpy.random  # noqa: F401
+
+    from ..._util.torch_compat import import_compiler
+
+    import_compiler()  # an optimizer's constructor does
+
+
+def serve(channel: int, payload: MappedPayload, inheritance: Inheritance | None) -> NoReturn:
+    """Answer on the socket `channel` until the driver closes it. Without `inheritance`, nothing is loaded yet."""
+    os.set_inheritable(channel, False)
     connection = Connection(channel)
     with suppress(EOFError, ConnectionError):
+        os.environ.update(connection.recv())
+        if inheritance is None:
+            import_libraries()
+        packed = connection.recv()
         try:
-            connection.recv().apply()
-            worker = Worker(connection, connection.recv_bytes())
+            if inheritance is None:
+                payload.load()
+                flush_at_the_end(*open_files())
+                gc.freeze()
+            else:
+                inheritance.take_up()
+            worker = Worker(connection, payload, packed)
         except BaseException as error:
             connection.send(describe_error(error))
         else:
@@ -73,9 +98,20 @@ def serve(channel: int) -> NoReturn:
             while True:
                 function, arguments = connection.recv()
                 connection.send(function(worker, *arguments))
-    atexit._run_exitfuncs()  # writers of logs flush here; tearing torch down would take longer than most trials
-    _flush()
-    os._exit(0)
+    flush_at_the_end(*open_files())
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for threads, as the end of a script does
+    exit_process()
+
+
+def exit_process() -> NoReturn:
+    """End as Python does, but without tearing torch down, which would take longer than many a trial."""
+    try:
+        atexit._run_exitfuncs()
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]  # a fork has dropped this exit handler
+        flush_handles()
+        logging.shutdown()  # and this one
+    finally:
+        os._exit(0)
 
 
 def refuse_search_on_import() -> None:
@@ -95,7 +131,7 @@ def refuse_search_on_import() -> None:
         frame = frame.f_back
 
 
-def train(worker: Worker, job: Job) -> Outcome:
+def train(worker: Worker, job: Job, reuse: bool) -> Outcome:
     """The request that runs a trial. Its intermediate results go to the driver before the reply."""
     reporting = threading.Lock()  # the trial's threads share one connection
     over = False
@@ -110,19 +146,18 @@ def train(worker: Worker, job: Job) -> Outcome:
     try:
         job.directory.mkdir(parents=True, exist_ok=True)
         with _output_to(job.log), _traceback_before(job.timeout):
-            outcome = _run(worker, job, report)
-    except OSError as error:
-        outcome = Outcome('failed', error=f'The trial could not start: {error}')
-    except KeyboardInterrupt as error:  # the trial's own, since Ctrl-C reaches only the driver
-        outcome = Outcome('failed', error=describe_error(error))
+            outcome = _run_and_tidy(worker, job, report) if reuse else _run(worker, job, report)
+    except (Exception, KeyboardInterrupt) as error:  # it could not start, or interrupted itself: Ctrl-C never gets here
+        outcome = failure(job, error)
     with reporting:
         over = True
-    release_gpu_memory()
     return outcome
 
 
 def _run(worker: Worker, job: Job, report: Callable[[float], bool]) -> Outcome:
     space = worker.fresh()
+    worker.payload.cuda.apply()
+    move_to_gpu()
     with worker.relay.sharing(running_trial(space, job, report)) as trial:
         outcome = run_trial(space, job, trial)
     if trial.told_to_stop and outcome.status == 'failed':  # a rank that is stopped early takes the others down
@@ -130,10 +165,13 @@ def _run(worker: Worker, job: Job, report: Callable[[float], bool]) -> Outcome:
     return outcome
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
+def _run_and_tidy(worker: Worker, job: Job, report: Callable[[float], bool]) -> Outcome:
+    """For a worker that goes on to other trials."""
+    with preserved_globals():
+        outcome = _run(worker, job, report)
+    gc.collect()  # a model and its trainer often form a cycle. It is quick, as all that was imported is frozen
+    release_gpu_memory()
+    return outcome
 
 
 @contextmanager
@@ -146,7 +184,7 @@ def _output_to(path: Path) -> Iterator[None]:
         os.dup2(log, 2)
         yield
     finally:
-        _flush()
+        flush_handles()
         os.dup2(earlier, 1)
         os.dup2(earlier, 2)
         os.close(earlier)

@@ -91,6 +91,15 @@ is_dense: Callable[[Tensor], bool] = _optional(
     'torch._prims_common:is_non_overlapping_and_dense_or_false', 'torch._prims_common:is_non_overlapping_and_dense'
 )
 
+# Pickled tensors still hold the deprecated typed storages, whose public ways in and out warn.
+untyped_storage_of: Callable[[torch.TypedStorage], torch.UntypedStorage] = attrgetter('_untyped_storage')
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    """The reverse of `untyped_storage_of`."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 # The names under which `__torch_function__` sees these properties read.
 BASE_PROPERTY = '_base'
 GRAD_PROPERTIES = ('grad', '_grad')
@@ -368,8 +377,8 @@ def default_device() -> torch.device | None:
 # ---- The wording of errors ----
 # Torch raises a plain `RuntimeError` for most things, so only the message tells them apart.
 
-_OUT_OF_MEMORY = ('outofmemory', 'out of memory', "can't allocate memory", 'alloc_failed')
-_BROKEN_CONTEXT = ('cuda error', 'device-side assert', 'nccl error')
+_OUT_OF_MEMORY = ('outofmemory', 'out of memory', "can't allocate memory", 'alloc_failed', 'allocation_failed')
+_BROKEN_CONTEXT = ('cuda error', 'device-side assert', 'nccl error', 'execution_failed', 'illegal memory access')
 _NO_META_KERNEL = ('no fake impl', 'meta kernel', "'meta' backend", 'meta tensor', 'data-independent', 'register_fake')
 _ON_META = ('meta device', 'meta tensor', 'device meta', "'meta' backend", 'autocastipu')
 _NO_CUDA = ('nvidia driver', 'compiled with cuda', 'type torch.cuda.', 'no cuda gpus')
@@ -397,6 +406,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def breaks_cuda_context(error: BaseException) -> bool:
     """Whether CUDA stays unusable in this process after `error`."""
     return _torch_says(error, _BROKEN_CONTEXT)
+
+
+def is_failed_write(error: BaseException) -> bool:
+    """Whether `torch.save` could not write to its open file, as on a full disk. It gives no `errno`."""
+    return _torch_says(error, ('file write failed',))
 
 
 def lacks_meta_kernel(error: BaseException) -> bool:

@@ -38,7 +38,9 @@ def setup_of(run: ActiveRun) -> Setup:
         address=service.address,
     )
     profiled = config.profiler is not None
-    return Setup(run.space, run.store.directory, concurrency, config.trial_gpu_number, resources, profiled)
+    return Setup(
+        run.space, run.store.directory, concurrency, config.trial_gpu_number, resources, profiled, config.reuse_workers
+    )
 
 
 def start_scorers(run: ActiveRun, scorer: Scorer, engine: Engine, emit: Emit) -> InlineScorers:
@@ -47,7 +49,7 @@ def start_scorers(run: ActiveRun, scorer: Scorer, engine: Engine, emit: Emit) ->
     if engine.in_process:  # where someone may be sitting in a debugger, only a limit that they set applies
         is_limited = run.config.max_scoring_duration or run.config.max_trial_duration
         return InlineScorers(scorer, emit, timeout if is_limited else None)
-    return ScorerProcesses(scorer, emit, run.store.directory, engine.capacity + 1, timeout)
+    return ScorerProcesses(scorer, emit, run.store.directory, engine.capacity + 1, timeout, engine.template)
 
 
 def _scoring_timeout(config: RetiariiExeConfig) -> float:

@@ -103,9 +103,9 @@ class Driver:
 
 
 @contextmanager
-def driving(engine_class, directory, concurrency, gpus, **resources):
+def driving(engine_class, directory, concurrency, gpus, reuse_workers=True, **resources):
     driver = Driver(directory)
     space = SearchSpace(Net(), FunctionalEvaluator(obey, orders=directory), None)
-    setup = Setup(space, directory, concurrency, gpus, Resources(**resources))
+    setup = Setup(space, directory, concurrency, gpus, Resources(**resources), reuse_workers=reuse_workers)
     with closing(engine_class(setup, driver.events.put)) as driver.engine:
         yield driver

@@ -1,6 +1,7 @@
 """What every engine must do. One search per engine has a trial for each behaviour, and is stopped and resumed."""
 
 import ctypes
+import errno
 import importlib
 import os
 import signal
@@ -18,6 +19,7 @@ from retiarii_py import (
     FunctionalEvaluator,
     RetiariiExeConfig,
     RetiariiExperiment,
+    StoreError,
     current_trial,
     report_final_result,
     report_intermediate_result,
@@ -144,9 +146,10 @@ def test_a_failure_has_its_cause(search):
     assert "raise ValueError('the data is missing')" in raised.error and 'reported no result' in silent.error
 
 
-def test_a_warm_worker_passes_no_state_on(search):
+def test_no_trial_passes_state_on(search):
     first, second = search.trials['meddle'], search.trials['inspect']
-    assert first.metrics['pid'] == second.metrics['pid'] and first.metrics['random'] != second.metrics['random']
+    assert (first.metrics['pid'] == second.metrics['pid']) == (search.platform == 'inline')
+    assert first.metrics['random'] != second.metrics['random']
     assert first.metric == second.metric == 1
 
 
@@ -176,6 +179,23 @@ def test_a_crash_fails_one_trial_and_leaves_no_child(search):
     error = search.trials['crash'].error
     assert 'about to crash' in error and 'killed by SIGSEGV' in error
     assert is_gone(int((search.outside / 'child').read_text()))
+
+
+@pytest.mark.parametrize('platform', ['inline', 'local', 'ray'])
+def test_a_full_disk_ends_the_run_and_spares_the_trial(platform, make_config, request, tmp_path):
+    def train(model_cls):
+        if not (tmp_path / 'room').exists():
+            raise RuntimeError('the checkpoint failed') from OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        return 1
+
+    if platform == 'ray':
+        request.getfixturevalue('cluster').add_node(num_cpus=1)
+    experiment = RetiariiExperiment(Net(), FunctionalEvaluator(train), strategy=strategy.GridSearch())
+    with pytest.raises(StoreError, match='Trial 1 could not write its files.*quota'):
+        experiment.run(make_config(platform))
+    (tmp_path / 'room').touch()
+    experiment.resume(experiment.directory, make_config('inline'))
+    assert [trial.status for trial in experiment.trials] == ['succeeded']
 
 
 def test_a_keyboard_interrupt_ends_an_inline_search_and_spares_its_trial(make_config):

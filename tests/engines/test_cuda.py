@@ -36,11 +36,22 @@ def keep_a_cycle(model_cls):
 
 
 def test_a_warm_worker_sees_one_gpu_and_gives_its_memory_back(make_config):
-    config = make_config('local', trial_gpu_number=1)
+    config = make_config('local', trial_gpu_number=1, reuse_workers=True)
     config.training_service.gpu_indices = visible_cards()[0].index
     first, second = search(config, keep_a_cycle, 2)
     assert first.details['measured']['peak_allocated'] >= GiB
     assert (second.metric, second.metrics['pid'], second.metrics['gpus']) == (0, first.metrics['pid'], 1)
+
+
+def test_what_the_script_put_on_a_gpu_reaches_the_trials_gpu(make_config):
+    def train(model_cls, data, layer):
+        assert data.device == layer.weight.device == torch.device('cuda', 0)
+        return layer(data).numel()
+
+    last = torch.device('cuda', torch.cuda.device_count() - 1)
+    arguments = {'data': torch.ones(2**20, 4, device=last), 'layer': torch.nn.Linear(4, 1).to(last)}
+    trials = search(make_config('local', trial_gpu_number=1), train, 2, **arguments)
+    assert [trial.metric for trial in trials] == [2**20] * 2
 
 
 def take_most(model_cls, size, meeting):

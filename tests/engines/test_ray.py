@@ -196,6 +196,6 @@ def test_a_script_ships_its_modules_and_leaves_nothing_when_killed(cluster, add_
 
     module, worker, child, _ = wait_until(said).split()
     assert module.startswith(str(cluster.home))
-    actor = psutil.Process(int(worker)).parents()[2].pid
+    actor = psutil.Process(int(worker)).parents()[4].pid
     driver.kill()
     wait_until(lambda: all(map(is_gone, (int(worker), int(child), actor))) and not os.path.exists(module))

@@ -10,7 +10,8 @@ import pytest
 
 from retiarii_py.engines.ray import folders
 from retiarii_py.engines.ray.folders import Sender, receive
-from retiarii_py.engines.ray.shipping import install, local_modules
+from retiarii_py.engines.ray.shipping import install
+from retiarii_py.engines.workers.sources import local_modules
 
 
 def contents(root):

@@ -3,14 +3,13 @@
 import ctypes
 import os
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from retiarii_py import RetiariiExperiment, WorkerError, current_trial, strategy
+from retiarii_py import RetiariiExperiment, current_trial, strategy
 from tests.conftest import ROOT
 from tests.experiment.parts import Sized, is_running, search, size_of, statuses
 
@@ -48,7 +47,7 @@ def test_a_script_without_a_main_guard(scripts, tmp_path):
 
         evaluator = FunctionalEvaluator(make(10), reduce=lambda batches: sum(batches))
         experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.GridSearch())
-        experiment.run()
+        experiment.run(RetiariiExeConfig('local', reuse_workers=True))
         print([trial.metric for trial in experiment.trials])
     """)
     assert output.count('the script runs') == 1 and '[116.0, 126.0, None]' in output
@@ -85,9 +84,9 @@ def test_a_notebook(tmp_path, monkeypatch):
     assert 'return 1 / model_cls().size' in failed.error and succeeded.metric == 0.25
 
 
-def test_workers_stay_warm_and_two_searches_run_at_once(make_config):
+def test_workers_can_be_reused_and_two_searches_run_at_once(make_config):
     def run(_):
-        (experiment := search(lambda model_cls: os.getpid())).run(make_config('local'))
+        (experiment := search(lambda model_cls: os.getpid())).run(make_config('local', reuse_workers=True))
         return {int(trial.metric) for trial in experiment.trials}
 
     with ThreadPoolExecutor(2) as pool:
@@ -96,7 +95,7 @@ def test_workers_stay_warm_and_two_searches_run_at_once(make_config):
 
 
 @pytest.mark.parametrize('platform', ['inline', 'local'])
-def test_no_state_reaches_the_next_trial(make_config, platform):
+def test_a_shared_process_has_its_switches_put_back(make_config, platform):
     def train(model_cls, seen):
         state = seen, torch.get_default_dtype(), torch.is_grad_enabled(), os.getcwd(), os.environ.get('LEFT_OVER')
         assert state == ([], torch.float32, True, directory, None)
@@ -113,7 +112,7 @@ def test_no_state_reaches_the_next_trial(make_config, platform):
         return drawn
 
     directory = os.getcwd()
-    (experiment := search(train, seen=[])).run(make_config(platform, max_trial_number=3))
+    (experiment := search(train, seen=[])).run(make_config(platform, max_trial_number=3, reuse_workers=True))
     assert statuses(experiment) == ['succeeded'] * 3 and len({trial.metric for trial in experiment.trials}) == 3
 
 
@@ -152,11 +151,6 @@ def test_a_large_argument_is_packed_once(make_config):
     experiment = search(lambda model_cls, data: len(data.values), Sized([1, 2]), data=Data())
     experiment.run(make_config('local'))
     assert [trial.metric for trial in experiment.trials] == [1e8, 1e8] and Data.packed == 1
-
-
-def test_what_cannot_be_sent_is_named(make_config):
-    with pytest.raises(WorkerError, match='_thread.lock'):
-        search(lambda model_cls, lock: 1, lock=threading.Lock()).run(make_config('local'))
 
 
 def test_inline_and_local_give_the_same_run(make_config):

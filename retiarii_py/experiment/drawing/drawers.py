@@ -6,7 +6,7 @@ import io
 import queue
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,10 @@ from ..._util.state import preserved_random_state
 from ...cost.scorer import Scorer
 from ...engines.base import Broken
 from ...engines.inline import TimeUp, alarm, turn
-from ...engines.scorers import InlineScorers, ScorerProcesses
-from ...engines.workers.payload import Preamble, pack
-from ...engines.workers.process import WorkerDied
+from ...engines.scorers import NO_GPU, ONE_THREAD, InlineScorers, ScorerProcesses
+from ...engines.workers.lifeline import WorkerDied
+from ...engines.workers.payload import Payload
+from ...engines.workers.template import HAS_WORKERS, Template
 from ...engines.workers.thread import Task, WorkerThread
 from ...mutators import SearchSpace
 from ...space.decision import Sample
@@ -99,7 +100,7 @@ def open_drawer(
 ) -> Iterator[InlineDrawer | WorkerDrawer]:
     """A drawer in this process if the search itself ran here, else in a process of `scorers` or a new one."""
     scorer = Scorer(space, config.profiler)
-    if config.training_service.platform == 'inline' or store.attachment('oneshot'):
+    if config.training_service.platform == 'inline' or store.attachment('oneshot') or not HAS_WORKERS:
         yield InlineDrawer(scorer)
         return
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -107,12 +108,12 @@ def open_drawer(
         yield WorkerDrawer(scorers.lend, replies, _WARM_WAIT_SECONDS)
         return
     tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-    payload = Preamble.of_this_process(), pack(scorer)
-    thread = WorkerThread(store.directory, {'OMP_NUM_THREADS': '1'}, payload, tasks, replies.put)
-    try:
-        yield WorkerDrawer(tasks.put, replies, _START_SECONDS)
-    finally:
-        WorkerThread.close_all([thread])
+    with closing(Template(Payload.of(scorer), store.directory, ONE_THREAD | NO_GPU)) as template:
+        thread = WorkerThread(template, {}, tasks, replies.put)
+        try:
+            yield WorkerDrawer(tasks.put, replies, _START_SECONDS)
+        finally:
+            WorkerThread.close_all([thread])
 
 
 def _ask_worker(thread: WorkerThread, request: PictureRequest, timeout: float) -> Picture | Broken:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...engines.workers.process import WorkerDied
+from ...engines.workers.lifeline import WorkerDied
 from ...errors import WorkerError
 from ...mutators import SearchSpace
 from ...store.gallery import Gallery

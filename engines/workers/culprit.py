@@ -1,0 +1,92 @@
+"""Saying where in the user's code an object is that cannot be pickled."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import reprlib
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple
+
+_ATOMS = (str, bytes, int, float, bool, type(None))
+
+
+class _Place(NamedTuple):
+    """An object, and an expression for it."""
+
+    value: object
+    expression: str
+    function: FunctionType | None = None
+    """The one in whose body the expression is valid."""
+
+
+def describe_culprit(root: object, culprit: object, by_value: Container[str]) -> str | None:
+    """The shortest way from `root` to `culprit`, in words. Code is entered only if its module is `by_value`."""
+    seen = {id(root): root}
+    places = deque([_Place(root, '')])
+    while places:
+        place = places.popleft()
+        if place.value is culprit:
+            return _in_words(place)
+        for part in _parts(place, by_value):
+            if type(part.value) not in _ATOMS and id(part.value) not in seen:
+                seen[id(part.value)] = part.value
+                places.append(part)
+    return None
+
+
+def _in_words(place: _Place) -> str:
+    kind = f'{type(place.value).__module__}.{type(place.value).__qualname__}'.removeprefix('builtins.')
+    name = f'`{place.expression.lstrip(".")}` ({kind})'
+    if place.function is None:
+        return name
+    code = place.function.__code__
+    return f'{name}, which {place.function.__qualname__}() at {code.co_filename}:{code.co_firstlineno} uses,'
+
+
+def _parts(place: _Place, by_value: Container[str]) -> Iterator[_Place]:
+    value = place.value
+    if isinstance(value, ModuleType) and value.__name__ not in by_value:
+        return
+    if isinstance(value, type | FunctionType) and value.__module__ not in by_value:
+        return
+    if isinstance(value, FunctionType):
+        yield from (_Place(variable, name, value) for name, variable in _variables(value))
+    for suffix, part in _members(value):
+        yield _Place(part, place.expression + suffix, place.function)
+
+
+def _members(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        yield from ((f'[{reprlib.repr(key)}]', item) for key, item in value.items())
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        yield from ((f'[{index}]', item) for index, item in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield from (('.func', value.func), ('.args', value.args), ('.keywords', value.keywords))
+    elif isinstance(value, MethodType):
+        yield from (('', value.__self__), ('', value.__func__))
+    elif isinstance(value, type):
+        yield from (('', base) for base in value.__bases__)
+    yield from ((f'.{name}', item) for name, item in getattr(value, '__dict__', {}).items())
+    yield '', type(value)
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """The globals, closed-over variables and defaults that go with `function`."""
+    code = function.__code__
+    yield from ((name, function.__globals__[name]) for name in _global_names(code) if name in function.__globals__)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it was never assigned
+            yield name, cell.cell_contents
+    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith('_GLOBAL'))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)

@@ -24,20 +24,28 @@ class Goal(NamedTuple):
     optimize_mode: OptimizeMode | None
 
 
-def goal_of(space: SearchSpace, metric_name: str | None = None) -> Goal:
-    """The goal of the space's evaluator, for a search whose user gave no direction. It may run a candidate briefly.
+class GoalQuery(NamedTuple):
+    """What an evaluator gets to work out its `Goal` with."""
 
-    Args:
-        space: With its evaluator.
-        metric_name: The logged value that the strategy optimizes, if it names one itself.
-    """
-    if type(space.evaluator)._find_goal is Evaluator._find_goal:
-        return Goal(space.evaluator.metric_name, space.evaluator.optimize_mode)
+    model_cls: Callable[[], torch.nn.Module]
+    """Builds the candidate of `sample`."""
+    sample: Sample
+    metric_name: str | None
+    """The logged value that the strategy optimizes, if it names one itself."""
+    validation_only: bool
+    """Whether only a validation can give the metric, as with shared weights."""
+
+
+def goal_of(space: SearchSpace, metric_name: str | None = None, validation_only: bool = False) -> Goal:
+    """The goal of the space's evaluator, for a search whose user gave no direction. It may run a candidate briefly."""
+    given: Evaluator = space.evaluator
+    is_declared = metric_name is None and given.optimize_mode is not None
+    if is_declared or type(given)._find_goal is Evaluator._find_goal:
+        return Goal(given.metric_name, given.optimize_mode)
     sample = space.walk(lambda decision: decision.default)
     evaluator: Evaluator = space.evaluator_for(sample)
-    if metric_name is None and space.evaluator.optimize_mode:  # it may have been set after the constructor ran
-        return Goal(evaluator.metric_name, space.evaluator.optimize_mode)
-    return evaluator._find_goal(lambda: space.build(sample), space.revived(sample), metric_name)
+    query = GoalQuery(lambda: space.build(sample), space.revived(sample), metric_name, validation_only)
+    return evaluator._find_goal(query)
 
 
 class Evaluator:
@@ -79,8 +87,8 @@ class Evaluator:
     def _check_usable(self) -> None:
         """Raise if every trial would fail."""
 
-    def _find_goal(self, model_cls: Callable[[], torch.nn.Module], sample: Sample, metric_name: str | None) -> Goal:
-        """For an evaluator that picks its metric itself. `model_cls` builds the candidate of `sample`."""
+    def _find_goal(self, query: GoalQuery) -> Goal:
+        """For an evaluator that picks its metric itself."""
         return Goal(self.metric_name, self.optimize_mode)
 
     @property

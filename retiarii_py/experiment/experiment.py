@@ -348,7 +348,7 @@ def _direct(strategy: Strategy, space: SearchSpace) -> Goal:
     named = getattr(strategy, 'reward_metric_name', None)  # one-shot strategies have this
     if strategy._has_direction:
         return Goal(named or space.evaluator.metric_name, None)
-    goal = goal_of(space, named)
+    goal = goal_of(space, named, validation_only=strategy.one_shot)
     if goal.optimize_mode:
         strategy.optimize_mode = goal.optimize_mode
     return goal

@@ -63,7 +63,7 @@ class _Loop:
         self._log = run.log
         self._progress = progress
         self._filters = Filters(run.strategy.model_filter, run.config.cost_filter)
-        self._weights_check = WeightsCheck(run.space, run.console.warn)
+        self._weights_check = WeightsCheck(run.space)
 
         # A candidate passes through these in turn.
         self._scoring: dict[int, Candidate] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import pickle
-from collections.abc import Callable
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,9 +43,8 @@ class KeptWeights:
 class WeightsCheck:
     """Tries the first weights that a search saves on their candidate, so that a failing export is known early."""
 
-    def __init__(self, space: SearchSpace, warn: Callable[[str], None]) -> None:
+    def __init__(self, space: SearchSpace) -> None:
         self._space = space
-        self._warn = warn
         self._done = False
 
     def ended(self, trial: Trial) -> None:
@@ -57,9 +56,10 @@ class WeightsCheck:
 
         self._done = True
         if reason := why_unloadable(file, lambda: self._space.build(trial.sample)):
-            self._warn(
+            warnings.warn(  # whatever the log level, as the whole search may be in vain
                 f"Trial {trial.id} saved weights that export_top_models(formatter='instance') could not load. Give "
-                f'save_weights the whole candidate. {reason}'
+                f'save_weights the whole candidate. {reason}',
+                stacklevel=1,
             )
 
 

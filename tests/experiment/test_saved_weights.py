@@ -98,10 +98,10 @@ def test_what_the_export_could_not_load_is_named(file, saved, reason):
 @pytest.mark.parametrize(
     ('saved', 'warnings'), [(lambda model: AveragedModel(model).state_dict(), 0), (lambda model: model[0], 1)]
 )
-def test_a_search_warns_once_unless_the_export_works(make_config, capsys, saved, warnings):
+def test_a_search_warns_once_unless_the_export_works(make_config, recwarn, saved, warnings):
     experiment = RetiariiExperiment(Net(), FunctionalEvaluator(lambda model_cls: save_weights(saved(model_cls())) or 1))
-    experiment.run(make_config('inline', max_trial_number=2, log_level='warning'))
-    assert ''.join(capsys.readouterr()).count('Trial 1 saved weights that') == warnings
+    experiment.run(make_config('inline', max_trial_number=2))
+    assert sum('saved weights that' in str(each.message) for each in recwarn) == warnings
     if not warnings:
         assert isinstance(experiment.export_top_models(formatter='instance')[0], Net)
 

@@ -121,6 +121,24 @@ def test_an_unknown_direction_is_warned_of():
             assert goal(module).optimize_mode is None
 
 
+def announce(accuracy):
+    report_final_result(accuracy)
+
+
+def test_a_result_that_a_helper_reports_is_not_taken_for_the_logged_loss():
+    class Speaks(Logs):
+        def on_fit_end(self):
+            announce(0.9)
+
+    assert goal(Speaks('val_loss')) == (None, None)
+
+
+def test_shared_weights_are_not_judged_by_what_training_logs():
+    space = SearchSpace(Net(), Lightning(Logs(), Trainer(max_epochs=1), **loaders()))
+    assert goal_of(space) == ('train_loss', 'minimize')
+    assert goal_of(space, validation_only=True) == (None, None)
+
+
 def test_a_ready_made_evaluator_names_its_metric():
     assert goal_of(SearchSpace(Net(), Classification(**loaders()))) == ('val_acc', 'maximize')
 
@@ -207,6 +225,7 @@ class Functional(torch.nn.Module):
     [
         Functional,
         copy.deepcopy,
+        lambda model: torch.compile(model, backend='eager', fullgraph=True),
         lambda model: torch.nn.Sequential(*model),
         lambda factory: factory(),
         lambda factory: torch.nn.Sequential(factory(), torch.nn.Linear(3, 4), factory()),

@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from ...errors import MetricError
-from ...space.decision import Sample
-from ..base import Evaluator, Goal
+from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
 from . import step
 from .candidate import CandidateWatch, attach
@@ -108,8 +107,8 @@ class Lightning(Evaluator):
             [self._batch] = step.first_batches(evaluator._loaders('train' if evaluator._has('train') else 'val'), 1)
         return step.profile_target(evaluator.module, self._template, model, self._batch)
 
-    def _find_goal(self, model_cls: Callable[[], nn.Module], sample: Sample, metric_name: str | None) -> Goal:
-        return find_goal(self, model_cls, sample, metric_name or self.metric_name)
+    def _find_goal(self, query: GoalQuery) -> Goal:
+        return find_goal(self, query._replace(metric_name=query.metric_name or self.metric_name))
 
     def _with_module(self, model: nn.Module) -> Lightning:
         """This evaluator or, if it has no module of its own, a copy whose module is the candidate."""

@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 import torchmetrics
-from torch import nn
 from torch.utils.data import DataLoader
 
 from ..._util.state import Patch, patched, preserved_random_state
 from ..._util.tensors import map_tensors
-from ...space.decision import Sample
+from ...space.blueprint import without_weights
 from ...space.fixing import fixed_arch
-from ..base import Goal
+from ..base import Goal, GoalQuery
 from ..reporting import RunningTrial, running
 from .direction import direction_in_name, direction_of, is_same_metric
 from .results import result_name
@@ -34,29 +33,32 @@ if TYPE_CHECKING:
     from .evaluators import Lightning
 
 _REPORTS = frozenset({'report_final_result', 'report_intermediate_result'})
+_LIBRARIES = frozenset({'retiarii_py', 'torch', 'pytorch_lightning', 'lightning', 'lightning_fabric'})
 _SAY_WHICH = "The search maximizes it. Give the strategy optimize_mode='minimize' or optimize_mode='maximize'."
 
 _logger = logging.getLogger(__name__)
 
 
-def find_goal(evaluator: Lightning, model_cls: Callable[[], nn.Module], sample: Sample, metric: str | None) -> Goal:
+def find_goal(evaluator: Lightning, query: GoalQuery) -> Goal:
     """The metric that `evaluator` will report, and its direction. Warns if that cannot be told."""
+    metric = query.metric_name
+    callbacks = callbacks_of(evaluator._template)
+    from_the_name = Goal(metric, direction_of(metric, callbacks) if metric else None)
     try:
-        with preserved_random_state():
-            module = model_cls() if evaluator.module is None else evaluator.module
-        callbacks = callbacks_of(evaluator._template)
-        if reporters := _reporting_code([module, *callbacks]):
+        module = without_weights(query.model_cls) if evaluator.module is None else evaluator.module
+        if reporters := _reporting_code([evaluator, module, *callbacks]):
             return _own_goal(reporters)
-        has_more_callbacks = evaluator._overrides(module, 'configure_callbacks')
-        mode = direction_of(metric, callbacks) if metric and not has_more_callbacks else None
-        goal = Goal(metric, mode) if mode else _previewed(evaluator, model_cls, sample, metric)
+        if query.validation_only and not evaluator._overrides(module, 'validation_step'):
+            return Goal(None, None)
+        if from_the_name.optimize_mode and not evaluator._overrides(module, 'configure_callbacks'):
+            return from_the_name
+        goal = _previewed(evaluator, query)
     except Exception as error:  # it may need a GPU, or data that only the workers have
         _logger.debug('The evaluator could not be run for one batch.', exc_info=True)
-        goal = Goal(metric, direction_of(metric, callbacks_of(evaluator._template)) if metric else None)
-        if goal.optimize_mode is None:
+        if from_the_name.optimize_mode is None:
             _warn(f'The direction of the metric is unknown, as one batch on the CPU raised {error!r:.200}.')
-        return goal
-    if goal.optimize_mode is None:
+        return from_the_name
+    if goal.optimize_mode is None and (goal.metric_name or not query.validation_only):
         _warn(f'Nothing tells whether a larger {goal.metric_name or "metric"} is better.')
     return goal
 
@@ -81,8 +83,10 @@ class PreviewEnded(BaseException):
 class Preview:
     """A callback that notes what is logged, and ends the fit as soon as the metric is among it."""
 
-    def __init__(self, metric: str | None, callbacks: Iterable[object]) -> None:
-        self.goal = Goal(metric, None)
+    def __init__(self, query: GoalQuery, callbacks: Iterable[object]) -> None:
+        self.goal = Goal(query.metric_name, None)
+        self._validation_only = query.validation_only
+        self._logged_in_training: set[str] = set()
         self.undo = ExitStack()
         self._callbacks = list(callbacks)
         self._higher_is_better: dict[str, bool | None] = {}
@@ -97,7 +101,7 @@ class Preview:
             self.on_fit_start(trainer, module)
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        patches: list[Patch] = [(module, 'log', functools.partial(self._log, module.log))]
+        patches: list[Patch] = [(module, 'log', functools.partial(self._log, trainer, module.log))]
         for optimizer in trainer.optimizers:  # Adam's step would start CUDA in the driver, where there is a GPU
             patches.append((optimizer, 'step', lambda closure=None, **_: closure and closure()))
         for metric in module.modules():
@@ -111,7 +115,11 @@ class Preview:
         self._outputs.append((output, metric))
         return output
 
-    def _log(self, log: Callable[..., None], name: str, value: object, *args: Any, **kwargs: Any) -> None:
+    def _log(
+        self, trainer: pl.Trainer, log: Callable[..., None], name: str, value: object, *args: Any, **kwargs: Any
+    ) -> None:
+        if trainer.training:
+            self._logged_in_training |= {name, f'{name}_step', f'{name}_epoch'}
         source = next((metric for output, metric in self._outputs if output is value), value)
         if isinstance(source, torchmetrics.Metric):
             self._higher_is_better[name] = source.higher_is_better
@@ -134,14 +142,16 @@ class Preview:
             self._conclude(trainer)
 
     def _conclude(self, trainer: pl.Trainer) -> None:
-        name = result_name(trainer.callback_metrics, self.goal.metric_name, self._callbacks)
+        ignored = self._logged_in_training if self._validation_only else set()
+        logged = {name: value for name, value in trainer.callback_metrics.items() if name not in ignored}
+        name = result_name(logged, self.goal.metric_name, self._callbacks)
         if name is not None:
-            declared = [higher for logged, higher in self._higher_is_better.items() if is_same_metric(logged, name)]
+            declared = [higher for each, higher in self._higher_is_better.items() if is_same_metric(each, name)]
             self.goal = Goal(name, direction_of(name, self._callbacks, declared[0] if declared else None))
         raise PreviewEnded
 
 
-def _previewed(evaluator: Lightning, model_cls: Callable[[], nn.Module], sample: Sample, metric: str | None) -> Goal:
+def _previewed(evaluator: Lightning, query: GoalQuery) -> Goal:
     """Run a copy of `evaluator` until its metric is logged."""
     evaluator = _copy_of(evaluator)
     reported: list[float] = []
@@ -151,17 +161,17 @@ def _previewed(evaluator: Lightning, model_cls: Callable[[], nn.Module], sample:
         return False
 
     with tempfile.TemporaryDirectory() as folder, preserved_random_state(), ExitStack() as stack:
-        trial = RunningTrial(0, sample, Path(folder), 0, 'preview', record)
+        trial = RunningTrial(0, query.sample, Path(folder), 0, 'preview', record)
         stack.enter_context(running(trial))
-        stack.enter_context(fixed_arch(sample, verbose=False))
+        stack.enter_context(fixed_arch(query.sample, verbose=False))
         stack.enter_context(well_behaved(quiet=True))
         stack.enter_context(redirect_stdout(io.StringIO()))
         warnings.simplefilter('ignore')  # the trials will give them, and `well_behaved` puts the filters back
 
-        model = model_cls()
+        model = query.model_cls()
         evaluator = evaluator._with_module(model)
         callbacks = callbacks_of(evaluator._template)
-        preview = evaluator._callback(Preview, metric, callbacks)
+        preview = evaluator._callback(Preview, query, callbacks)
         evaluator._template = Trainer(
             accelerator='cpu',
             precision='64-true' if str(setting(evaluator._template, 'precision')).startswith('64') else '32-true',
@@ -205,11 +215,26 @@ def _is_harmless(callback: object) -> bool:
 
 
 def _reporting_code(owners: Iterable[object]) -> list[CodeType]:
-    """The methods of `owners` that report a result themselves. That may be only when training ends."""
-    classes = [cls for owner in owners for cls in type(owner).__mro__ if not cls.__module__.startswith('retiarii_py.')]
-    methods = [inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each)]
-    codes = [code for method in methods if inspect.isfunction(method) for code in _with_nested(method.__code__)]
-    return [code for code in codes if _REPORTS.intersection([*code.co_names, *code.co_freevars])]
+    """Of the methods of `owners` and the functions that they name, those that report."""
+    pending = [member for owner in owners for cls in type(owner).__mro__ for member in vars(cls).values()]
+    seen = set()
+    found = []
+    while pending:
+        function = pending.pop()
+        function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        pending.append(getattr(function, '__wrapped__', None))
+        if str(function.__module__).partition('.')[0] in _LIBRARIES:
+            continue
+        for code in _with_nested(function.__code__):
+            named = [function.__globals__.get(name) for name in code.co_names]
+            aliases = [each.__name__ for each in named if inspect.isfunction(each)]
+            if _REPORTS.intersection([*code.co_names, *code.co_freevars, *aliases]):
+                found.append(code)
+            pending += named
+    return found
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

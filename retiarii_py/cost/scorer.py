@@ -94,8 +94,11 @@ class Scorer:
 
     def _attempt(self, so_far: Verdict, names: Iterable[str], work_out: Callable[[], Verdict]) -> Verdict:
         """The verdict that `work_out` reaches. If it raises, the candidate is invalid, or `names` are unknown."""
+        from .._util.caches import restored_caches
+
         try:
-            return work_out()
+            with restored_caches():  # only now, since the forward pass may need what the constructor has cached
+                return work_out()
         except SpaceError:
             raise
         except InvalidMutation as error:

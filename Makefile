@@ -58,15 +58,20 @@ OLDEST_TESTS = \
 	tests/test_torch_names.py \
 	tests/profiler \
 	tests/checkpoint \
-	tests/engines/test_placement.py \
+	tests/experiment/test_earlier_runs.py::test_a_dataframe_has_a_column_for_every_name \
 	tests/experiment/test_search.py \
 	tests/lightning/test_profiling.py \
+	tests/lightning/test_training.py::test_classification_reports_each_validation_and_keeps_the_weights \
 	tests/oneshot/test_trainers.py \
 	tests/report/test_document.py \
-	tests/strategy/test_strategies.py
+	tests/report/test_drawings.py::test_nodes_have_shapes_memory_and_wiring \
+	tests/strategy/test_costs.py::test_a_cost_as_second_objective_draws_the_search_to_the_front
+
+# These are slow, and show nothing about versions that their neighbours do not.
+NOT_ON_OLDEST = test_a_long_chain_nests_deeply or Looping or test_rotor
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS)
+	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) -k 'not ($(NOT_ON_OLDEST))'
 
 # mypy does not follow the package_dir mapping of setup.cfg, so it gets a tree of links.
 lint: .venv-test/ready

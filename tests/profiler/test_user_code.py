@@ -44,7 +44,7 @@ PLAIN = {
     'constant read': lambda self, x: self.linear(x) * torch.arange(5, device=x.device).sum().item(),
     'distribution': lambda self, x: torch.distributions.Normal(self.linear(x), x.exp()).rsample(),
     'vmap': lambda self, x: torch.vmap(self.linear)(x),
-    'fft': lambda self, x: torch.fft.rfft(self.linear(x)),
+    'complex': lambda self, x: torch.complex(self.linear(x), x),
 }
 
 

@@ -369,6 +369,13 @@ ZIP_WRITER = '_open_zipfile_writer'
 SCALER_OPERATORS = ('aten._amp_foreach_non_finite_check_and_unscale_', 'aten._amp_update_scale_')
 
 
+def set_default_device(device: torch.device | str | None) -> None:
+    """`torch.set_default_device`. In torch 2.6, `None` leaves behind an entry on which `get_default_device` fails."""
+    torch.set_default_device(device)
+    if device is None:
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop('device_context', None)
+
+
 def default_device() -> torch.device | None:
     """What `with torch.device(...)` or `set_default_device` chose. The public query would make a tensor there."""
     return _device.CURRENT_DEVICE

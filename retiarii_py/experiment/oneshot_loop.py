@@ -102,10 +102,8 @@ class _Search:
             return Ending('The supernet is trained already.')
 
         self._build()
-        fallback = self._check_limits()
-        self._save_record()
-        self._training.fit()
-        self._export(self._finalists(fallback))
+        self._training.fit(self._check_limits)
+        self._export(self._finalists(self._fallback))
         if self._out_of_time:
             return OUT_OF_TIME
         self._record['finished'] = goal
@@ -127,8 +125,8 @@ class _Search:
             self._strategy, policy, self._evaluator, directory, run.seed, self._before_batch, self._after_epoch
         )
 
-    def _check_limits(self) -> Path:
-        """Refuse a search that could export nothing. Returns a path that is within the limits."""
+    def _check_limits(self) -> None:
+        """Refuse a search that could export nothing. Keeps a path that is within the limits."""
         self._run.store_limits(self._verdicts.limits)
         advice = self._check_memory(self._verdicts.limits.upper.get('peak_reserved'))
         path = PathWithinLimits(self._training.policy, self._excess).likeliest()
@@ -138,7 +136,8 @@ class _Search:
             )
         for text in advice:
             self._run.console.warn(f'{text} The search goes on: the limit holds for the architecture that it exports.')
-        return path
+        self._fallback: Path = path
+        self._save_record()
 
     def _check_memory(self, limit: float | None) -> list[str]:
         """Refuse a supernet that the GPU cannot hold. Returns what is to say if it is over `limit`."""

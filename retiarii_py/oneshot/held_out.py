@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .._util.state import patched
 from ..evaluator.lightning.results import pick_metric
 from ..evaluator.lightning.step import SilentSteps, placed, rows_of
 from .supernet.batch_norm import batch_statistics
@@ -92,10 +93,23 @@ class LightningHeldOut:
         with torch.no_grad(), batch_statistics(self.module), self.trainer.precision_plugin.forward_context():
             yield
 
+    def without_logging(self) -> AbstractContextManager[None]:
+        """For calling the module's hooks where Lightning would refuse what they log."""
+        return patched((self.module, name, lambda *args, **kwargs: None) for name in ('log', 'log_dict'))
+
+    def _logged(self, batch: object) -> dict[str, Any]:
+        with self._scoring():
+            return self.steps.logged(batch)
+
     def find_metric(self, batch: object, wanted: str | None, required: bool) -> None:
         """Settle `metric` by what one `validation_step` logs. If `wanted` is `required`, its absence is an error."""
-        with self._scoring():
-            logged = self.steps.logged(batch)
+        try:
+            logged = self._logged(batch)
+        except AttributeError:  # no validation has begun yet, and its hooks make something that the step needs
+            with self.without_logging():
+                self.module.on_validation_start()
+                self.module.on_validation_epoch_start()
+            logged = self._logged(batch)
         if required or wanted is None or wanted in logged:
             self.metric = pick_metric(logged, wanted)
         else:

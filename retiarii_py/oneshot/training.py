@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import random
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from .._util.files import check_archive, replacing
+from .._util.state import ModuleState, Patch, patched
 from .._util.tensors import tensors_in
 from .._util.torch_compat import CHILDREN_TABLE, children_of
 from ..errors import MetricError
@@ -28,6 +30,7 @@ from ..space.decision import Sample
 from ..trial import sign_of
 from .held_out import LightningHeldOut, first_loader
 from .memory import Need, need_of
+from .optimizers import with_architecture
 from .policies.base import Policy
 from .rehearsal import rehearse
 from .strategies import OneShotStrategy
@@ -37,6 +40,7 @@ from .supernet.supernet import CALIBRATION_BATCHES, Supernet
 
 CHECKPOINT_FILE = 'last.ckpt'
 _LIGHTNINGS_LIMIT = 1000  # its `max_epochs` when none is given
+_SKIP_REST_OF_EPOCH = -1  # what a module's `on_train_batch_start` may return
 _CHECKPOINT_KEY = 'one-shot search'
 
 
@@ -91,6 +95,8 @@ class Training:
         self._validated = False  # since the last step
         self._total_epochs = math.inf
         self._warmup_epochs = 0
+        self._is_prepared = False
+        self._check: Callable[[], None] = lambda: None
 
         if not (evaluator._has('train') and evaluator._has('val')):
             raise ValueError(
@@ -130,8 +136,13 @@ class Training:
             for name, batch in batches.items()
         ]
 
-    def fit(self) -> None:
-        """Train, from the last finished epoch if there is one."""
+    def fit(self, check: Callable[[], None] = lambda: None) -> None:
+        """Train, from the last finished epoch if there is one.
+
+        Args:
+            check: Called before the first step, once the module's hooks have made it ready to take one.
+        """
+        self._check = check
         resume: dict[str, Any] = {}
         if (file := self.directory / CHECKPOINT_FILE).exists():
             check_archive(file)
@@ -140,12 +151,15 @@ class Training:
                 resume['weights_only'] = False  # hyperparameters can be any object
         with self._as_a_trial(), self.mixer.model.register_forward_hook(_differentiable):
             self.evaluator._fit(self.evaluator.val_dataloaders, **resume)
+            if not self._is_prepared:
+                self._prepare_without_training()
 
     def finalists(self, start: Path, admits: Callable[[Path], bool]) -> list[Path]:
         """The paths to export."""
         self._seed(-1)
         self.module.to(self.policy.device)
-        return self.policy.finalists(self.held_out, start, admits)
+        with self._as_a_trial():
+            return self.policy.finalists(self.held_out, start, admits)
 
     def validate(self, path: Path) -> dict[str, float]:
         """The metrics of `path`, whose batch norm statistics the supernet then holds."""
@@ -160,9 +174,10 @@ class Training:
             result = self._result()
         if result is None:  # nothing was logged, so the training loss on held-out batches stands in
             self.module.to(self.policy.device)
-            self._prepare_to_validate(path)
-            self.held_out.restart()
-            scores = [self.held_out.scores(self.held_out.batch(), [path])[0] for _ in range(CALIBRATION_BATCHES)]
+            with self._as_a_trial():
+                self._prepare_to_validate(path)
+                self.held_out.restart()
+                scores = [self.held_out.scores(self.held_out.batch(), [path])[0] for _ in range(CALIBRATION_BATCHES)]
             result = {'default': self.held_out.sign * sum(scores) / len(scores)}
         self.module.cpu()
         return result
@@ -183,9 +198,27 @@ class Training:
             return False
 
         trial = RunningTrial(0, {}, self.directory, self.seed, self.directory.parent.name, record)
-        with running(trial), well_behaved(quiet=True):
+        with running(trial), well_behaved(quiet=True), patched(self._patches()):
             warnings.filterwarnings('ignore', '.*sampler has shuffling enabled')  # the architecture trains on it
             yield
+
+    def _patches(self) -> list[Patch]:
+        """The module's methods that the search stands in for."""
+        own_hook = self.module.on_train_batch_start
+
+        @functools.wraps(own_hook)
+        def on_train_batch_start(*args: Any, **kwargs: Any) -> object:
+            # No callback comes between this hook and the step, and the policy's steps need what it sets up.
+            answer = own_hook(*args, **kwargs)
+            if answer != _SKIP_REST_OF_EPOCH:
+                self._start_batch()
+            return answer
+
+        patches: list[Patch] = [(self.module, 'on_train_batch_start', on_train_batch_start)]
+        if self.policy.optimizer is not None:
+            optimizers = functools.partial(with_architecture, self.module.optimizers, self.policy.optimizer)
+            patches.append((self.module, 'optimizers', optimizers))
+        return patches
 
     def _result(self) -> dict[str, float] | None:
         if self._reported and not self.strategy.reward_metric_name:
@@ -207,9 +240,13 @@ class Training:
         if norms_in(self.mixer.model):
             recalibrate(self.module, map(self.held_out.placed, self._train_batches), self.held_out.loss)
 
-    def on_fit_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
+    def _prepare(self) -> None:
         """Check that the supernet can train, and settle which metric scores a path."""
+        self._is_prepared = True
+        attributes = ModuleState([self.module])  # such as a list of losses, which these steps must not add to
         rehearse(self.policy, self.held_out.loss, self.held_out.placed(self._train_batches[0]))
+        attributes.restore()
+        self._check()
         if self._validates and self.policy.scores_paths:
             self.mixer.apply(self.policy.best())
             required = bool(self.strategy.reward_metric_name)
@@ -219,6 +256,17 @@ class Training:
                     f'{type(self.strategy).__name__} would maximize {self.held_out.metric!r}. If that is a loss, pass '
                     "optimize_mode='minimize' to it; if not, pass optimize_mode='maximize'."
                 )
+
+    def _prepare_without_training(self) -> None:
+        """A resumed search may have no epoch left. Its steps still run, so the hooks that precede them must."""
+        self.module.to(self.policy.device)
+        with self.held_out.without_logging():
+            self.module.on_train_start()
+            self.module.on_train_epoch_start()
+        self._prepare()
+
+    def on_fit_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
+        """Seed the first epoch."""
         self._seed(len(self.epochs))
 
     def on_train_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
@@ -234,10 +282,12 @@ class Training:
         learning_epochs = max(self._total_epochs - self._warmup_epochs, 1)
         self.policy.plan(min(learning_epochs * epoch_batches, max_batches))
 
-    def on_train_batch_start(self, trainer: pl.Trainer, module: nn.Module, *args: object) -> None:
+    def _start_batch(self) -> None:
         """Let the policy learn, and select what this batch trains."""
+        if not self._is_prepared:
+            self._prepare()
         if self.before_batch():
-            trainer.should_stop = True
+            self.trainer.should_stop = True
         if self._steps_this_epoch == 0:
             self._seed(len(self.epochs))
             self.policy.start_epoch(min(len(self.epochs) / max(self._total_epochs - 1, 1), 1))
@@ -249,6 +299,9 @@ class Training:
 
     def on_validation_start(self, trainer: pl.Trainer, module: nn.Module) -> None:
         """Select the path to validate."""
+        if not self._is_prepared:  # a sanity check: it is too early for the training steps that calibrate batch norm
+            self.mixer.apply(self.mixer.widest())
+            return
         if self._steps_this_epoch and not self._validated:
             self.policy.end_epoch(self.held_out, self._steps_this_epoch)
             self._validated = True

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..evaluator import Evaluator, current_trial, save_weights
+from ..evaluator.base import Goal, GoalQuery
 from ..space.decision import Sample
 from ..space.guards import Branching
 from .strategies import OneShotStrategy
@@ -54,7 +55,13 @@ class InheritedWeights(Evaluator, Branching):
             raise TypeError(f'evaluator must be a Lightning evaluator or a function of a module, not {evaluator!r}.')
         self.evaluator = evaluator
         self.optimize_mode = evaluator.optimize_mode if self._lightning else None
+        self.metric_name = evaluator.metric_name if self._lightning else None
         self._batches = None if data is None else list(itertools.islice(data, CALIBRATION_BATCHES))
+
+    def _find_goal(self, query: GoalQuery) -> Goal:
+        if not self._lightning:
+            return super()._find_goal(query)
+        return self.evaluator._find_goal(query._replace(validation_only=True))
 
     def _branches(self) -> Iterator[tuple[str, None, object]]:
         yield '', None, self.evaluator  # the supernet's choices are the space's, not this evaluator's

@@ -9,13 +9,13 @@ import torch
 
 
 def with_architecture(own: Callable[..., Any], architecture: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """`own(*args, **kwargs)`, followed by the architecture's optimizer. Several of the module's own stay as they are."""
+    """`own(*args, **kwargs)`, followed by the architecture's optimizer. A list of several stays as it is."""
     optimizers = own(*args, **kwargs)
     return optimizers if isinstance(optimizers, list) else _OptimizerPair([optimizers, _SteppedElsewhere(architecture)])
 
 
 class _SteppedElsewhere:
-    """The architecture's optimizer, to look at and to tune. The search takes its steps, so those of a module do nothing."""
+    """The architecture's optimizer, to look at and to tune. The search steps it, so a module's steps do nothing."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer

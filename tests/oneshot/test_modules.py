@@ -9,6 +9,7 @@ pytest.importorskip('pytorch_lightning')
 import retiarii_py.nn as nn
 from retiarii_py import RetiariiExperiment, strategy
 from retiarii_py.evaluator import Lightning, LightningModule, Trainer
+from retiarii_py.oneshot import InheritedWeights, Supernet
 from tests.oneshot.spaces import loaders, space_of
 
 
@@ -19,7 +20,7 @@ def layers():
 
 def experiment_of(module, method, **settings):
     evaluator = Lightning(module, Trainer(max_epochs=1, logger=False, **settings), **loaders((4,)))
-    return RetiariiExperiment(space_of(layers), evaluator, strategy=getattr(strategy, method)(seed=0))
+    return RetiariiExperiment(space_of(layers), evaluator, strategy=getattr(strategy, method)(seed=0, optimize_mode='maximize'))
 
 
 class Plain(LightningModule):
@@ -81,6 +82,17 @@ def test_a_resumed_search_with_no_epoch_left_runs_the_hooks_too(make_config):
     first.run(make_config())
     second.resume(first.directory, make_config(params_limit=1000))
     assert second.export_top_models() == first.export_top_models()
+
+
+def test_inherited_weights_minimize_a_loss(make_config):
+    class Validated(Plain):
+        def validation_step(self, batch, batch_idx):
+            self.log('val_loss', self.training_step(batch, batch_idx))
+
+    space, evaluator = space_of(layers), Lightning(Validated(), Trainer(logger=False), **loaders((4,)))
+    experiment = RetiariiExperiment(space, InheritedWeights(Supernet(space), evaluator), strategy=strategy.GridSearch())
+    experiment.run(make_config('inline'))
+    assert experiment.export_top_models() == [min(experiment.trials, key=lambda trial: trial.metric).sample]
 
 
 class Manual(Plain):

@@ -27,6 +27,8 @@ Handler = Callable[[NamedModules, list[Forward], tuple, dict], object]
 
 
 def _is_sequence(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Sequential):  # a scripted module's class raises when asked for its `forward`
+        return False
     return type(module).forward is nn.Sequential.forward and 'forward' not in vars(module)
 
 

@@ -58,7 +58,7 @@ def trace_key(model: nn.Module, args: tuple, kwargs: dict) -> Hashable:
     with no_torch_function():
         module_keys = tuple(_module_key(module, code.names) for module in modules)
         outside_keys = tuple(_value_key(value, code.names) for value in outside)
-    return layout, inputs, module_keys, outside_keys
+    return repr(layout), inputs, module_keys, outside_keys  # older versions of torch cannot hash a layout
 
 
 def _functions_held(modules: list[nn.Module]) -> tuple[FunctionType, ...]:

@@ -193,7 +193,7 @@ def test_a_module_of_the_other_package_without_validation_in_mixed_precision(sea
     del module.validation_step
     evaluator = Lightning(module(), Trainer(max_epochs=3, precision='bf16-mixed'), **loaders((4,)))
     experiment = search(Wiring(), method, evaluator=evaluator)
-    assert (experiment.strategy.optimize_mode, experiment.trials[0].metric > 0) == ('minimize', True)  # the loss
+    assert experiment.trials[0].metric < 0  # the loss, negated
     assert epochs_of(experiment)[-1]['probabilities']['shared'] != [0.5, 0.5]
 
 

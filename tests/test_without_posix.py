@@ -4,6 +4,7 @@ import subprocess
 import textwrap
 
 from retiarii_py.store.lock import DriverLock, is_live
+from tests.experiment.parts import search
 
 # Other libraries are imported first. They know that this is not Windows, and would miss what is hidden.
 HIDE = """
@@ -49,3 +50,22 @@ def test_one_driver_at_a_time(scripts, tmp_path):
     holder.kill()
     holder.wait()
     assert scripts.run(program) == 'idle taken\n'
+
+
+def test_the_profiler_load_and_the_report(scripts, make_config):
+
+    experiment = search()
+    experiment.run(make_config('inline'))
+    program = """
+        from retiarii_py import RetiariiExperiment
+        from retiarii_py.cli import main
+        from retiarii_py.profiler import profile
+
+        print('flops', profile(torch.nn.Linear(4, 2), torch.empty(8, 4)).flops)
+        print('best', RetiariiExperiment.load(sys.argv[1]).export_top_models())
+        main(['report', sys.argv[1], '--output', 'report.html'])
+    """
+    output = scripts.run(without_posix(program, 'torch._dynamo, psutil, rich.console'), experiment.directory)
+    assert 'flops 128' in output
+    assert "best [{'size': 6}]" in output
+    assert (scripts.directory / 'report.html').stat().st_size > 10_000

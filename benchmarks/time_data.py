@@ -92,7 +92,7 @@ class Recordings:
 
 
 def operators_of(model: nn.Module, inputs: object, **keywords: object) -> list[Operator]:
-    return profile(model, inputs, optimizer='sgd', **keywords)._loop.log.operators
+    return profile(model, inputs, optimizer='sgd', **keywords)._loop.operators()
 
 
 def at_batch(operators: list[Operator], batch: int) -> list[Operator]:
@@ -118,29 +118,46 @@ def at_batch(operators: list[Operator], batch: int) -> list[Operator]:
 # ---- timm ----
 
 
-def record_timm(row: dict[str, str], training: bool) -> list[Operator]:
-    model = timm_model(row['model'], float(row['mparams']), training)
+def timm_protocol(row: dict[str, str], table: str) -> tuple[str, ...]:
+    """How a row was run. The command lines were not published, but the tables show two of the script's options.
+
+    'reparam': the parameter counts of torch 2.9 are those of folded branches. 'fastnorm': ResNet-50 with group norm takes
+    1.1 to 1.2 times as long as with batch norm, but 2.2 times on the RTX 5090, so only there did norms run in float32.
+    'halfmath': before torch 2.5, unfused attention stayed in half precision. 'unfused': torch 1.12 had no fused attention.
+    """
+    if table == 'timm-training':
+        return ('unfused',)
+    if table == 'timm-defaults':
+        return ()
+    if row['torch'] == '2.4.0':
+        return ('fastnorm', 'halfmath')
+    return ('reparam',) if row['gpu'] == 'rtx5090' else ('fastnorm', 'reparam')
+
+
+def record_timm(row: dict[str, str], protocol: tuple[str, ...], training: bool) -> list[Operator]:
+    model = timm_model(row['model'], protocol)
+    found = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+    if not math.isclose(found, float(row['mparams']), rel_tol=0.002, abs_tol=0.011):
+        raise RuntimeError(f'it has {found:.2f}M parameters, and the table {row["mparams"]}M')
     size = int(row['img_size'])
     layout = torch.channels_last if row['layout'] == 'nhwc' else torch.contiguous_format
     images = torch.empty(PRIME, 3, size, size, device='meta', memory_format=layout)
     labels = torch.empty(PRIME, dtype=torch.int64, device='meta')
     loss = functools.partial(F.cross_entropy, target=labels) if training else None
     model.to(memory_format=layout)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp('halfmath' in protocol)
     return operators_of(model, images, loss=loss, precision='fp16', gpu='RTX 3090', training=training)
 
 
 @functools.lru_cache(maxsize=1)
-def timm_model(name: str, mparams: float, training: bool) -> nn.Module:
-    """The model, if it still has the table's number of parameters."""
-    import timm
+def timm_model(name: str, protocol: tuple[str, ...]) -> nn.Module:
+    import timm.utils
 
-    timm.layers.set_fused_attn(not training)  # the training table is older than fused attention
+    timm.layers.set_fused_attn('unfused' not in protocol)
+    timm.layers.set_fast_norm('fastnorm' in protocol)
     with on_meta():
         model = timm.create_model(name)
-    found = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-    if not math.isclose(found, mparams, rel_tol=0.002, abs_tol=0.011):
-        raise RuntimeError(f'it has {found:.2f}M parameters, and the table {mparams}M')
-    return model
+        return timm.utils.reparameterize_model(model.eval(), inplace=True) if 'reparam' in protocol else model
 
 
 def timm_families(names: set[str], count: int) -> dict[str, str]:
@@ -159,21 +176,23 @@ def timm_families(names: set[str], count: int) -> dict[str, str]:
     return {models[i]: family for i in range(count) for family, models in members.items() if i < len(models)}
 
 
-def timm_rows(data: Path, recordings: Recordings, training: bool) -> Iterator[Row]:
-    table = 'timm-training' if training else 'timm'
+def timm_rows(data: Path, recordings: Recordings, table: str) -> Iterator[Row]:
+    """The table 'timm-defaults' has the measurements of 'timm', but the models as timm builds them by default."""
+    training = table == 'timm-training'
     by_model = defaultdict(list)
     for row in read(data / 'timm' / ('training.csv' if training else 'inference.csv')):
         by_model[row['model']].append(row)
     for name, family in timm_families(set(by_model), TRAINED_PER_FAMILY if training else MODELS_PER_FAMILY).items():
         size = random.Random(name).choice(sorted({row['img_size'] for row in by_model[name]}))
         scaled = {}
-        for row in sorted(by_model[name], key=lambda row: row['layout']):
+        for row in sorted(by_model[name], key=lambda row: (row['torch'], row['layout'])):
             if row['img_size'] != size:
                 continue
-            key = (row['layout'], row['batch'])
+            protocol = timm_protocol(row, table)
+            key = (row['layout'], row['batch'], row['mparams'], protocol)
             if key not in scaled:
-                record = functools.partial(record_timm, row, training)
-                operators = recordings.get(f'{table}-{name}-{size}-{row["layout"]}', record)
+                record = functools.partial(record_timm, row, protocol, training)
+                operators = recordings.get('-'.join([name, size, row['layout'], row['mparams'], *protocol]), record)
                 scaled[key] = at_batch(operators, int(row['batch']))
             if scaled[key]:
                 yield Row(table, GPUS[row['gpu']], family, float(row['step_ms']) / 1000, scaled[key], row)
@@ -335,8 +354,7 @@ def cell_rows(data: Path, recordings: Recordings) -> Iterator[Row]:
 TABLES: dict[str, Callable[[Path, Recordings], Iterator[Row]]] = {
     'neusight-steps': step_rows,
     'nb201': cell_rows,
-    'timm': functools.partial(timm_rows, training=False),
-    'timm-training': functools.partial(timm_rows, training=True),
+    **{table: functools.partial(timm_rows, table=table) for table in ('timm', 'timm-defaults', 'timm-training')},
     'neusight-products': lambda data, _: product_rows(data),
     'neusight-vectors': lambda data, _: vector_rows(data),
     'neusight-convolutions': lambda data, _: convolution_rows(data),

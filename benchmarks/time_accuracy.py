@@ -2,7 +2,7 @@
 
     python benchmarks/time_accuracy.py [--data DIR] [--cache DIR] [--worst N]
 
-Each test fits the constants anew without its own rows. The peers are scaled to fit the very rows that they are tested on.
+Each test fits the constants anew without its own rows. FLOPs and the roofline are scaled to fit their test rows.
 """
 
 from __future__ import annotations

@@ -92,7 +92,7 @@ class Recordings:
 
 
 def operators_of(model: nn.Module, inputs: object, **keywords: object) -> list[Operator]:
-    return profile(model, inputs, optimizer='sgd', **keywords)._loop.operators()
+    return profile(model, inputs, optimizer='sgd', **keywords).timing.operators
 
 
 def at_batch(operators: list[Operator], batch: int) -> list[Operator]:
@@ -121,9 +121,10 @@ def at_batch(operators: list[Operator], batch: int) -> list[Operator]:
 def timm_protocol(row: dict[str, str], table: str) -> tuple[str, ...]:
     """How a row was run. The command lines were not published, but the tables show two of the script's options.
 
-    'reparam': the parameter counts of torch 2.9 are those of folded branches. 'fastnorm': ResNet-50 with group norm takes
-    1.1 to 1.2 times as long as with batch norm, but 2.2 times on the RTX 5090, so only there did norms run in float32.
-    'halfmath': before torch 2.5, unfused attention stayed in half precision. 'unfused': torch 1.12 had no fused attention.
+    'reparam': the parameter counts under torch 2.9 are those of folded branches.
+    'fastnorm': norms stay in half precision. ResNet-50 with group norm takes 1.1 to 1.2 times as long as with batch
+        norm, but 2.2 times on the RTX 5090, which alone ran without it.
+    'halfmath' and 'unfused' stand for older versions: unfused attention in half precision, and no fused attention.
     """
     if table == 'timm-training':
         return ('unfused',)
@@ -154,9 +155,11 @@ def timm_model(name: str, protocol: tuple[str, ...]) -> nn.Module:
     import timm.utils
 
     timm.layers.set_fused_attn('unfused' not in protocol)
-    timm.layers.set_fast_norm('fastnorm' in protocol)
     with on_meta():
         model = timm.create_model(name)
+        for module in model.modules():
+            if hasattr(module, '_fast_norm'):  # set afterwards, since some constructors run a forward pass
+                module._fast_norm = 'fastnorm' in protocol
         return timm.utils.reparameterize_model(model.eval(), inplace=True) if 'reparam' in protocol else model
 
 

@@ -3,7 +3,7 @@
     python benchmarks/time_fit.py [--data DIR] [--cache DIR] [--output FILE]
 
 A time is a sum of terms, each a nominal time multiplied by a constant. The logarithm of a constant is a sum of effects:
-of its resource and of its term, each for all GPUs, for a generation and for one GPU. Every effect is drawn towards zero,
+of its resource and of its term, each for all GPUs, for a generation and for one GPU. Every effect is drawn to zero,
 so what was not measured on a GPU comes from its generation, and then from all. NeuSight's steps are never fitted.
 """
 

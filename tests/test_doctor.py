@@ -76,8 +76,8 @@ def test_the_search_packs_the_gpus_that_have_room(nvml, tmp_path):  # noqa: F811
 def test_every_model_is_predicted_and_runs(nvml, monkeypatch):  # noqa: F811
     def measure_on_the_cpu(model, inputs, **keywords):
         run_steps(model, inputs, Settings(**keywords), torch.device('cpu'), steps=1)
-        result = profile(model, inputs, **keywords)
-        return Measurement(result.peak_allocated, result.peak_reserved, 'CPU')
+        result = profile(model, inputs, gpu=visible_cards()[0].kind, **keywords)
+        return Measurement(result.peak_allocated, result.peak_reserved, 'CPU', result.step_time)
 
     small = [
         each._replace(shape=(2, 3, 8, 8) if len(each.shape) == 4 else (2, 3, 256)) for each in predictions.SPECIMENS
@@ -87,7 +87,7 @@ def test_every_model_is_predicted_and_runs(nvml, monkeypatch):  # noqa: F811
     monkeypatch.setattr(torch.backends.mkldnn, 'enabled', False)  # whose LSTM has no bf16 on some CPUs
     nvml.cards.append(nvml.Card(24))
     found = list(predictions.check_predictions(visible_cards()[0]))
-    assert [finding.severity for finding in found] == ['ok'] * 12, found
+    assert [finding.severity for finding in found] == ['ok'] * 24, found
     assert found[-1].facts['subject'] == 'recurrent bf16 inference'
 
 

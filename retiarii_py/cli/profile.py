@@ -1,4 +1,4 @@
-"""`retiarii profile`: the GPU memory of a model's step, and the largest batch that fits a limit."""
+"""`retiarii profile`: the GPU memory and time of a model's step, and the largest batch that fits a limit."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import pkgutil
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SampleError
-from ..units import format_bytes
+from ..units import format_bytes, format_seconds
 from .arguments import (
     OPTIMIZERS,
     PRECISIONS,
@@ -30,7 +30,13 @@ from .arguments import (
 if TYPE_CHECKING:
     import torch
 
-_JSON_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'breakdown', 'notes')
+    from ..profiler import Profile
+
+_JSON_FIELDS = (
+    *('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'breakdown', 'notes'),
+    *('step_time', 'step_time_range', 'time_by_phase', 'time_by_bound', 'time_notes'),
+)
+_CONTEXT_BYTES = 512 * 2**20  # what CUDA takes of a GPU's memory, outside the allocator
 
 
 def _keyword(text: str) -> tuple[str, object]:
@@ -46,7 +52,9 @@ def _keyword(text: str) -> tuple[str, object]:
 
 def register(subparsers: Subparsers) -> None:
     """Add the command."""
-    parser = subparsers.add_parser('profile', help="predict a model's GPU memory, without a GPU", description=__doc__)
+    parser = subparsers.add_parser(
+        'profile', help="predict a model's GPU memory and time, without a GPU", description=__doc__
+    )
     parser.add_argument(
         'model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file'
     )
@@ -63,7 +71,9 @@ def register(subparsers: Subparsers) -> None:
     )
     parser.add_argument('--optimizer', choices=OPTIMIZERS, default='adam', help='default: adam')
     parser.add_argument('--precision', choices=PRECISIONS, default='fp32', help='default: fp32')
-    parser.add_argument('--gpu', help='a name such as A100; default: the local GPU, else L40S')
+    parser.add_argument(
+        '--gpu', help='a name such as A100, or several to compare: T4,A100; default: the local GPU, else L40S'
+    )
     parser.add_argument('--inference', action='store_true', help='a forward pass in eval mode, without gradients')
     parser.add_argument(
         '--limit',
@@ -105,13 +115,13 @@ def _build(args: argparse.Namespace) -> torch.nn.Module:
     import torch
 
     from ..profiler import on_meta
-    from ..space import fixed_arch
+    from ..space.fixing import FixedArch, read_sample
 
     model = _find(args.model)
     if callable(model) and not isinstance(model, torch.nn.Module):
         if args.sample and not args.sample.is_file():
             raise UsageError(f'there is no file {args.sample}')
-        with fixed_arch(args.sample or {}, verbose=False), on_meta():
+        with FixedArch(read_sample(args.sample) if args.sample else {}), on_meta():
             model = model(**dict(args.arg))
     elif args.arg or args.sample:
         raise UsageError(f'--arg and --sample need a class or a function, which {args.model} is not')
@@ -120,42 +130,97 @@ def _build(args: argparse.Namespace) -> torch.nn.Module:
     return model
 
 
-def _report(args: argparse.Namespace) -> str:
-    from ..profiler import largest_batch, profile
+def _gpus(names: str | None) -> list[str | None]:
+    """The GPUs of `--gpu`, checked."""
     from ..profiler.cuda.gpus import find_gpu
 
+    gpus: list[str | None] = [None] if names is None else [name.strip() for name in names.split(',')]
     try:
-        find_gpu(args.gpu)
+        for gpu in gpus:
+            find_gpu(gpu)
     except ValueError as error:
         raise UsageError(error) from None
+    return gpus
+
+
+def _predict(
+    args: argparse.Namespace, model: torch.nn.Module, gpu: str | None, limit: int | None
+) -> tuple[Profile, dict[str, Any]]:
+    """The profile on one GPU, and its figures as `--json` prints them."""
+    from ..profiler import largest_batch, profile
+
     inputs = make_inputs(args.input)
-    model = _build(args)
-    keywords = {
-        'optimizer': args.optimizer,
-        'precision': args.precision,
-        'gpu': args.gpu,
-        'training': not args.inference,
-    }
+    keywords = {'optimizer': args.optimizer, 'precision': args.precision, 'gpu': gpu, 'training': not args.inference}
     result = profile(model, inputs, **keywords)
     figures = {name: getattr(result, name) for name in _JSON_FIELDS}
+    if limit:
+        largest = largest_batch(model, inputs, limit, **keywords)
+        figures.update(limit=limit, fits=result.fits(limit), largest_batch=largest)
+    figures.update(by_module=result.by_module(args.depth), time_by_module=result.time_by_module(args.depth))
+    return result, figures
+
+
+def _report(args: argparse.Namespace) -> str:
+    gpus = _gpus(args.gpu)
+    model = _build(args)
+    if len(gpus) > 1:
+        return _compare(args, model, gpus)
+    result, figures = _predict(args, model, gpus[0], args.limit)
+    if args.json:
+        return json.dumps(figures, indent=2)
     text = result.summary(args.depth)
     if args.limit:
-        fits = result.fits(args.limit)
-        largest = largest_batch(model, inputs, args.limit, **keywords)
-        figures.update(limit=args.limit, fits=fits, largest_batch=largest)
-        verdict = 'fits' if fits else 'does not fit'
+        verdict = 'fits' if figures['fits'] else 'does not fit'
+        largest = figures['largest_batch']
         text += f'\n\nBatch {args.input[0].shape[0]} {verdict} in {format_bytes(args.limit)}.'
         text += f' The largest batch that fits is {largest}.' if largest else ' No batch does.'
-    if args.json:
-        return json.dumps({**figures, 'by_module': result.by_module(args.depth)}, indent=2)
     return text
 
 
+def _compare(args: argparse.Namespace, model: torch.nn.Module, names: list[str | None]) -> str:
+    """A column for each GPU. Its limit is its own memory, or `--limit` if that is less."""
+    from ..profiler.cuda.gpus import find_gpu
+    from ..profiler.result import table_lines
+
+    columns = {}
+    for name in names:
+        gpu = find_gpu(name)
+        room = gpu.memory - _CONTEXT_BYTES
+        _, columns[gpu.name] = _predict(args, model, name, min(room, args.limit or room))
+    if args.json:
+        return json.dumps(columns, indent=2)
+    cells = [_cells(figures) for figures in columns.values()]
+    rows = [['', *columns], *([label, *(column[label] for column in cells)] for label in cells[0])]
+    step = 'Inference' if args.inference else 'Training step'
+    lines = [f'{step} of {type(model).__name__} ({args.precision})', *table_lines(rows)]
+    notes = dict.fromkeys(note for figures in columns.values() for note in (*figures['notes'], *figures['time_notes']))
+    if notes:
+        lines += ['', *(f'Approximate: {note}.' for note in notes)]
+    return '\n'.join(lines)
+
+
+def _cells(figures: dict[str, Any]) -> dict[str, str]:
+    bounds = figures['time_by_bound']
+    low, high = figures['step_time_range']
+    return {
+        'peak reserved': format_bytes(figures['peak_reserved']),
+        'limit': format_bytes(figures['limit']),
+        'fits': 'yes' if figures['fits'] else 'no',
+        'largest batch': str(figures['largest_batch']),
+        'step time': format_seconds(figures['step_time']),
+        '  likely from': format_seconds(low),
+        '  to': format_seconds(high),
+        'bound by': max(bounds, key=bounds.get),
+    }
+
+
 def _run(args: argparse.Namespace) -> int:
+    from .._util.caches import restored_caches
     from ..profiler import UnsupportedOperation
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # what the model prints stays out of the report
+        # What the model prints stays out of the report, and what its constructor caches lasts until it has run.
+        with contextlib.redirect_stdout(sys.stderr), restored_caches():
             report = _report(args)
     except (UsageError, UnsupportedOperation) as error:
         return fail(error)

@@ -15,27 +15,33 @@ from torch.overrides import TorchFunctionMode
 from .._util.calls import Args, Function, Kwargs
 from .._util.tensors import map_tensors
 from .._util.torch_compat import clear_cublas_workspaces, tree_map_only
-from ..units import format_bytes
+from ..units import format_bytes, format_seconds
 from .cuda.gpus import find_gpu
 from .recording.recorder import PRECISIONS
 from .recording.weights import lazy_like
 from .settings import Loss, Optimizer, Settings, call_model, check_inputs, check_model
+from .timing.stopwatch import median_seconds
 
 _STEPS = 3
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The peaks of `torch.cuda`'s counters in bytes, less what the process held before, and the GPU's name."""
+    """The peaks of `torch.cuda`'s counters in bytes, less what the process held before, and the GPU's name.
+
+    `step_time` is the median seconds of a step, with its batch already on the GPU.
+    """
 
     peak_allocated: int
     peak_reserved: int
     gpu: str
+    step_time: float | None = None
 
     def __str__(self) -> str:
         allocated = format_bytes(self.peak_allocated)
         reserved = format_bytes(self.peak_reserved)
-        return f'Measured on {self.gpu}: peak allocated {allocated}, peak reserved {reserved}'
+        time = '' if self.step_time is None else f', step time {format_seconds(self.step_time)}'
+        return f'Measured on {self.gpu}: peak allocated {allocated}, peak reserved {reserved}{time}'
 
 
 def _materialize(tensor: Tensor, device: torch.device) -> Tensor:
@@ -86,30 +92,56 @@ class _TargetsTo(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def run_steps(model: nn.Module, inputs: object, settings: Settings, device: torch.device, steps: int) -> None:
-    """Train a copy of `model` on `device` for a few steps."""
-    model = copy_to(model, device)
-    if not (settings.training and model.training):
-        model.train(settings.training)
-    dtype = PRECISIONS[settings.precision]
-    optimizer = None  # built after the first backward pass, when lazy layers have their weights
-    # A scale of 1 does not overflow, which would skip the update and leave the optimizer without state.
-    scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=dtype == torch.float16)
-    for _ in range(steps):
-        batch = inputs_on(inputs, device)
-        with torch.set_grad_enabled(settings.training), torch.autocast(device.type, dtype, enabled=dtype is not None):
+class _Trainer:
+    """Takes a copy of `model` on `device` through steps."""
+
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
+        self._model = copy_to(model, device)
+        if not (settings.training and self._model.training):
+            self._model.train(settings.training)
+        self._settings = settings
+        self._device = device
+        self._dtype = PRECISIONS[settings.precision]
+        self._optimizer: torch.optim.Optimizer | None = None  # built once lazy layers have their weights
+        # A scale of 1 does not overflow, which would skip the update and leave the optimizer without state.
+        self._scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=self._dtype == torch.float16)
+
+    def step(self, batch: object) -> None:
+        model = self._model
+        settings = self._settings
+        autocast = torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None)
+        with torch.set_grad_enabled(settings.training), autocast:
             output = call_model(model, batch)
-            with _TargetsTo(device):
+            with _TargetsTo(self._device):
                 loss = settings.compute_loss(output) if settings.training or settings.loss else None
             del output
-        if loss is not None and loss.requires_grad:
-            scaler.scale(loss).backward()
-            if any(parameter.grad is not None for parameter in model.parameters()):
-                optimizer = optimizer or settings.build_optimizer(list(model.parameters()))
-                scaler.step(optimizer)
-                scaler.update()
-                model.zero_grad()
-        del batch, loss
+        if loss is None or not loss.requires_grad:
+            return
+        self._scaler.scale(loss).backward()
+        if any(parameter.grad is not None for parameter in model.parameters()):
+            self._optimizer = self._optimizer or settings.build_optimizer(list(model.parameters()))
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            model.zero_grad()
+
+
+def run_steps(model: nn.Module, inputs: object, settings: Settings, device: torch.device, steps: int) -> _Trainer:
+    """Train a copy of `model` on `device` for a few steps. The result can take more."""
+    trainer = _Trainer(model, settings, device)
+    for _ in range(steps):
+        trainer.step(inputs_on(inputs, device))
+    return trainer
+
+
+def _measure_on(device: torch.device, model: nn.Module, inputs: object, settings: Settings) -> Measurement:
+    allocated_before = torch.cuda.memory_allocated()
+    reserved_before = torch.cuda.memory_reserved()
+    trainer = run_steps(model, inputs, settings, device, _STEPS)
+    torch.cuda.synchronize()
+    peak_allocated = torch.cuda.max_memory_allocated() - allocated_before
+    peak_reserved = torch.cuda.max_memory_reserved() - reserved_before
+    step_time = median_seconds(functools.partial(trainer.step, inputs_on(inputs, device)), device)
+    return Measurement(peak_allocated, peak_reserved, find_gpu(None).name, step_time)
 
 
 def measure(
@@ -122,7 +154,7 @@ def measure(
     gpu: str | None = None,
     training: bool = True,
 ) -> Measurement:
-    """Run a few steps of a copy of `model` on the current CUDA device, and report its peaks.
+    """Run a few steps of a copy of `model` on the current CUDA device, and report its peaks and its time.
 
     This empties the CUDA cache and resets its peak counters.
 
@@ -148,17 +180,9 @@ def measure(
     clear_cublas_workspaces()  # the step should pay for its own
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    allocated_before = torch.cuda.memory_allocated()
-    reserved_before = torch.cuda.memory_reserved()
     try:
         with torch.random.fork_rng([device]):
-            run_steps(model, inputs, settings, device, _STEPS)
-        torch.cuda.synchronize()
-        return Measurement(
-            peak_allocated=torch.cuda.max_memory_allocated() - allocated_before,
-            peak_reserved=torch.cuda.max_memory_reserved() - reserved_before,
-            gpu=local.name,
-        )
+            return _measure_on(device, model, inputs, settings)
     finally:
         gc.collect()
         torch.cuda.empty_cache()

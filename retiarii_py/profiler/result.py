@@ -98,39 +98,40 @@ class Profile:
         return self._loop.operators()
 
     @cached_property
-    def _timing(self) -> Timing:
+    def timing(self) -> Timing:
+        """The step's operators, each with its time."""
         return time_model(self._gpu).time(self._step_operators())
 
     @property
     def step_time(self) -> float:
         """The predicted seconds of a step, until its last kernel ends. Loading data is not part of it."""
-        return self._timing.total
+        return self.timing.total
 
     @property
     def step_time_range(self) -> tuple[float, float]:
         """The seconds between which `step_time` is likely to be. It is wider the less was measured on this GPU."""
-        spread = time_model(self._gpu).spread(self._timing)
+        spread = time_model(self._gpu).spread(self.timing)
         return self.step_time / spread, self.step_time * spread
 
     @property
     def time_by_phase(self) -> dict[Phase, float]:
         """The seconds of each phase that the step has. They add up to `step_time`."""
-        return self._timing.by_phase()
+        return self.timing.by_phase()
 
     @property
     def time_by_bound(self) -> dict[str, float]:
         """The seconds in which the GPU waits for 'compute', for 'memory' and for the 'host' to launch a kernel."""
-        return dict(self._timing.by_bound)
+        return dict(self.timing.by_bound)
 
     @property
     def time_notes(self) -> tuple[str, ...]:
         """What makes the times less certain, such as a GPU that was never timed."""
-        return tuple(time_model(self._gpu).caveats(self._timing))
+        return tuple(time_model(self._gpu).caveats(self.timing))
 
     def time_by_module(self, depth: int | None = None) -> dict[str, float]:
-        """Each module's seconds, forward and backward, in rows like those of `by_module`. '' has the optimizer's too."""
+        """Each module's seconds, forward and backward, in the rows of `by_module`. '' has the optimizer's too."""
         rows: dict[str, float] = defaultdict(float)
-        for op, seconds in zip(self._timing.operators, self._timing.seconds, strict=True):
+        for op, seconds in zip(self.timing.operators, self.timing.seconds, strict=True):
             if seconds:
                 rows[_ancestor(op.module, depth)] += seconds
         return dict(rows)

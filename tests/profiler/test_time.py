@@ -173,3 +173,10 @@ def test_measured_latency_runs_a_copy_in_eval_mode():
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match='real device'):
         MeasuredLatency(meta(1), device='gpu')
+
+
+def test_a_recurrent_layer_takes_its_steps_one_after_another():
+    layer = nn.LSTM(256, 256, num_layers=2, bidirectional=True, proj_size=128, device='meta')
+    wide, long = (profile(layer, meta(*shape, 256), gpu='A100') for shape in ((8, 512), (512, 8)))
+    assert wide.step_flops == long.step_flops
+    assert long.step_time > 3 * wide.step_time

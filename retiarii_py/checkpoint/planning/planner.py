@@ -5,20 +5,24 @@ from __future__ import annotations
 from bisect import bisect_left
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import nn
 
 from ...profiler import Profile
+from ...profiler.cuda.gpus import find_gpu
 from ...profiler.recording.log import MemoryKind
+from ...profiler.timing.model import time_model
 from ...units import parse_bytes
 from ..plan import LimitTooLow, Plan, Segment
 from ..planned import Model, Programs, apply_plan, follow
 from .chains import graph_chain, submodule_chain
-from .rotor import Rotor
+from .rotor import Rotor, Stage
 from .stages import Chain
 from .timing import time_calls
 from .training_step import NeverCalled, TrainingStep
+
+PlanCost = Literal['flops', 'predicted_time', 'time']
 
 _GRAIN = 2 << 20  # the allocator reserves in multiples of this, so limits in between all act alike
 _FIRST_STRIDE = 0.05  # of the limit: about how far the solver's figure is from the allocator's
@@ -34,7 +38,7 @@ def find_plan(
     inputs: object,
     limit: int | float | str,
     *,
-    cost: Literal['flops', 'time'] = 'flops',
+    cost: PlanCost = 'flops',
     submodule: nn.Module | None = None,
     **keywords: Any,
 ) -> Plan:
@@ -44,7 +48,8 @@ def find_plan(
         model: A real or meta module. It is left as it was.
         inputs: As for `profile`: a tensor, a tuple of arguments or a dict of keyword arguments.
         limit: Bytes, or a size such as '8GiB', with the meaning that it has in `Profile.fits`.
-        cost: What to minimize. 'time' runs the real model on its own device to time each stage.
+        cost: What to minimize. 'flops' gives norms and activations no weight. 'predicted_time' does, by the time
+            model of the `gpu`. 'time' runs the real model on its own device to time each stage.
         submodule: The module inside `model` that the plan is to be applied to. The limit is still on all of `model`.
         **keywords: Those of `profile`.
 
@@ -52,8 +57,8 @@ def find_plan(
         LimitTooLow: No plan fits. Its `smallest` is the least limit that one does.
     """
     cap = parse_bytes(limit)
-    if cost not in ('flops', 'time'):
-        raise ValueError(f"cost must be 'flops' or 'time', not {cost!r}")
+    if cost not in get_args(PlanCost):
+        raise ValueError(f"cost must be 'predicted_time', 'flops' or 'time', not {cost!r}")
     planner = _Planner(TrainingStep(model, inputs, submodule, keywords), cost)
     plan = planner.plan(cap)
     if plan is None:
@@ -62,7 +67,7 @@ def find_plan(
 
 
 def fit_to_memory(
-    model: Model, inputs: object, limit: int | float | str, *, cost: Literal['flops', 'time'] = 'flops', **keywords: Any
+    model: Model, inputs: object, limit: int | float | str, *, cost: PlanCost = 'flops', **keywords: Any
 ) -> Model:
     """A module that trains as `model` does, within `limit`: `apply_plan` of what `find_plan` gives.
 
@@ -94,7 +99,7 @@ class _Frontier:
         self._planner = planner
         self._chain = chain
         self._over = over
-        stages = chain.stages(planner.seconds(over))
+        stages = planner.stages(chain, over)
         self._rotor = Rotor(stages)
         self._options = self._rotor.options
         self._close_enough = _CLOSE_ENOUGH * sum(stage.cost for stage in stages)
@@ -184,9 +189,13 @@ class _Planner:
         self._cost = cost
         self._programs = Programs()
 
-    def seconds(self, over: str) -> dict[str, float] | None:
-        """Measured times, if those are the cost."""
-        return time_calls(self._training_step, over) if self._cost == 'time' else None
+    def stages(self, chain: Chain, over: str) -> list[Stage]:
+        """The stages of `chain`, with the cost that is to be minimized."""
+        if self._cost == 'time':
+            return chain.stages(time_calls(self._training_step, over))
+        if self._cost == 'predicted_time':
+            return chain.stages(weigh=time_model(find_gpu(self._training_step.settings.gpu)).device_seconds)
+        return chain.stages()
 
     def profile(self, segments: tuple[Segment, ...], over: Literal['graph', 'modules']) -> Profile:
         """The profile of the model with `segments` checkpointed."""
@@ -221,7 +230,9 @@ class _Planner:
         if self.baseline.fits(limit):
             return self.describe(self.baseline, (), 'graph')
         cap = max(limit - limit % _GRAIN, 1)
-        plans = filter(None, (frontier.plan(cap) for frontier in self._frontiers))
+        plans = [plan for frontier in self._frontiers if (plan := frontier.plan(cap))]
+        if self._cost == 'predicted_time' and len(plans) > 1:
+            return min(plans, key=lambda plan: self.profile(plan.segments, plan.over).step_time)
         return min(plans, key=lambda plan: plan.extra_flops, default=None)
 
     def smallest(self, refused: int) -> int:

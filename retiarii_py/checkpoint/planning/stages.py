@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from ...profiler.fx.meter import CallMemory, size
-from ...profiler.recording.log import Storage
+from ...profiler.recording.log import Operator, Storage
 from .rotor import Stage
 
 MOST_STAGES = 120  # the solver's time is cubic in this, and nested checkpoints use Python's stack
@@ -26,6 +26,10 @@ class Call:
     recomputable: bool = True
     input_overwritten: bool = False
     """Whether this call or a later one writes to what it reads."""
+
+
+def _flops(operator: Operator) -> float:
+    return operator.flops
 
 
 class Chain:
@@ -72,8 +76,11 @@ class Chain:
             del cuts[index]
         return [*cuts, len(calls)]
 
-    def stages(self, seconds: Mapping[str, float] | None = None) -> list[Stage]:
-        """The chain for the solver, with each call's cost in FLOPs, or in `seconds` by its name."""
+    def stages(
+        self, seconds: Mapping[str, float] | None = None, weigh: Callable[[Operator], float] = _flops
+    ) -> list[Stage]:
+        """The chain for the solver. A call costs what its operators `weigh`, or the `seconds` under its name."""
+        counts_flops = weigh is _flops and not seconds
         stages = []
         incoming: set[Storage] = set()
         for start, stop in pairwise(self.cuts):
@@ -84,7 +91,7 @@ class Chain:
             usages = [call.usage for call in self.calls[start:stop]]
             keeps = set().union(*(usage.keeps for usage in usages))
             intermediates = sum(size(usage.intermediates) for usage in usages)
-            cost, skipped = _cost(self.calls[start:stop], seconds)
+            cost, skipped = _cost(self.calls[start:stop], seconds, weigh)
             crossing = [
                 storage
                 for storage in self._gradient
@@ -92,7 +99,7 @@ class Chain:
             ]
             stages.append(
                 Stage(
-                    cost=cost + (0 if seconds else _FLOPS_PER_BYTE * (size(made) + intermediates)),
+                    cost=cost + (_FLOPS_PER_BYTE * (size(made) + intermediates) if counts_flops else 0),
                     skipped=skipped,
                     output=size(output),
                     carried=tuple(
@@ -155,15 +162,18 @@ class Chain:
         return peak
 
 
-def _cost(calls: Sequence[Call], seconds: Mapping[str, float] | None) -> tuple[float, float]:
+def _cost(
+    calls: Sequence[Call], seconds: Mapping[str, float] | None, weigh: Callable[[Operator], float]
+) -> tuple[float, float]:
     """What it takes to repeat `calls`, and how much of that comes after the last tensor that they save."""
     total = skipped = 0.0
     for call in calls:
         usage = call.usage
-        cost = seconds.get(call.call_name, 0.0) if seconds else usage.flops
+        weight = sum(map(weigh, usage.operators))
+        cost = seconds.get(call.call_name, 0.0) if seconds else weight
         total += cost
         if usage.last_save is None:
             skipped += cost
         else:
-            skipped = cost * sum(op.flops for op in usage.operators[usage.last_save :]) / max(usage.flops, 1)
+            skipped = cost * sum(map(weigh, usage.operators[usage.last_save :])) / (weight or 1)
     return total, skipped

@@ -97,7 +97,9 @@ def time_calls(training_step: TrainingStep, over: str) -> dict[str, float]:
     precision = training_step.settings.precision
     devices = [tensor.device for tensor in chain(model.parameters(), model.buffers())] or [torch.device('cpu')]
     if any(device.type == 'meta' for device in devices):
-        raise ValueError("cost='time' runs the model, so it needs real weights. For a model on meta use cost='flops'.")
+        raise ValueError(
+            "cost='time' runs the model, so it needs real weights. For a model on meta use 'predicted_time'."
+        )
     device = devices[0]
 
     def real(tensor: torch.Tensor) -> torch.Tensor:

@@ -93,7 +93,11 @@ class Snapshot:
     """
 
     def __init__(
-        self, module: nn.Module, arguments: object = None, changing: Container[int] = (), written: Container[object] = ()
+        self,
+        module: nn.Module,
+        arguments: object = None,
+        changing: Container[int] = (),
+        written: Container[object] = (),
     ) -> None:
         modules = list(module.modules())
         self.is_plain = all(map(is_plain, modules))

@@ -20,13 +20,14 @@ def register(subparsers: Subparsers) -> None:
         '--directory', type=Path, default='retiarii-runs', help='where your runs go (default: retiarii-runs)'
     )
     parser.add_argument('--json', type=Path, metavar='FILE', help='also write the findings there, for a bug report')
+    parser.add_argument('--calibrate', action='store_true', help='time this GPU, and use that in later predictions')
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
     from .checkup import examine
 
-    checkup = examine(args.directory.expanduser())
+    checkup = examine(args.directory.expanduser(), args.calibrate)
     print(f'\n{checkup.summary()}')
     if args.json:
         try:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ...checkpoint import Plan, apply_plan, find_plan
 from ...engines.gpu.cards import Card
-from ...profiler import Profile, measure, profile
+from ...profiler import Measurement, Profile, measure, profile
 from ...trial import Cost
-from ...units import format_bytes
+from ...units import format_bytes, format_seconds
 from .findings import Finding, Severity
 from .models import CONVOLUTIONAL, SPECIMENS
 
@@ -31,14 +31,11 @@ _GRADIENT_TOLERANCE = 1e-2  # cuDNN sums in any order, and in TF32
 
 
 class Step(NamedTuple):
-    """One step of one model, with its prediction."""
+    """One step of one model, predicted and measured."""
 
     subject: str
-    model: nn.Module
-    inputs: Tensor
-    keywords: dict[str, Any]
-    """For `profile` and `measure`."""
     predicted: Profile
+    measured: Measurement
 
 
 def compare_memory(subject: str, predicted: Profile | Cost | Plan, allocated: int, reserved: int) -> Finding:
@@ -60,11 +57,24 @@ def compare_memory(subject: str, predicted: Profile | Cost | Plan, allocated: in
 
 
 def _memory(step: Step) -> Finding:
-    measured = measure(step.model, step.inputs, **step.keywords)
-    return compare_memory(step.subject, step.predicted, measured.peak_allocated, measured.peak_reserved)
+    return compare_memory(step.subject, step.predicted, step.measured.peak_allocated, step.measured.peak_reserved)
 
 
-COMPARISONS: tuple[Callable[[Step], Finding], ...] = (_memory,)
+def _time(step: Step) -> Finding:
+    """A time outside the predicted range is a warning. It makes no trial fail."""
+    predicted = step.predicted.step_time
+    measured = step.measured.step_time
+    assert measured is not None
+    low, high = step.predicted.step_time_range
+    text = (
+        f'{"":29} {format_seconds(predicted):>10} predicted, {format_seconds(measured):>10} measured '
+        f'({predicted / measured - 1:+.0%})'
+    )
+    facts: dict[str, object] = {'subject': step.subject, 'step_time': {'predicted': predicted, 'measured': measured}}
+    return Finding('ok' if low <= measured <= high else 'warning', text, facts)
+
+
+COMPARISONS: tuple[Callable[[Step], Finding], ...] = (_memory, _time)
 
 
 def check_predictions(card: Card) -> Iterator[Finding]:
@@ -76,7 +86,8 @@ def check_predictions(card: Card) -> Iterator[Finding]:
         inputs = torch.empty(specimen.shape, device='meta')
         keywords: dict[str, Any] = {'precision': precision, 'training': training}
         try:
-            step = Step(subject, model, inputs, keywords, profile(model, inputs, gpu=card.kind, **keywords))
+            predicted = profile(model, inputs, gpu=card.kind, **keywords)
+            step = Step(subject, predicted, measure(model, inputs, **keywords))
             for compare in COMPARISONS:
                 yield compare(step)
         except Exception as error:  # the other models may still work

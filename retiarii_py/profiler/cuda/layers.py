@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..._util.torch_compat import TORCH_VERSION, PrivateOps
 from .scratch import memory_format
+
+if TYPE_CHECKING:
+    from ..recording.recorder import Recorder
 
 aten = torch.ops.aten
 
@@ -49,7 +52,9 @@ class _FusedRmsNorm(torch.autograd.Function):
     """Keeps its input and one fp32 number a row."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, dims: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, dims: int, recorder: Recorder) -> Tensor:
+        ctx.recorder = recorder
+        recorder.note_kernel('fused_rms_norm', 0, (x, x.shape[-dims:], x))  # it reads and writes that much
         output = x.new_empty(x.shape)
         ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-dims], dtype=torch.float32))
         return output
@@ -58,16 +63,19 @@ class _FusedRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, _ = ctx.saved_tensors
         grad = grad.contiguous()
+        ctx.recorder.note_kernel('fused_rms_norm_backward', 0, (grad, x, x))
         wanted = zip((x, weight), ctx.needs_input_grad, strict=False)
-        return *(tensor.new_empty(tensor.shape) if needed else None for tensor, needed in wanted), None
+        return *(tensor.new_empty(tensor.shape) if needed else None for tensor, needed in wanted), None, None
 
 
-def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def rms_norm(
+    recorder: Recorder, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     """One fused kernel, unless the dtypes differ. The composite also reports shapes that do not fit."""
     fits = list(x.shape[-len(shape) :]) == shape and (weight is None or list(weight.shape) == shape)
     if not FUSES_RMS_NORM or not fits or (weight is not None and weight.dtype != x.dtype):
         return aten.rms_norm.default(x, shape, weight, eps)
-    return _FusedRmsNorm.apply(x.contiguous(), weight, len(shape))
+    return _FusedRmsNorm.apply(x.contiguous(), weight, len(shape), recorder)
 
 
 def mish_backward(grad: Tensor, x: Tensor) -> Tensor:

@@ -59,14 +59,15 @@ class _CudnnRnn(torch.autograd.Function):
         outputs = (x.new_empty(*x.shape[:-1], call.width), *(x.new_empty(state.shape) for state in states))
         workspace = x.new_empty(call.workspace)
         ctx.save_for_backward(x, outputs[0], x.new_empty(call.reserve), flat, *states)
-        call.recorder.note_kernel(CUDNN_RNN_NAME, call.flops)
+        ctx.matrices = [weight for weight in weights if weight.dim() == 2]
+        call.recorder.note_kernel(CUDNN_RNN_NAME, call.flops, (x, states[0], ctx.matrices))
         del dense, workspace
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, *state_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _RecurrentCall = ctx.call
-        x, output = ctx.saved_tensors[:2]
+        x, output, _, _, state = ctx.saved_tensors[:5]
         held = (x.contiguous(), output.new_empty(output.shape) if grad is None else grad.contiguous())
         grads: list[Tensor | None] = [x.new_empty(shape) for shape in (x.shape, *ctx.shapes[: call.states])]
         workspace = x.new_empty(call.workspace)
@@ -79,7 +80,7 @@ class _CudnnRnn(torch.autograd.Function):
             ]
         else:
             grads += [None] * len(shapes)
-        call.recorder.note_kernel(CUDNN_RNN_BACKWARD_NAME, call.flops * (1 + learns))
+        call.recorder.note_kernel(CUDNN_RNN_BACKWARD_NAME, call.flops * (1 + learns), (x, state, ctx.matrices))
         del held, workspace
         return None, *grads
 

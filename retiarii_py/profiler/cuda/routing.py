@@ -84,7 +84,7 @@ _STAND_INS: dict[str, Function] = {
     'ctc_loss.Tensor': _ctc_loss,
     'embedding': _dense_gradient(torch.ops.aten.embedding.default, 4),
     'embedding_bag.padding_idx': _dense_gradient(torch.ops.aten.embedding_bag.padding_idx, 5),
-    'rms_norm': layers.rms_norm,
+    'rms_norm': lambda *args: layers.rms_norm(_recorder(), *args),
     'softmax.int': layers.softmax,
     'log_softmax.int': layers.log_softmax,
     'scaled_dot_product_attention': lambda *args, **kwargs: attention.attention(_recorder().gpu, *args, **kwargs),

@@ -1,20 +1,21 @@
-"""FLOPs and memory for each node of a graph."""
+"""FLOPs, memory and time for each node of a graph."""
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
 from ..._util.tensors import tensors_in
 from ..._util.torch_compat import no_torch_function
-from ...units import format_bytes, format_count
+from ...units import format_bytes, format_count, format_seconds
 from ..recording.log import Phase, Storage
 from ..recording.recorder import Recorder
 from ..result import table_lines
 from ..settings import Settings
 from ..support import compatibility
+from ..timing.model import TimeModel, time_model
 from .meter import CallMemory, Meter, size
 from .tracer import thaw
 
@@ -32,6 +33,8 @@ class GraphInfo:
             so `fwd_mem_tmp` and `fwd_mem_out` add up over the nodes to all that the forward pass keeps.
         bwd_mem_tmp: The most scratch memory that its backward holds at once.
         bwd_mem_out: The gradients that it hands on to its inputs.
+        fwd_time: Predicted seconds that the GPU works on its forward pass, without any wait for the host.
+        bwd_time: The same for its backward pass. The times are left out when two `GraphInfo`s are compared.
     """
 
     fwd_flop: int = 0
@@ -41,6 +44,11 @@ class GraphInfo:
     fwd_mem_out: int = 0
     bwd_mem_tmp: int = 0
     bwd_mem_out: int = 0
+    fwd_time: float = field(default=0.0, compare=False)
+    bwd_time: float = field(default=0.0, compare=False)
+
+
+_FORMATS = (*[format_count] * 2, *[format_bytes] * 5, *[format_seconds] * 2)  # of its fields
 
 
 def is_phase(node: Node, phase: Phase) -> bool:
@@ -77,7 +85,7 @@ class MetaInfoProp(Interpreter):
             recorder.phase = Phase.FORWARD
             output, usages = self.forward_pass(meter, adopted)
             meter.backward(meter.storages(output))
-        self._annotate(usages)
+        self._annotate(usages, time_model(recorder.gpu))
         return output
 
     def _check_count(self, given: int) -> None:
@@ -112,7 +120,7 @@ class MetaInfoProp(Interpreter):
             n.meta['shapes'] = [tuple(tensor.shape) for tensor in tensors_in(result, objects=False)]
         return result
 
-    def _annotate(self, usages: dict[Node, CallMemory]) -> None:
+    def _annotate(self, usages: dict[Node, CallMemory], times: TimeModel) -> None:
         counted: set[Storage] = set()
         for node, usage in usages.items():
             node.meta['info'] = GraphInfo(
@@ -122,6 +130,8 @@ class MetaInfoProp(Interpreter):
                 fwd_mem_tmp=size(usage.intermediates),
                 bwd_mem_tmp=usage.backward_scratch,
                 bwd_mem_out=usage.handed_on,
+                fwd_time=sum(map(times.device_seconds, usage.operators)),
+                bwd_time=sum(map(times.device_seconds, usage.backward_operators)),
             )
             node.meta.setdefault('phase', _default_phase(node))
             node.meta.setdefault('module', _owner(node))
@@ -138,15 +148,15 @@ class MetaInfoProp(Interpreter):
         if any('info' not in node.meta for node in nodes):
             raise RuntimeError('There are no figures yet: call run(*inputs) first')
 
-        def cells(info: tuple[int, ...]) -> list[str]:
-            return [(format_count if column < 2 else format_bytes)(figure) for column, figure in enumerate(info)]
+        def cells(info: tuple[float, ...]) -> list[str]:
+            return [show(figure) for show, figure in zip(_FORMATS, info, strict=True)]
 
-        rows = [['node', 'output', *(field.name for field in fields(GraphInfo))]]
+        rows = [['node', 'output', *(column.name for column in fields(GraphInfo))]]
         for node in nodes:
             shapes = ' '.join('x'.join(map(str, shape)) or 'scalar' for shape in node.meta['shapes'])
             rows.append([node.name, shapes, *cells(astuple(node.meta['info']))])
         totals = cells(tuple(map(sum, zip(*(astuple(node.meta['info']) for node in nodes), strict=True))))
-        rows.append(['total', '', *totals[:2], '', *totals[3:5], '', ''])
+        rows.append(['total', '', *totals[:2], '', *totals[3:5], '', '', *totals[7:]])
         return '\n'.join(line[2:].rstrip() for line in table_lines(rows))
 
     def __str__(self) -> str:

@@ -34,7 +34,7 @@ class CallMemory:
     intermediates: set[Storage] = field(default_factory=set)
     """What else it makes and saves for backward."""
     forward_peak: int = 0
-    backward_flops: int = 0
+    backward_operators: list[Operator] = field(default_factory=list)
     backward_scratch: int = 0
     backward_peak: int = 0
     """The most that backward adds, less the intermediates that it has released by then."""
@@ -48,6 +48,11 @@ class CallMemory:
     def flops(self) -> int:
         """Of the forward pass."""
         return sum(operator.flops for operator in self.operators)
+
+    @property
+    def backward_flops(self) -> int:
+        """Of the backward pass."""
+        return sum(operator.flops for operator in self.backward_operators)
 
 
 def size(storages: Iterable[Storage]) -> int:
@@ -175,7 +180,7 @@ class Meter:
             first_event = len(log.events)
             recorder.backward(outputs, gradients)
 
-            usage.backward_flops = sum(operator.flops for operator in log.operators[first_operator:])
+            usage.backward_operators = log.operators[first_operator:]
             made = self._created(first_event)
             usage.backward_scratch = self._peak(first_event, {storage for storage in made if not storage.alive})
             needed = {storage for storage in made if not storage.optional}

@@ -17,7 +17,7 @@ from .rates import Kernel, Rates
 _Rule = Callable[[Call, Rates], list[Kernel]]
 
 _STRIDED = 25  # instructions to work out where an element is, when a running index does not tell
-_TRANSCENDENTAL = {'gelu', 'silu', 'mish', 'tanh', 'sigmoid', 'exp', 'log', 'erf', 'pow', 'softplus', 'elu', 'sin', 'cos'}  # fmt: skip
+_TRANSCENDENTAL = ('gelu', 'silu', 'mish', 'tanh', 'sigmoid', 'exp', 'log', 'erf', 'pow', 'softplus', 'sin', 'cos')
 _BLOCK_THREADS = 1024
 _TENSORS_PER_LAUNCH = 48  # of a kernel that updates a list of tensors
 # The passes over the parameters' bytes, and the operators, of the optimizers' default implementations.
@@ -118,10 +118,9 @@ def _softmax(call: Call, rates: Rates) -> list[Kernel]:
     """Short rows stay in registers. Longer ones are read three times, though mostly from the cache."""
     x, dim = call.args[:2]
     length = x.shape[dim] if x.shape else 1
+    kind = 'softmax' if length <= 1024 else 'long_softmax'
     if math.prod(x.shape[dim:][1:]) > 1:
         kind = 'strided_softmax'
-    else:
-        kind = 'softmax' if length <= 1024 else 'long_softmax'
     return [*_contiguous_copy(call, rates), rates.scalar(kind, 25 * x.numel, bytes_of(call))]
 
 

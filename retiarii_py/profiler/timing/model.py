@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..cuda.gpus import Gpu
 from ..recording.log import Call, Operator, Phase
+from .calibration import calibration_path, load_calibration
 from .constants import Constants, nearest_relative, shipped_table
 from .kernels import host_work, kernels_of
 from .operands import operands_in
@@ -24,7 +25,7 @@ _LAUNCH_SECONDS = 2e-6  # that the GPU spends on a kernel with nothing to do
 _OVERLAP = 3  # a kernel takes this norm of its times for arithmetic and for memory: nearly the larger of the two
 _CACHED_CALLS = 16384
 
-# The factor, either way, within which nine in ten times are expected, by what was timed on the GPU.
+# The factor, either way, within which most real times lie, by what was timed on the GPU.
 _SPREADS = {'networks': 1.2, 'kernels': 1.35, '': 1.6}
 _HOST_SPREAD = 2.0  # processors differ by this much
 
@@ -85,9 +86,13 @@ class Timing:
 
 
 class TimeModel:
-    """Predicts times on `gpu`, from its own constants in `table` or else from its nearest relative's."""
+    """Predicts times on `gpu`, from its own constants in `table` or else from its nearest relative's.
 
-    def __init__(self, gpu: Gpu, table: Mapping[str, Constants]) -> None:
+    `scales` is a calibration: a further factor for each resource.
+    """
+
+    def __init__(self, gpu: Gpu, table: Mapping[str, Constants], scales: Mapping[str, float] | None = None) -> None:
+        self.scales = dict(scales or {})
         self.gpu = gpu
         self.rates = Rates(gpu)
         self.relative = nearest_relative(gpu, table)
@@ -99,10 +104,13 @@ class TimeModel:
         """Whether the constants are this very GPU's."""
         return self.gpu.is_exact and self.relative == self.gpu.model
 
+    def _factor(self, kind: str, resource: str) -> float:
+        return self.constants.factor(kind, resource) * self.scales.get(resource, 1.0)
+
     def _work_out(self, call: Call) -> _CallTime:
         seconds: dict[str, float] = defaultdict(float)
         for kind, resource, nominal in terms_of(call, self.rates):
-            seconds[resource] += nominal * self.constants.factor(kind, resource)
+            seconds[resource] += nominal * self._factor(kind, resource)
         host = seconds.pop('host')
         return _CallTime(host, sum(seconds.values()), seconds['memory'] + seconds['launch'])
 
@@ -112,7 +120,7 @@ class TimeModel:
 
     def time(self, operators: Sequence[Operator]) -> Timing:
         """The time of running `operators` in order. Those that only load the model and its inputs take none."""
-        view = VIEW_SECONDS * self.constants.factor('view', 'host')
+        view = VIEW_SECONDS * self._factor('view', 'host')
         launched = finished = busy = memory = 0.0
         seconds = []
         for op in operators:
@@ -132,23 +140,26 @@ class TimeModel:
     def spread(self, timing: Timing) -> float:
         """The factor, either way, within which the real time is likely to be."""
         host_share = timing.by_bound['host'] / timing.total if timing.total else 0.0
-        return host_share * _HOST_SPREAD + (1 - host_share) * _SPREADS[self._evidence(timing)]
+        host_spread = _SPREADS['kernels'] if self.scales else _HOST_SPREAD
+        return host_share * host_spread + (1 - host_share) * _SPREADS[self._evidence(timing)]
 
     def _evidence(self, timing: Timing) -> str:
         """What was timed on this GPU with the unit that does most of these FLOPs."""
+        least = 'kernels' if self.scales else ''
         if not self.is_measured:
-            return ''
+            return least
         flops = {'fp32': 0, 'tensor': 0}
         for call, dtype in _products(timing):
-            unit, _ = self.rates.arithmetic(dtype, call.tf32)
-            flops[unit] += call.flops
-        return self.constants.evidence[max(flops, key=flops.__getitem__)]
+            flops[self.rates.arithmetic(dtype, call.tf32).unit] += call.flops
+        return self.constants.evidence[max(flops, key=flops.__getitem__)] or least
 
     def caveats(self, timing: Timing) -> list[str]:
         """What a reader of `timing` should know."""
         gpu = self.gpu
         caveats = []
-        if not gpu.is_exact:
+        if self.scales:
+            caveats.append(f'times are calibrated by {calibration_path()}')
+        elif not gpu.is_exact:
             caveats.append(f'the data sheet of the {gpu.name} is not known, so times are scaled from the {gpu.model}')
         elif not self.is_measured:
             caveats.append(f'no {gpu.name} was timed, so times are scaled from its data sheet and the {self.relative}')
@@ -169,5 +180,6 @@ def _products(timing: Timing) -> Iterator[tuple[Call, str]]:
 
 @functools.lru_cache
 def time_model(gpu: Gpu) -> TimeModel:
-    """The model of `gpu` with the shipped constants."""
-    return TimeModel(gpu, shipped_table())
+    """The model of `gpu` with the shipped constants, and with its calibration if one is saved."""
+    table = shipped_table()
+    return TimeModel(gpu, table, load_calibration(gpu, table[nearest_relative(gpu, table)]))

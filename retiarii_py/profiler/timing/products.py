@@ -8,10 +8,18 @@ from typing import NamedTuple
 from ..cuda.allocator import round_up
 from ..recording.log import Call, Operand
 from .operands import bytes_of, is_channels_last, operands_in
-from .rates import Kernel, Rates
+from .rates import Arithmetic, Kernel, Rates
 
 # The tiles of the result that a multiprocessor can work on, each with its share of the largest one's speed.
-_TILES = ((128, 128, 1.0), (128, 64, 0.9), (64, 64, 0.75), (128, 32, 0.7), (64, 32, 0.55), (32, 32, 0.4), (128, 8, 0.25))  # fmt: skip
+_TILES = (
+    (128, 128, 1.0),
+    (128, 64, 0.9),
+    (64, 64, 0.75),
+    (128, 32, 0.7),
+    (64, 32, 0.55),
+    (32, 32, 0.4),
+    (128, 8, 0.25),
+)
 _SPLITS = (1, 4, 16, 64)  # into how many parts a long sum can be cut, to occupy more multiprocessors
 _TILE_OVERHEAD = 24  # starting and storing a tile takes as long as this many terms of its sums
 _LOAD_BYTES = 16  # tensor cores run at full speed on rows that are a multiple of this
@@ -26,9 +34,13 @@ class _Product(NamedTuple):
     columns: int
     inner: int
 
-    def padded_flops(self, multiprocessors: int) -> float:
+    def kernel(self, kind: str, nbytes: int, arithmetic: Arithmetic, rates: Rates) -> Kernel:
+        seconds = arithmetic.seconds(2 * math.prod(self), self._padded_flops(rates.multiprocessors))
+        return Kernel(kind, arithmetic.unit, seconds, nbytes)
+
+    def _padded_flops(self, multiprocessors: int) -> float:
         """The FLOPs that would take as long: whole tiles, in whole waves over the multiprocessors."""
-        long, short = max(self.rows, self.columns), min(self.rows, self.columns)
+        short, long = sorted((self.rows, self.columns))
         best = math.inf
         for height, width, speed in _TILES:
             tiles = self.count * math.ceil(long / height) * math.ceil(short / width)
@@ -46,11 +58,11 @@ def matrix_product(call: Call, rates: Rates) -> list[Kernel]:
     if len(b.shape) == 1:
         return [rates.scalar('reduction', call.flops, bytes_of(call))]
     product = _Product(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
-    unit, rate = rates.arithmetic(a.dtype, call.tf32)
+    arithmetic = rates.arithmetic(a.dtype, call.tf32)
     kind = 'batched_product' if product.count > 1 else 'product'
-    if unit == 'tensor' and not all(map(_is_aligned, (a, b, call.results[0]))):
+    if arithmetic.unit == 'tensor' and not all(map(_is_aligned, (a, b, call.results[0]))):
         kind = 'unaligned_product'
-    return [Kernel(kind, unit, product.padded_flops(rates.multiprocessors) / rate, bytes_of(call))]
+    return [product.kernel(kind, bytes_of(call), arithmetic, rates)]
 
 
 def _is_aligned(matrix: Operand) -> bool:
@@ -60,8 +72,8 @@ def _is_aligned(matrix: Operand) -> bool:
 def other_product(call: Call, rates: Rates) -> list[Kernel]:
     """An operator of which only the FLOPs are known, such as a custom one."""
     operands = operands_in(call.args)
-    unit, rate = rates.arithmetic(operands[0].dtype if operands else 'float32', call.tf32)
-    return [Kernel('batched_product', unit, call.flops / rate, bytes_of(call))]
+    arithmetic = rates.arithmetic(operands[0].dtype if operands else 'float32', call.tf32)
+    return [Kernel('batched_product', arithmetic.unit, arithmetic.seconds(call.flops, call.flops), bytes_of(call))]
 
 
 class _Convolution:
@@ -80,7 +92,7 @@ class _Convolution:
         self.inputs = weight.shape[1]  # channels of a group, like `outputs`
         self.outputs = weight.shape[0] // groups
         self.channels_last = is_channels_last(x) or is_channels_last(weight)
-        self.unit, self.rate = rates.arithmetic(x.dtype, call.tf32)
+        self.arithmetic = rates.arithmetic(x.dtype, call.tf32)
         self.nbytes = x.nbytes + weight.nbytes + y.nbytes
 
     @property
@@ -106,7 +118,7 @@ class _Convolution:
         return self._as_product('weight_gradient' if self.groups == 1 else self._kind(), product)
 
     def _padded(self, channels: int) -> int:
-        if self.unit != 'tensor':
+        if self.arithmetic.unit != 'tensor':
             return channels
         return round_up(channels, _IMAGE_CHANNELS if channels <= _IMAGE_CHANNELS else 8)
 
@@ -122,12 +134,11 @@ class _Convolution:
     def _as_product(self, kind: str, product: _Product) -> list[Kernel]:
         if kind == 'grouped':  # cuDNN has kernels that put several small groups in one tile
             product = _Product(1, self.positions, self.outputs * self.groups, max(self.inputs, 16) * self.window)
-        seconds = product.padded_flops(self.rates.multiprocessors) / self.rate
-        return [Kernel(kind, self.unit, seconds, self.nbytes), *self._layout_changes()]
+        return [product.kernel(kind, self.nbytes, self.arithmetic, self.rates), *self._layout_changes()]
 
     def _layout_changes(self) -> list[Kernel]:
         """Tensor cores read channels-last data whose channels fill whole loads. cuDNN copies any other."""
-        if self.unit != 'tensor':
+        if self.arithmetic.unit != 'tensor':
             return []
         if self.channels_last:
             ragged = [each for each in (self.x, self.y) if each.shape[1] * each.itemsize % _LOAD_BYTES]
@@ -136,7 +147,8 @@ class _Convolution:
             plane = self.positions // self.y.shape[0]
             if plane * self.y.itemsize % _LOAD_BYTES == 0:  # a plain batched product
                 return []
-            return [self.rates.scalar('pointwise_layout', 0, 2 * (self.x.nbytes + self.y.nbytes))]
+            # cuDNN picks the better of narrow loads and copies, which costs much less than the copies.
+            return [self.rates.scalar('pointwise_layout', 0, (self.x.nbytes + self.y.nbytes) / 4)]
         return [self.rates.scalar('layout', 0, 2 * each.nbytes) for each in (self.x, self.weight, self.y)]
 
     def _depthwise_kind(self) -> str:
@@ -188,9 +200,10 @@ def attention(call: Call, rates: Rates) -> list[Kernel]:
     if _is_causal(call):  # the blocks above the diagonal are skipped
         scores *= min(1, 0.5 + 64 / queries)
     flops = 2 * scores * (round_up(width, 32) + round_up(value.shape[3], 32)) * (2.5 if is_backward else 1)
-    unit, rate = rates.arithmetic(query.dtype)
+    arithmetic = rates.arithmetic(query.dtype)
     softmax = 4 * scores / rates.instructions
-    return [Kernel('flash_attention' if is_flash else 'attention', unit, flops / rate + softmax, bytes_of(call))]
+    seconds = arithmetic.seconds(flops, flops) + softmax
+    return [Kernel('flash_attention' if is_flash else 'attention', arithmetic.unit, seconds, bytes_of(call))]
 
 
 def _is_causal(call: Call) -> bool:
@@ -204,17 +217,15 @@ def recurrent(call: Call, rates: Rates) -> list[Kernel]:
 
     The matrices that take the input see all steps at once. Those that take the state see one step after another.
     """
-    if not call.args:
-        return other_product(call, rates)
     x, state, weights = call.args
     batch = state.shape[1]
     tokens = x.numel // x.shape[-1]
     steps = math.ceil(tokens / batch)
-    unit, rate = rates.arithmetic(x.dtype, call.tf32)
+    arithmetic = rates.arithmetic(x.dtype, call.tf32)
 
     def product(rows: int, weight: Operand) -> Kernel:
-        seconds = _Product(1, rows, *weight.shape).padded_flops(rates.multiprocessors) / rate
-        return Kernel('product', unit, seconds, (weight.numel + rows * sum(weight.shape)) * x.itemsize)
+        nbytes = (weight.numel + rows * sum(weight.shape)) * x.itemsize
+        return _Product(1, rows, *weight.shape).kernel('product', nbytes, arithmetic, rates)
 
     gates = rates.scalar('elementwise', 20 * batch * weights[0].shape[0], 3 * batch * weights[0].shape[0] * x.itemsize)
     per_layer = len(weights) // state.shape[0]

@@ -12,7 +12,16 @@ Unit = Literal['tensor', 'fp32', 'scalar']
 HALF = ('float16', 'bfloat16')
 
 # The float16 TFLOP/s that a watt sustains, from each compute capability on. A card with few watts lowers its clock.
-_TFLOPS_PER_WATT = {(6, 0): 0.3, (7, 0): 0.55, (8, 0): 0.85, (8, 6): 0.55, (8, 9): 0.85, (9, 0): 1.3, (10, 0): 1.8, (12, 0): 1.0}  # fmt: skip
+_TFLOPS_PER_WATT = {
+    (6, 0): 0.35,
+    (7, 0): 0.6,
+    (8, 0): 0.95,
+    (8, 6): 0.6,
+    (8, 9): 0.95,
+    (9, 0): 1.45,
+    (10, 0): 2.0,
+    (12, 0): 1.1,
+}
 _FP32_ENERGY = 7  # of an operation on the ordinary cores, in operations on tensor cores
 _CACHE_BYTES_PER_CYCLE = 24  # that one multiprocessor gets from the L2 cache
 
@@ -29,19 +38,35 @@ class Kernel(NamedTuple):
     nbytes: float
 
 
+class Arithmetic(NamedTuple):
+    """How matrices of one type are multiplied: on which unit, and the FLOP/s that it and the power limit allow."""
+
+    unit: Unit
+    peak: float
+    sustained: float
+
+    def seconds(self, flops: float, padded_flops: float) -> float:
+        """Padding and idle multiprocessors take time, but little power."""
+        return max(padded_flops / self.peak, flops / self.sustained)
+
+    def times(self, factor: float) -> Arithmetic:
+        """The same unit, `factor` times as fast."""
+        return Arithmetic(self.unit, self.peak * factor, self.sustained * factor)
+
+
 class Rates:
     """The nominal rates of `gpu`, each for one second."""
 
     def __init__(self, gpu: Gpu) -> None:
         sheet = gpu.sheet
         generation = max((known for known in _TFLOPS_PER_WATT if known <= gpu.capability), default=(6, 0))
-        sustained = sheet.watts * _TFLOPS_PER_WATT[generation]
+        sustained = sheet.watts * _TFLOPS_PER_WATT[generation] * 1e12
         lanes = 64 if gpu.capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
         cycles = sheet.fp32_tflops * 1e12 / (2 * lanes)  # of all multiprocessors together
         self.capability = gpu.capability
         self.multiprocessors = sheet.multiprocessors
-        self.tensor_flops = min(sheet.tensor_tflops, sustained) * 1e12
-        self.fp32_flops = min(sheet.fp32_tflops, sustained / _FP32_ENERGY) * 1e12
+        self.tensor = Arithmetic('tensor', sheet.tensor_tflops * 1e12, sustained)
+        self.fp32 = Arithmetic('fp32', sheet.fp32_tflops * 1e12, sustained / _FP32_ENERGY)
         self.instructions = 64 * cycles
         self.bandwidth = sheet.bandwidth_gb_s * 1e9
         self.cache_bandwidth = max(_CACHE_BYTES_PER_CYCLE * cycles, self.bandwidth)
@@ -49,22 +74,22 @@ class Rates:
 
     def has_tensor_cores(self, dtype: str) -> bool:
         """Whether tensor cores take operands of `dtype`. For 'float32' that means TF32."""
-        if not self.tensor_flops:
+        if not self.tensor.peak:
             return False
         return dtype == 'float16' or (dtype in ('bfloat16', 'float32') and self.capability >= (8, 0))
 
-    def arithmetic(self, dtype: str, tf32: bool = False) -> tuple[Unit, float]:
-        """The unit that multiplies matrices of `dtype`, and its FLOPs in a second."""
+    def arithmetic(self, dtype: str, tf32: bool = False) -> Arithmetic:
+        """What multiplies matrices of `dtype`."""
         if dtype in HALF and self.has_tensor_cores(dtype):
-            return 'tensor', self.tensor_flops
+            return self.tensor
         if dtype == 'float32' and tf32 and self.has_tensor_cores(dtype):
-            return 'tensor', max(self.tensor_flops / 2, self.fp32_flops)
-        if dtype == 'int8' and self.tensor_flops and self.capability >= (7, 5):
-            return 'tensor', self.tensor_flops * 2
+            return self.tensor.times(1 / 2)
+        if dtype == 'int8' and self.tensor.peak and self.capability >= (7, 5):
+            return self.tensor.times(2)
         if dtype in ('float64', 'complex128'):
             is_for_science = self.capability[1] == 0 and self.capability[0] <= 10
-            return 'fp32', self.fp32_flops / (2 if is_for_science else 32)
-        return 'fp32', self.fp32_flops
+            return self.fp32.times(1 / 2 if is_for_science else 1 / 32)
+        return self.fp32
 
     def scalar(self, kind: str, instructions: float, nbytes: float) -> Kernel:
         """A kernel that multiplies no matrices."""

@@ -11,7 +11,11 @@ from ..errors import NoContextError, SpaceError
 from ..space import construction
 from ..space.context import ContextStack, peek
 from ..space.decision import Chooser, Decision
-from ..space.structure import is_module
+from ..space.expressions import ValueChoiceX, resolve
+from ..space.labels import UnscopedLabel
+from ..space.ranges import RangeDecision, decision_among
+from ..space.scan import decisions_in
+from ..space.structure import is_module, substitute
 from .model import Model
 from .mutation import Mutation
 from .mutator import Mutator
@@ -25,17 +29,41 @@ _EDIT = 'module edit'
 class _Edit:
     """One pass of a `ModuleMutator` over a network."""
 
-    def __init__(self, choose: Chooser) -> None:
+    def __init__(self, choose: Chooser, prefix: str) -> None:
         self.choose = choose
+        self.prefix = prefix
         self.target = ''
         """The name of the module that `mutate_module` is at."""
         self.draws: Counter[str] = Counter()
+        self._range_labels: dict[tuple[str, str], str] = {}
 
-    def next_label(self, prefix: str) -> str:
+    def next_label(self) -> str:
         """The label of the next unlabelled choice at the target."""
         self.draws[self.target] += 1
         count = self.draws[self.target]
-        return f'{prefix}/{self.target}' if count == 1 else f'{prefix}/{self.target}/{count}'
+        return f'{self.prefix}/{self.target}' if count == 1 else f'{self.prefix}/{self.target}/{count}'
+
+    def decide_ranges(self, value: Any, label: str | None = None) -> Any:
+        """`value` with the results of its expressions of `ValueRange`s. `label` is for one that has none."""
+
+        def choose(decision: Decision) -> int:
+            assert isinstance(decision, RangeDecision)
+            return self.choose(decision.renamed(self._label_of(decision, label), 'module'))
+
+        def decide(expression: ValueChoiceX) -> object:
+            only_ranges = all(isinstance(each, RangeDecision) for each in decisions_in(expression).values())
+            return resolve(expression, choose) if only_ranges else expression
+
+        return substitute(value, ValueChoiceX, decide)
+
+    def _label_of(self, decision: Decision, given: str | None) -> str:
+        """One unlabelled range is one decision at each target, however often it is used there."""
+        if not isinstance(decision.label, UnscopedLabel):
+            return decision.label
+        key = self.target, decision.label
+        if key not in self._range_labels:
+            self._range_labels[key] = given or self.next_label()
+        return self._range_labels[key]
 
 
 class ModuleMutator(Mutator):
@@ -78,8 +106,8 @@ class ModuleMutator(Mutator):
         """What takes the place of `module`: a replacement, a wrapper around it, or `None` to keep it."""
         raise NotImplementedError(f'{type(self).__name__} must implement mutate_module(name, module).')
 
-    def choice(self, candidates: Iterable[Any] | Mapping[str, Any], *, label: str | None = None) -> Any:
-        """One of `candidates`; from a dict, the value of the chosen key.
+    def choice(self, candidates: Iterable[Any] | Mapping[str, Any] | ValueChoiceX, *, label: str | None = None) -> Any:
+        """One of `candidates`; from a dict, the value of the chosen key; from a `ValueRange`, a number.
 
         The label is `{mutator's label}/{module's name}`, then `.../2` for a second choice there. Choices that are
         given one `label` share a decision.
@@ -87,8 +115,16 @@ class ModuleMutator(Mutator):
         edit = peek(_EDIT)
         if edit is None:
             raise RuntimeError('choice() can only be called from mutate_module().')
+        if isinstance(candidates, ValueChoiceX):
+            number = edit.decide_ranges(candidates, label)
+            if isinstance(number, ValueChoiceX):
+                raise TypeError(f'choice() takes a list, a dict or a ValueRange, not {candidates!r}.')
+            return number
         if label is None:
-            label = edit.next_label(self.label)
+            label = edit.next_label()
+        if isinstance(candidates, range):
+            decision = decision_among(label, 'module', candidates, None)
+            return decision.candidates[edit.choose(decision)]
         names: Iterable[object]
         if isinstance(candidates, Mapping):
             values = list(candidates.values())
@@ -112,8 +148,8 @@ class ModuleMutator(Mutator):
         modules = network.named_modules(remove_duplicate=False)
         targets = [(name, module) for name, module in modules if name and self._is_target(name, module)]
         replacements: dict[int, torch.nn.Module] = {}  # a module that sits in two places stays one module
-        edit = _Edit(choose)
-        with ContextStack(_EDIT, edit):
+        edit = _Edit(choose, self.label)
+        with ContextStack(_EDIT, edit), ContextStack(construction.RANGE_DECIDER, edit.decide_ranges):
             for name, module in targets:
                 parent = _parent_of(network, name, module)
                 if parent is None:
@@ -140,7 +176,7 @@ class ModuleMutator(Mutator):
 
         def choose(decision: Decision) -> int:
             if decision.label not in self._made:
-                value = self._ask([decision.option(index) for index in range(decision.size)])
+                value = self._ask(decision.offered())
                 self._made[decision.label] = Mutation.of(decision, value)
             return decision.index(self._made[decision.label].value)
 

@@ -135,7 +135,7 @@ class ManyChooseManyMutator(Mutator):
         decision = self._decision or model.space.decision(self.label, model.decided)
         value: object
         if not isinstance(decision, InputDecision):
-            value = self._ask([decision.option(index) for index in range(decision.size)])
+            value = self._ask(decision.offered())
         elif decision.n_chosen is None:
             value = [each for each in decision.candidates if self.choice([False, True])]
         else:

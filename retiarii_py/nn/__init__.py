@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..space import ModelParameterChoice, ValueChoice
+from ..space import ModelParameterChoice, ValueChoice, ValueRange
 from .auto_activation import AutoActivation
 from .cell import Cell
 from .input_choice import ChosenInputs, InputChoice
@@ -25,6 +25,7 @@ __all__ = [
     'Placeholder',
     'Repeat',
     'ValueChoice',
+    'ValueRange',
 ]
 
 if TYPE_CHECKING:

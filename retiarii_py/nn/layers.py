@@ -46,6 +46,7 @@ def _accepting_choices(real: type[torch.nn.Module]) -> type[torch.nn.Module]:
     """The class that `retiarii_py.nn` offers in place of the torch layer `real`."""
 
     def make(*args: object, **kwargs: object) -> torch.nn.Module:
+        args, kwargs = construction.with_ranges_decided((args, kwargs))
         try:
             layer = call_with_values(real, args, kwargs)
         except CLASHES as error:
@@ -59,6 +60,7 @@ def _accepting_choices(real: type[torch.nn.Module]) -> type[torch.nn.Module]:
 
     @functools.wraps(real.__init__)
     def __init__(self: torch.nn.Module, *args: object, **kwargs: object) -> None:
+        args, kwargs = construction.with_ranges_decided((args, kwargs))
         call_with_values(functools.partial(real.__init__, self), args, kwargs)
         _note_choices(self, real, args, kwargs)
 

@@ -19,6 +19,8 @@ from .base import ChoiceModule, note_origin
 Block: TypeAlias = torch.nn.Module | Callable[[int], torch.nn.Module]
 Depth: TypeAlias = int | tuple[int, int] | ValueChoiceX
 
+_DEEPEST = 100_000  # an unfixed Repeat builds the blocks of its greatest depth
+
 
 def _as_choice(depth: Any, label: str | None) -> Any:
     if not isinstance(depth, (tuple, list)):
@@ -76,8 +78,10 @@ class Repeat(ChoiceModule):
     def __init__(self, blocks: Block | Sequence[Block], depth: Depth, *, label: str | None = None) -> None:
         super().__init__()
         choice = _as_choice(depth, label)
-        options = choice.all_options() if isinstance(choice, ValueChoiceX) else [choice]
+        options = choice._possible_values() if isinstance(choice, ValueChoiceX) else [choice]
         depths = [_checked_depth(each) for each in options]
+        if not depths or max(depths) > _DEEPEST:
+            raise SpaceError(f'The depth of a Repeat must be defined and at most {_DEEPEST:,}, at {user_line()}.')
         self.depth_choice = choice
         self.label = choice.label if isinstance(choice, ValueChoice) else None
         self.min_depth = min(depths)

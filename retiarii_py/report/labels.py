@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from ..space.values import from_json, is_stand_in
+from ..space.ranges import range_in_words
+from ..space.values import from_json, shown
 
 StoredDecision: TypeAlias = Mapping[str, Any]
 """One label of the tree of choices, as the store's `space` has it."""
 
-
-def shown(value: object) -> str:
-    """A choice as people read it."""
-    return str(value['repr'] if isinstance(value, dict) and is_stand_in(value) else value)
+_GROUPS = 5
 
 
 def default_value(described: StoredDecision) -> object:
@@ -28,20 +26,23 @@ class Labels:
     """Starts from the stored tree of choices, and grows by the labels and options that only trials reveal.
 
     `table` is what the page gets: for each label its `name`, and its `options` as people read them and as Python
-    `literals`. A label of the tree also has its `kind`, `types`, `when`, `places`, `candidates` and `first` option.
+    `literals`. A label of the tree also has its `kind`, `types`, `when`, `places`, `range`, `candidates` and
+    `first` option.
     """
 
     def __init__(self, space: Mapping[str, StoredDecision]) -> None:
         self.table: list[dict[str, Any]] = []
         self._label_numbers: dict[str, int] = {}
         self._option_numbers: list[dict[str, int]] = []
+        self._values: list[list[Any]] = []
         for label, described in space.items():
             self._describe(label, described)
 
     def _describe(self, label: str, described: StoredDecision) -> None:
         number = self.number(label)
         candidates = from_json(described['candidates'])
-        if described['kind'] != 'input':  # its options are sets of its candidates, too many to list
+        bounds = described.get('range')
+        if described['kind'] != 'input' and not bounds:  # those two have too many options to list
             for candidate in candidates:
                 self._option_number(number, candidate)
         self.table[number].update(
@@ -49,7 +50,8 @@ class Labels:
             types=described.get('types'),
             when=described.get('when'),
             places=described.get('places', [])[:1],
-            candidates=[shown(candidate) for candidate in candidates],
+            range=bounds,
+            candidates=[range_in_words(bounds)] if bounds else [shown(candidate) for candidate in candidates],
             first=self._option_number(number, default_value(described)),
         )
 
@@ -59,6 +61,7 @@ class Labels:
             self._label_numbers[label] = len(self.table)
             self.table.append({'name': label, 'literal': repr(str(label)), 'options': [], 'literals': []})
             self._option_numbers.append({})
+            self._values.append([])
         return self._label_numbers[label]
 
     def encode(self, choices: Iterable[tuple[str, object]]) -> list[int]:
@@ -69,11 +72,29 @@ class Labels:
             encoded += number, self._option_number(number, value)
         return encoded
 
+    def grouped(self, samples: list[list[int]]) -> list[list[int]]:
+        """Encoded samples in which the many numbers of a range are a few options: its lowest fifth, and so on."""
+        groups = {number: self._groups(number) for number in range(len(self.table))}
+        grouped = [list(sample) for sample in samples]
+        for sample in grouped:
+            sample[1::2] = [groups[label][option] for label, option in zip(sample[::2], sample[1::2], strict=True)]
+        return grouped
+
+    def _groups(self, number: int) -> list[int]:
+        """The group of each option of a label. One that only trials reveal may be a range too."""
+        values = self._values[number]
+        is_listed = 'kind' in self.table[number] and not self.table[number]['range']
+        if is_listed or len(values) <= _GROUPS or any(type(value) not in (int, float) for value in values):
+            return list(range(len(values)))
+        ranks = {option: rank for rank, option in enumerate(sorted(range(len(values)), key=values.__getitem__))}
+        return [ranks[option] * _GROUPS // len(values) for option in range(len(values))]
+
     def _option_number(self, label_number: int, value: object) -> int:
         literal = repr(value)
         options = self._option_numbers[label_number]
         if literal not in options:
             options[literal] = len(options)
+            self._values[label_number].append(value)
             self.table[label_number]['options'].append(shown(value))
             self.table[label_number]['literals'].append(literal)
         return options[literal]

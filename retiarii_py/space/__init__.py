@@ -10,6 +10,7 @@ from .labels import ModelNamespace
 from .parameter import ModelParameterChoice
 from .serializer import basic_unit, serialize, serialize_cls
 from .tracing import trace
+from .value_range import ValueRange
 from .wrapper import model_wrapper
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     'SampleError',
     'SpaceError',
     'ValueChoice',
+    'ValueRange',
     'basic_unit',
     'fixed_arch',
     'get_current_context',

@@ -130,6 +130,13 @@ class Blueprint:
         return recall
 
 
+def essential_conditions(when: list[list[object]] | None) -> list[list[object]]:
+    """The `when` of a description, without the conditions that only add guards to another. They change nothing."""
+    when = when or []
+    essential = [each for each in when if not any(each[:length] in when for length in range(len(each)))]
+    return [each for position, each in enumerate(essential) if each not in essential[:position]]
+
+
 def _addresses(found: Findings, sites: Mapping[str, Site]) -> dict[str, Hashable]:
     """For each automatic label: the module that has it, the code that made it, and how many such came before."""
     addresses: dict[str, Hashable] = {}

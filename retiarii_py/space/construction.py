@@ -24,6 +24,8 @@ FIXED = 'fixed'
 """The context that holds the sample of `fixed_arch`."""
 CONSTRUCTION = 'construction'
 """The context that holds the `Construction` under way."""
+RANGE_DECIDER = 'range decider'
+"""The context in which a `ModuleMutator` holds its function that replaces the `ValueRange`s in a value."""
 OWNED = '_owned_labels'
 """The attribute in which a module lists the labels that its constructor made."""
 
@@ -66,6 +68,17 @@ def current() -> Construction | None:
 def is_fixed() -> bool:
     """Whether choices should return what was chosen."""
     return peek(FIXED) is not None
+
+
+def range_decider() -> Callable[[Any], Any] | None:
+    """Inside `mutate_module`, what decides its `ValueRange`s."""
+    return peek(RANGE_DECIDER) if current() is None else None
+
+
+def with_ranges_decided(value: _T) -> _T:
+    """Inside `mutate_module`, `value` with numbers for its `ValueRange`s. Anywhere else, `value` itself."""
+    decide = range_decider()
+    return decide(value) if decide else value
 
 
 def fixed_value(decision: Decision) -> Any:

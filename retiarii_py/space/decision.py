@@ -92,6 +92,11 @@ class Decision:
         """How many options there are."""
         return len(self.candidates)
 
+    @property
+    def listable(self) -> bool:
+        """Whether going through `candidates` makes sense. It does not for a continuous or very long `ValueRange`."""
+        return True
+
     @cached_property
     def numeric(self) -> bool:
         """Whether the options are numbers, so that near ones are likely to behave alike."""
@@ -122,6 +127,14 @@ class Decision:
     def stored_option(self, index: int) -> Any:
         """`option(index)` as plain data: a candidate that JSON cannot hold becomes its index and its repr."""
         return self._stored[index]
+
+    def spread(self, count: int) -> list[int]:
+        """The numbers of at most `count` options, which is at least 2, evenly spread from the first to the last."""
+        return sorted({step * (self.size - 1) // (count - 1) for step in range(count)})
+
+    def offered(self) -> list[Any]:
+        """What a `Sampler` gets to choose from."""
+        return [self.option(index) for index in range(self.size)]
 
     def draw(self, rng: random.Random) -> int:
         """The number of a random option, following the prior."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,11 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 from .._util.frames import user_line
-from ..errors import SampleError, UndecidedChoiceError
+from ..errors import SampleError, SpaceError, UndecidedChoiceError
 from . import construction
 from .decision import Chooser, Decision
-from .guards import Branch, Branching, Picked
+from .formulas import Formula, assembled, conditional, flattened, parts_of, possible_values, written
+from .guards import Branch, Picked
 from .labels import label_or_next
+from .ranges import RangeDecision, decision_among
 from .scan import decisions_in
 from .structure import Args, instances_in, substitute
 
@@ -46,8 +47,7 @@ def _refused(use: str, advice: str) -> Any:
     return method
 
 
-def _conditional(true: object, predicate: object, false: object) -> Any:
-    return true if predicate else false
+_conditional = conditional  # pickles of the first release have it under this name
 
 
 def _lazy(function: Callable[..., object], template: str, *arguments: object) -> Any:
@@ -69,7 +69,7 @@ _PLAIN_VALUE = 'use nn.ModelParameterChoice, which returns a plain value'
 LAYER_ADVICE = f'take the layer from retiarii_py.nn instead of torch.nn, or {_PLAIN_VALUE}'
 
 
-class ValueChoiceX(Branching):
+class ValueChoiceX(Formula):
     """A value that depends on choices not yet made. Operators on it give further expressions.
 
     Args:
@@ -93,10 +93,11 @@ class ValueChoiceX(Branching):
             except ArithmeticError:
                 return  # other candidates may do better
 
-    def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if value is not _UNDEFINED}
+    def __reduce__(self) -> tuple[object, ...]:
+        return assembled, (ValueChoiceX, flattened(self))
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        """Only pickles of the first release have a state."""
         vars(self).update({'_first': _UNDEFINED, **state})
 
     def __deepcopy__(self, memo: _Memo) -> ValueChoiceX:
@@ -104,51 +105,92 @@ class ValueChoiceX(Branching):
 
     def inner_choices(self) -> Iterator[ValueChoice]:
         """Every `ValueChoice` in the formula, left to right, once per appearance."""
-        for argument in self._arguments:
-            if isinstance(argument, ValueChoiceX):
-                yield from argument.inner_choices()
+        return (each for each in self._appearances() if isinstance(each, ValueChoice))
+
+    def _appearances(self) -> Iterator[object]:
+        """The formula in postfix notation."""
+        stack: list[tuple[object, bool]] = [(self, False)]
+        while stack:
+            part, is_expanded = stack.pop()
+            if is_expanded or not isinstance(part, ValueChoiceX):
+                yield part
+            else:
+                stack += [(part, True), *((each, False) for each in reversed(part._arguments))]
 
     def evaluate(self, values: Iterable[object]) -> Any:
         """The result when the choices of `inner_choices()` take `values`, in that order."""
-        return self._evaluate(iter(values))
-
-    def _evaluate(self, values: Iterator[object]) -> Any:
-        operands = [each._evaluate(values) if isinstance(each, ValueChoiceX) else each for each in self._arguments]
-        return self._function(*operands)
+        remaining = iter(values)
+        results: list[object] = []
+        for part in self._appearances():
+            if isinstance(part, ValueChoice):
+                value = next(remaining, _UNDEFINED)
+                if value is _UNDEFINED:
+                    raise SampleError(f'No value is left for {part!r}.')
+                results.append(part.candidates[part._decision.index(value)])
+            elif isinstance(part, ValueChoiceX):
+                count = len(part._arguments)
+                results[-count:] = [part._function(*results[-count:])]
+            else:
+                results.append(part)
+        return results[0]
 
     def dry_run(self) -> Any:
         """The result when every choice takes its first candidate."""
         return self._resolve(lambda decision: 0, {})
 
     def all_options(self) -> Iterator[Any]:
-        """The result for each combination of the labels in the formula."""
-        for choose in every_combination(decisions_in(self)):
+        """The result for each combination of the labels in the formula. A `ValueRange` needs a step for this."""
+        decisions = decisions_in(self)
+        for decision in decisions.values():
+            if isinstance(decision, RangeDecision) and decision.continuous:
+                raise SpaceError(f'{decision.label!r} has no step, so its values cannot be listed, at {user_line()}.')
+        for choose in every_combination(decisions):
             yield self._resolve(choose, {})
 
+    def _possible_values(self) -> Iterable[Any]:
+        """Every result, some perhaps more than once. A range that is too long to list is only sampled."""
+        leaves = [part for part in parts_of(self) if isinstance(part, ValueChoice)]
+        is_nested = any(leaf._decision.listable and has_choices(leaf.candidates) for leaf in leaves)
+        return self.all_options() if is_nested else possible_values(self)
+
     def _resolve(self, choose: Chooser, memo: _Memo) -> Any:
-        if id(self) in memo:
-            return memo[id(self)]
+        stack = [self]
+        while stack:
+            part = stack.pop()
+            if id(part) in memo:
+                continue
+            waiting = [each for each in part._needed(memo) if isinstance(each, ValueChoiceX) and id(each) not in memo]
+            if waiting:
+                stack += [part, *reversed(waiting)]
+            else:
+                memo[id(part)] = part._computed(choose, memo)
+        return memo[id(self)]
 
-        def value_of(argument: object) -> object:
-            return argument._resolve(choose, memo) if isinstance(argument, ValueChoiceX) else argument
+    def _needed(self, memo: _Memo) -> Args:
+        """The arguments to resolve next. The choices of a branch that is not taken must not be asked for."""
+        if not self._arguments or self._function is not conditional:
+            return self._arguments
+        true, predicate, false = self._arguments
+        if isinstance(predicate, ValueChoiceX) and id(predicate) not in memo:
+            return (predicate,)
+        return (true if memo.get(id(predicate), predicate) else false,)
 
-        if self._function is _conditional:  # the choices of the branch that is not taken must not be asked for
-            true, predicate, false = self._arguments
-            result = resolve(true if value_of(predicate) else false, choose)
-        else:
-            result = self._function(*map(value_of, self._arguments))
-        memo[id(self)] = result
-        return result
+    def _computed(self, choose: Chooser, memo: _Memo) -> Any:
+        """The result, once `memo` has those of the arguments that it needs."""
+        if self._function is conditional:
+            [taken] = self._needed(memo)
+            return substitute(taken, ValueChoiceX, lambda inner: inner._resolve(choose, memo))
+        return self._function(*(memo[id(each)] if isinstance(each, ValueChoiceX) else each for each in self._arguments))
 
     def _branches(self) -> Iterable[Branch]:
-        if self._function is _conditional:
+        if self._function is conditional:
             true, predicate, false = self._arguments
             if isinstance(predicate, ValueChoiceX):
                 return [('', None, predicate), ('', Holds(predicate), true), ('', Holds(predicate, False), false)]
         return [('', None, argument) for argument in self._arguments]
 
     def _labels(self) -> list[str]:
-        return list(dict.fromkeys(choice.label for choice in self.inner_choices()))
+        return list(dict.fromkeys(part.label for part in parts_of(self) if isinstance(part, ValueChoice)))
 
     def _undecided(self, use: str, advice: str) -> UndecidedChoiceError:
         labels = ', '.join(map(repr, self._labels()))
@@ -176,7 +218,7 @@ class ValueChoiceX(Branching):
         """Lazy `true if pred else false`."""
         if not isinstance(pred, ValueChoiceX):
             return true if pred else false
-        return ValueChoiceX(_conditional, '{} if {} else {}', (true, pred, false))
+        return ValueChoiceX(conditional, '{} if {} else {}', (true, pred, false))
 
     @staticmethod
     def max(*values: Any) -> Any:
@@ -203,10 +245,7 @@ class ValueChoiceX(Branching):
         return other // self, other % self
 
     def __repr__(self) -> str:
-        # An operand needs no brackets where the template's own, or a comma, already enclose it.
-        is_call = self._template.endswith(')')
-        operands = [f'({each!r})' if _is_infix(each) and not is_call else repr(each) for each in self._arguments]
-        return self._template.format(*operands)
+        return written(self, repr)
 
     __add__, __radd__ = _binary(operator.add, '+'), _binary(operator.add, '+', True)
     __sub__, __rsub__ = _binary(operator.sub, '-'), _binary(operator.sub, '-', True)
@@ -238,10 +277,6 @@ class ValueChoiceX(Branching):
     __call__ = _refused('called', f'write nn.LayerChoice, or {_PLAIN_VALUE}')
 
 
-def _is_infix(value: object) -> bool:
-    return isinstance(value, ValueChoiceX) and not value._template.endswith((')', ']'))
-
-
 class ValueChoice(ValueChoiceX):
     """One of several values, for the argument of a layer or of an evaluator.
 
@@ -263,7 +298,7 @@ class ValueChoice(ValueChoiceX):
     def __new__(
         cls, candidates: Iterable[object], *, prior: Iterable[float] | None = None, label: str | None = None
     ) -> Any:
-        decision = Decision(label_or_next(label), 'value', candidates, prior)
+        decision = decision_among(label_or_next(label), 'value', candidates, prior)
         if construction.is_fixed():
             return resolve(decision.candidates[construction.fixed_index(decision)], construction.fixed_index)
         construction.register(decision)
@@ -272,10 +307,10 @@ class ValueChoice(ValueChoiceX):
     def __init__(
         self, candidates: Iterable[object], *, prior: Iterable[float] | None = None, label: str | None = None
     ) -> None:
-        self._decision: Decision  # set by `__new__`, which may not read `candidates` twice
+        pass  # `__new__` has done it all, since `candidates` may not be read twice
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _leaf, (self._decision,)
+        return _leaf, (self._decision, type(self))
 
     @property
     def label(self) -> str:
@@ -290,33 +325,29 @@ class ValueChoice(ValueChoiceX):
     @property
     def prior(self) -> list[float]:
         """The probability with which a random draw takes each candidate."""
-        return self._decision.prior or [1 / len(self.candidates)] * len(self.candidates)
+        return self._decision.prior or [1 / self._decision.size for _ in self.candidates]
 
-    def inner_choices(self) -> Iterator[ValueChoice]:
-        yield self
-
-    def _evaluate(self, values: Iterator[object]) -> Any:
-        value = next(values, _UNDEFINED)
-        if value is _UNDEFINED:
-            raise SampleError(f'No value is left for {self!r}.')
-        return self.candidates[self._decision.index(value)]
-
-    def _resolve(self, choose: Chooser, memo: _Memo) -> Any:
+    def _computed(self, choose: Chooser, memo: _Memo) -> Any:
         return resolve(self.candidates[choose(self._decision)], choose)
 
     def _branches(self) -> Iterable[Branch]:
         yield '', None, self._decision
+        if isinstance(self._decision, RangeDecision):
+            return
         for index, candidate in enumerate(self.candidates):
             if isinstance(candidate, (ValueChoiceX, list, tuple, dict)):
                 yield '', Picked(self._decision, index), candidate
 
     def __repr__(self) -> str:
-        return f'ValueChoice({self.candidates!r}, label={self.label!r})'
+        decision = self._decision
+        if not isinstance(decision, RangeDecision):
+            return f'ValueChoice({self.candidates!r}, label={self.label!r})'
+        return f'ValueRange({decision.low}, {decision.high}, log={decision.log}, step={decision.step}, label={self.label!r})'
 
 
-def _leaf(decision: Decision) -> ValueChoice:
+def _leaf(decision: Decision, cls: type[ValueChoice] = ValueChoice) -> ValueChoice:
     """The `ValueChoice` of a decision that exists already. It takes no label and is not registered."""
-    choice = object.__new__(ValueChoice)
+    choice = object.__new__(cls)
     choice._decision = decision
     choice._first = resolve(decision.candidates[0], lambda inner: 0)
     return choice
@@ -324,14 +355,21 @@ def _leaf(decision: Decision) -> ValueChoice:
 
 def relabelled(choice: ValueChoiceX, labels: Mapping[str, str]) -> ValueChoiceX:
     """A copy of an expression, with its choices renamed as `labels` says."""
+    copies: dict[int, ValueChoiceX] = {}
 
     def rename(value: object) -> Any:
-        return substitute(value, ValueChoiceX, lambda inner: relabelled(inner, labels))
+        return substitute(value, ValueChoiceX, lambda part: copies[id(part)] if id(part) in copies else relabelled(part, labels))
 
-    if isinstance(choice, ValueChoice):
-        label = labels.get(choice.label, choice.label)
-        return _leaf(Decision(label, 'value', rename(choice.candidates), choice._decision.prior))
-    return ValueChoiceX(choice._function, choice._template, rename(choice._arguments))
+    for part in parts_of(choice):
+        if not isinstance(part, ValueChoice):
+            copies[id(part)] = ValueChoiceX(part._function, part._template, rename(part._arguments))
+            continue
+        label = labels.get(part.label, part.label)
+        if isinstance(part._decision, RangeDecision):
+            copies[id(part)] = _leaf(part._decision.renamed(label, 'value'), type(part))
+        else:
+            copies[id(part)] = _leaf(Decision(label, 'value', rename(part.candidates), part._decision.prior))
+    return copies[id(choice)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -345,9 +383,7 @@ class Holds:
         return bool(self.expression._resolve(choose, {})) == self.wanted
 
     def describe(self) -> dict[str, Any]:
-        formula = repr(self.expression)
-        for choice in self.expression.inner_choices():
-            formula = formula.replace(repr(choice), choice.label)
+        formula = written(self.expression, lambda choice: choice.label)
         return {'labels': self.expression._labels(), 'formula': formula if self.wanted else f'not ({formula})'}
 
 
@@ -358,8 +394,21 @@ def by_label(indices: Mapping[str, int]) -> Chooser:
 
 def every_combination(decisions: Mapping[str, Decision]) -> Iterator[Chooser]:
     """A chooser for each combination of the options of `decisions`, the first options first."""
-    for indices in itertools.product(*(range(decision.size) for decision in decisions.values())):
-        yield by_label(dict(zip(decisions, indices, strict=True)))
+    indices = dict.fromkeys(decisions, 0)  # an odometer: `itertools.product` would list each decision's options
+    while True:
+        yield by_label(dict(indices))
+        for label in reversed(indices):
+            indices[label] = (indices[label] + 1) % decisions[label].size
+            if indices[label]:
+                break
+        else:
+            return
+
+
+def first_value(expression: ValueChoiceX) -> Any:
+    """`expression.dry_run()`, which is mostly known since the expression was made."""
+    is_known = expression._first is not _UNDEFINED and not has_choices(expression._first)
+    return expression._first if is_known else expression.dry_run()
 
 
 def resolve(value: object, choose: Chooser) -> Any:

@@ -44,7 +44,7 @@ def _suspects(error: Exception, frames: list[FrameType], decisions: Mapping[str,
         passed_to_torch = _labels_in(torch_frames[0])
         if passed_to_torch:
             return passed_to_torch
-    if 'ValueChoice' not in str(error):
+    if 'ValueChoice' not in str(error) and 'ValueRange' not in str(error):
         return []
     labels = [label for label, decision in decisions.items() if decision.kind == 'value']
     named_in_error = [label for label in labels if f'label={label!r}' in str(error)]

@@ -10,6 +10,7 @@ from ..errors import SampleError, SpaceError
 from . import construction
 from .decision import Decision
 from .labels import ModelNamespace, label_or_next
+from .ranges import decision_among
 
 _T = TypeVar('_T')
 
@@ -35,7 +36,7 @@ class ModelParameterChoice:
     ) -> Any:
         if not construction.is_fixed():
             ModelNamespace.current_context()  # raises outside a space, where nothing would search the choice
-        decision = Decision(label_or_next(label), 'parameter', candidates, prior)
+        decision = decision_among(label_or_next(label), 'parameter', candidates, prior)
         if default is not None:
             decision.default = _default_index(decision, default)
         if construction.is_fixed():

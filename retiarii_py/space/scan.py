@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from .bulk import is_bulk
 from .construction import OWNED, add_decision
 from .decision import Decision
+from .formulas import Formula
 from .guards import Branch, Branching, Guard
 from .structure import ATOMS, attributes_of, is_module
 
@@ -45,7 +46,13 @@ class Findings:
 def scan(root: object, into_spaces: bool = True) -> Findings:
     """Follow every reference from `root` down to the choices; without `into_spaces`, not into a `@model_wrapper`."""
     scanner = _Scanner(into_spaces)
-    scanner.visit(root, path='', condition=(), foreign_depth=0)
+    visits = [scanner.visit(root, path='', condition=(), foreign_depth=0)]
+    while visits:  # a stack of our own, since a sum of a thousand choices is deeper than Python's
+        inner = next(visits[-1], None)
+        if inner is None:
+            visits.pop()
+        else:
+            visits.append(inner)
     return scanner.found
 
 
@@ -63,8 +70,11 @@ class _Scanner:
         self._seen: dict[tuple[int, Condition], object] = {}  # holding each object keeps its id from being reused
         self._ancestors: set[int] = set()
 
-    def visit(self, value: object, path: str, condition: Condition, foreign_depth: int) -> None:
+    def visit(self, value: object, path: str, condition: Condition, foreign_depth: int) -> Iterator[Any]:
+        """Look at `value`, and yield the visit of each of its parts, which the caller runs to its end."""
         if type(value) in ATOMS or id(value) in self._ancestors or (id(value), condition) in self._seen:
+            return
+        if self._is_covered(value, condition):
             return
         if not self._into_spaces and _is_space(value):
             return
@@ -83,12 +93,19 @@ class _Scanner:
         for name, guard, part in branches_of(value):
             self.found.has_conditions |= guard is not None
             part_condition = condition if guard is None else (*condition, guard)
+            if type(part) in ATOMS:
+                continue
             if not isinstance(part, Decision):
                 part_path = f'{path}.{name}' if path and name else path or name
-                self.visit(part, part_path, part_condition, foreign_depth)
+                yield self.visit(part, part_path, part_condition, foreign_depth)
             elif isinstance(value, Branching):  # anything else only knows of the decision, as a strategy does
                 self._note_use(part, path, part_condition)
         self._ancestors.remove(id(value))
+
+    def _is_covered(self, value: object, condition: Condition) -> bool:
+        """Whether `value` is a formula that was met under a weaker condition. Chained conditions would multiply."""
+        is_compound = isinstance(value, Formula) and len(value._arguments) > 0
+        return is_compound and any((id(value), condition[:length]) in self._seen for length in range(len(condition)))
 
     def _note_use(self, decision: Decision, path: str, condition: Condition) -> None:
         add_decision(self.found.decisions, decision)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
+import random
 import sys
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from . import construction
 from .context import ContextStack, peek
-from .decision import Chooser
-from .expressions import ValueChoiceX, every_combination, has_choices, resolve
+from .expressions import ValueChoiceX, by_label, every_combination, first_value, has_choices, resolve
 from .scan import decisions_in
 from .structure import Args, Kwargs, is_module, substitute
 
@@ -52,22 +53,34 @@ def call_with_values(function: Callable[..., _T], args: Args, kwargs: Kwargs) ->
     if not has_choices((args, kwargs)):
         return function(*args, **kwargs)
     errors = []
-    combinations = every_combination(decisions_in((args, kwargs)))
-    for choose in itertools.islice(combinations, _COMBINATIONS_TRIED):
+    for value_of in _combinations((args, kwargs)):
         try:
-            plain_args, plain_kwargs = _resolve_outside_modules((args, kwargs), choose)
+            plain_args, plain_kwargs = _resolve_outside_modules((args, kwargs), value_of)
             return function(*plain_args, **plain_kwargs)
         except CLASHES as error:
             errors.append(error)
     raise errors[0]
 
 
-def _resolve_outside_modules(arguments: object, choose: Chooser) -> tuple[Args, Kwargs]:
+def _combinations(arguments: object) -> Iterator[Callable[[ValueChoiceX], object]]:
+    """Ways to resolve the expressions in `arguments`: the first combinations in order, then, of many, some at random."""
+    yield first_value
+    decisions = decisions_in(arguments)
+    for choose in itertools.islice(every_combination(decisions), 1, _COMBINATIONS_TRIED):
+        yield functools.partial(resolve, choose=choose)
+    if math.prod(decision.size for decision in decisions.values()) > _COMBINATIONS_TRIED:
+        rng = random.Random(0)
+        for _ in range(_COMBINATIONS_TRIED):
+            indices = {label: decision.draw(rng) for label, decision in decisions.items()}
+            yield functools.partial(resolve, choose=by_label(indices))
+
+
+def _resolve_outside_modules(arguments: object, value_of: Callable[[ValueChoiceX], object]) -> tuple[Args, Kwargs]:
     """As `resolve`, but modules stay as they are: making one again would use up automatic labels."""
     import torch
 
     kinds = ValueChoiceX, torch.nn.Module
-    return substitute(arguments, kinds, lambda each: each if is_module(each) else resolve(each, choose))
+    return substitute(arguments, kinds, lambda each: each if is_module(each) else value_of(each))
 
 
 class Proxy(ABCMeta):
@@ -176,6 +189,7 @@ class _Again:
 
 
 def _traced_call(target: Callable[..., object], init: Callable[..., object] | None, args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = construction.with_ranges_decided((args, kwargs))
     result = call_with_values(target, args, kwargs)
     if hasattr(result, '__dict__') and not isinstance(result, type):
         remember_call(result, target, init, *_as_remembered(args, kwargs))
@@ -201,6 +215,7 @@ def _traced_constructor(init: Callable[..., None]) -> Callable[..., None]:
 def _traced_init(instance: object, init: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
     if peek(_TRACING) is instance:  # a traced subclass calling `super().__init__`
         return init(instance, *args, **kwargs)
+    args, kwargs = construction.with_ranges_decided((args, kwargs))
     with ContextStack(_TRACING, instance):
         call_with_values(functools.partial(init, instance), args, kwargs)
     if inspect.unwrap(type(instance).__init__) is inspect.unwrap(init):

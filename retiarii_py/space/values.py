@@ -65,6 +65,16 @@ def is_stand_in(value: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(value, dict) and value.keys() == {'index', 'repr'} and type(value['index']) is int
 
 
+def shown(value: object) -> str:
+    """A choice as people read it. A float with more digits than anyone would type is rounded to four."""
+    if is_stand_in(value):
+        return str(value['repr'])
+    if not isinstance(value, float) or float(f'{value:.8g}') == value:
+        return str(value)
+    nines = int(-math.log10(1 - value)) if 0.99 < value < 1 else 0  # a momentum's digits start after these
+    return str(float(f'{value:.{4 + nines}g}'))
+
+
 def to_json(value: object) -> Any:
     """A plain value with its tuples tagged, so that `from_json` brings them back."""
     if isinstance(value, tuple):

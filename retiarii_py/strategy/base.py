@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from ..errors import SampleError
+from ..errors import SampleError, SpaceError
 from ..mutators import Model, SearchSpace
 from ..space.decision import Decision, Sample
+from ..space.ranges import RangeDecision
 from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
 
 ModelFilter: TypeAlias = Callable[[Model], bool]
@@ -152,7 +153,7 @@ class Strategy:
         self.pending = {}
         self.rng = random.Random(f'{seed}/{stored}')  # a resumed run must not draw its first samples again
         self._seen: set[bytes] = set()
-        self._exhaustive = grid(space, random.Random(seed))
+        self._exhaustive = grid(space, random.Random(seed), needs_steps=False)
         self.reset()
 
     def _proposed(self, sample: Sample) -> None:
@@ -179,13 +180,24 @@ class _Step(NamedTuple):
     size: int
 
 
-def grid(space: SearchSpace, rng: random.Random | None = None) -> Iterator[Sample]:
+def check_has_steps(decision: Decision) -> None:
+    """Raise `SpaceError` if a grid would never get through `decision`."""
+    if isinstance(decision, RangeDecision) and decision.continuous:
+        raise SpaceError(
+            f'A grid cannot go through {decision.label!r}, which takes {decision.allowed()}. Give that ValueRange a '
+            'step, list its values in a ValueChoice, or use another strategy.'
+        )
+
+
+def grid(space: SearchSpace, rng: random.Random | None = None, needs_steps: bool = True) -> Iterator[Sample]:
     """Every candidate, depth-first, in constant memory. With `rng`, each label's options start at a random one."""
     offsets: dict[str, int] = {}
     prefix: list[int] = []  # the positions that the next walk starts with; after them it takes position 0
     path: list[_Step] = []  # the decisions of the current walk
 
     def choose(decision: Decision) -> int:
+        if needs_steps:
+            check_has_steps(decision)
         depth = len(path)
         position = prefix[depth] if depth < len(prefix) else 0
         path.append(_Step(position, decision.size))

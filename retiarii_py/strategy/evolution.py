@@ -22,6 +22,7 @@ class _Individual(NamedTuple):
 
     trial_id: int
     result: int
+    sample: Sample
 
 
 class RegularizedEvolution(Strategy):
@@ -80,7 +81,7 @@ class RegularizedEvolution(Strategy):
     def tell(self, trial: Trial) -> None:
         has_result = self._observations.tell(trial)
         if has_result:
-            self._population.append(_Individual(trial.id, len(self._observations.rows) - 1))
+            self._population.append(_Individual(trial.id, len(self._observations.rows) - 1, trial.sample))
             self._born += 1
         elif self.on_failure == 'worst' and ran_its_course(trial):
             self._population.append(None)
@@ -94,6 +95,7 @@ class RegularizedEvolution(Strategy):
         if begun < self.population_size or not any(self._population):
             return observations.random_sample()
         parent, row = self._breed()
+        observations.encoding.encode(parent.sample)  # so that the child inherits its ranges' exact numbers
         child = observations.amend(observations.encoding.decode(row))
         return None if child is None else Proposal(child, parent.trial_id)
 

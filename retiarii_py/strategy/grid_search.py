@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..space.decision import Sample
-from .base import Strategy, grid
+from .base import Strategy, check_has_steps, grid
 
 
 class GridSearch(Strategy):
-    """Tries every candidate once, depth-first.
+    """Tries every candidate once, depth-first. A `ValueRange` of floats needs a step.
 
     Args:
         shuffle: Whether each label starts from a random option instead of its first.
@@ -21,6 +21,8 @@ class GridSearch(Strategy):
         self.shuffle = shuffle
 
     def reset(self) -> None:
+        for decision in self.space.decisions.values():
+            check_has_steps(decision)
         self._grid = grid(self.space, self.rng if self.shuffle else None)
 
     def ask(self) -> Sample | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial
 from .base import Strategy
-from .surrogate.encoding import UNUSED, Gene
+from .surrogate.encoding import UNUSED, Gene, RangeGene
 from .surrogate.observations import Observations
 
 if TYPE_CHECKING:  # Optuna is slow to import, and the first trials do not need it
@@ -56,7 +56,7 @@ class OptunaStrategy(Strategy):
         asked = self._study.ask(self._distributions)
         self._study.tell(asked, state=TrialState.FAIL)  # what is really tried is added with its result
         encoding = observations.encoding
-        row = [gene.code_at(asked.params[str(gene.column)]) for gene in encoding.genes]
+        row = [_code(gene, asked.params[str(gene.column)]) for gene in encoding.genes]
         return observations.amend(encoding.decode(np.array(row)))
 
     def _update_study(self) -> None:
@@ -90,17 +90,27 @@ class OptunaStrategy(Strategy):
             self._study.add_trial(trial)
         self._results_added = len(observations.rows)
 
-    def _params(self, row: list[int]) -> dict[str, int]:
-        """A row as Optuna's parameters, which are the ranks of its values."""
-        return {
-            str(gene.column): self.rng.randrange(len(gene.values)) if code == UNUSED else int(gene.ranks[code])
-            for gene, code in zip(self._observations.encoding.genes, row, strict=True)
-        }
+    def _params(self, row: list[int]) -> dict[str, float]:
+        """A row as Optuna's parameters: the position of a range's value, and the rank of any other."""
+        params: dict[str, float] = {}
+        for gene, code in zip(self._observations.encoding.genes, row, strict=True):
+            if isinstance(gene, RangeGene):
+                param = self.rng.random() if code == UNUSED else float(np.clip(gene.positions[code], 0, 1))
+            else:
+                param = self.rng.randrange(len(gene.values)) if code == UNUSED else int(gene.ranks[code])
+            params[str(gene.column)] = param
+        return params
+
+
+def _code(gene: Gene, param: float) -> int:
+    return gene.codes_near(param) if isinstance(gene, RangeGene) else gene.code_at(int(param))
 
 
 def _distribution(gene: Gene) -> BaseDistribution:
-    from optuna.distributions import CategoricalDistribution, IntDistribution
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+    if isinstance(gene, RangeGene):
+        return FloatDistribution(0, 1)
     if gene.order is None:
         return CategoricalDistribution(range(len(gene.values)))
     return IntDistribution(0, len(gene.values) - 1)

@@ -11,10 +11,11 @@ from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import Trial
 from .base import Strategy
-from .surrogate.encoding import UNUSED, Gene
+from .surrogate.encoding import UNUSED, Gene, RangeGene
 from .surrogate.observations import Observations, ran_its_course, ranks
 
 _EXPLORATION = 0.05  # the chance that a draw ignores the policy
+_NARROWNESS = 12  # a number shares its reward with those within about one part in this many of all values
 _MIN_RANKED = 8  # a smaller batch is ranked together with the results before it
 _FULL_BATCH = 20  # a smaller batch takes a smaller step, in proportion
 
@@ -77,14 +78,14 @@ class PolicyBasedRL(Strategy):
 
     def _probabilities(self, gene: Gene) -> np.ndarray:
         """Values that were met since the last update start with an even share."""
-        probabilities = np.full(len(gene.values), 1 / len(gene.values))
+        probabilities = gene.shares()
         known = self._policy.get(gene.column, probabilities)
         probabilities[: len(known)] = known * len(known) / len(gene.values)
         return probabilities
 
     def _draw(self, gene: Gene) -> int:
         if self.rng.random() < _EXPLORATION:
-            return self.rng.randrange(len(gene.values))
+            return gene.codes_near(self.rng.random()) if isinstance(gene, RangeGene) else self.rng.randrange(len(gene.values))
         return self.rng.choices(range(len(gene.values)), self._probabilities(gene).tolist())[0]
 
     def _update_policy(self) -> None:
@@ -106,6 +107,8 @@ def _credit(gene: Gene, codes: np.ndarray) -> np.ndarray:
     size = len(gene.values)
     if gene.order is None:
         return np.arange(size) == codes[:, None]
-    distances = gene.ranks - gene.ranks[codes, None]
-    shares = np.exp(-((distances * 12 / size) ** 2))
+    if isinstance(gene, RangeGene):
+        shares = gene.shares() * np.exp(-(((gene.positions - gene.positions[codes, None]) * _NARROWNESS) ** 2))
+    else:
+        shares = np.exp(-(((gene.ranks - gene.ranks[codes, None]) * _NARROWNESS / size) ** 2))
     return shares / shares.sum(axis=1, keepdims=True)

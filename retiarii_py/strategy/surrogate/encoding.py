@@ -9,13 +9,17 @@ from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
+from ...errors import SampleError
 from ...mutators import SearchSpace
 from ...space.decision import Decision, InputDecision, Sample
+from ...space.ranges import RangeDecision
 
 Rows: TypeAlias = np.ndarray
 """One candidate to a row and one gene to a column: the number of the gene's value, or `UNUSED`."""
 
 UNUSED = -1
+_RANGE_POINTS = 4097  # that stand for a range with more values
+_RANGE_STEPS = (0.2, 0.06, 0.02, 0.005)  # how far a mutation moves in a range: one of these, times a normal draw
 _WAVES = ((0.7, 0.8), (2.0, 0.15), (5.0, 0.05))  # half-turns over a number's range, and each one's share of variance
 
 
@@ -44,6 +48,27 @@ class Gene:
         """The inverse of `ranks`."""
         return rank if self.order is None else self.order[rank]
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Of numbers: where each code lies, from 0 to 1. It goes by rank, so that a geometric grid is an even one."""
+        return self.ranks / max(len(self.values) - 1, 1)
+
+    def shares(self) -> np.ndarray:
+        """The chance of each code in a draw that knows nothing."""
+        return np.full(len(self.values), 1 / len(self.values))
+
+    def code_of(self, value: object) -> int | None:
+        """The code of a sample's value, if the gene has one for it."""
+        return self.codes.get(repr(value))
+
+    def index_in(self, decision: Decision, code: int) -> int | None:
+        """The option of `decision` for `code`. In another branch the label may have other candidates, and none."""
+        value = self.values[code]
+        if code < decision.size and decision.stored_option(code) is value:
+            return code
+        found = (index for index in range(decision.size) if repr(decision.stored_option(index)) == repr(value))
+        return next(found, None)
+
     def extend(self, values: Sequence[object], numeric: bool) -> bool:
         """Add the values that are new, and say whether there were any."""
         before = len(self.values)
@@ -63,9 +88,54 @@ class Gene:
         size = len(self.values)
         if self.order is None:
             return np.eye(size + 1, size), [size]
-        angles = np.pi * self.ranks / (size - 1)  # by rank, so that a geometric grid is an even one
+        angles = np.pi * self.positions
         waves = [share**0.5 * wave(turns * angles) for turns, share in _WAVES for wave in (np.cos, np.sin)]
         return np.vstack([np.column_stack(waves), np.zeros(len(waves))]), [2] * len(_WAVES)
+
+
+class RangeGene(Gene):
+    """One `ValueRange`. Its values are points along the range's scale, and a sample's number gets the nearest."""
+
+    def __init__(self, column: int, decision: RangeDecision) -> None:
+        super().__init__(column)
+        self._decision = decision
+        self.extend([decision.option(index) for index in decision.spread(_RANGE_POINTS)], numeric=True)
+        self.order = self.ranks
+        self._positions = np.array([decision.position(value) for value in self.values])
+        self._edges = (self._positions[1:] + self._positions[:-1]) / 2
+        self._met: dict[int, object] = {}
+        """The number last encoded near each point. A child that inherits the code gets it, and so differs in no digit."""
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self._positions
+
+    def shares(self) -> np.ndarray:
+        return np.diff(self._edges, prepend=0, append=1)
+
+    def codes_near(self, positions: np.ndarray | float) -> Any:
+        """The inverse of `positions`."""
+        return np.searchsorted(self._edges, positions)
+
+    def code_of(self, value: Any) -> int | None:
+        try:
+            value = self._decision.stored(value)
+        except SampleError:
+            return None
+        code = int(self.codes_near(self._decision.position(value)))
+        self._met[code] = value
+        return code
+
+    def index_in(self, decision: Decision, code: int) -> int:
+        return decision.index(self._met.get(code, self.values[code]))
+
+    def other_codes(self, codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each of `codes` another: mostly a step of any scale away, and else anywhere."""
+        steps = rng.normal(size=len(codes)) * rng.choice(_RANGE_STEPS, len(codes))
+        targets = np.where(rng.random(len(codes)) < 0.8, self._positions[codes] + steps, rng.random(len(codes)))
+        moved = self.codes_near(targets)
+        upwards = (codes == 0) | ((steps > 0) & (codes < len(self.values) - 1))
+        return np.where(moved != codes, moved, np.where(upwards, codes + 1, codes - 1))
 
 
 class Encoding:
@@ -78,6 +148,10 @@ class Encoding:
         self.genes: list[Gene] = []
         self.version = 0
         self._value_genes: dict[str, Gene] = {}
+        """The gene of each label, in the branch that was walked last."""
+        self._genes_by_meaning: dict[tuple[str, str], Gene] = {}
+        """By label and range, since a label may be another range in another branch. Its lists share the range `''`."""
+        self._ambiguous: set[str] = set()
         self._input_genes: dict[str, list[Gene]] = defaultdict(list)
         self._decisions: dict[str, Decision] = {}
         self._tables_version = -1
@@ -95,10 +169,21 @@ class Encoding:
                 genes.append(self._new_gene(subset_label=label))
                 self._extend(genes[-1], [False, True], numeric=False)
             return
-        if label not in self._value_genes:
-            self._value_genes[label] = self._new_gene()
-        options = [decision.stored_option(index) for index in range(decision.size)]
-        self._extend(self._value_genes[label], options, decision.numeric)
+        meaning = label, decision.allowed() if isinstance(decision, RangeDecision) else ''
+        if meaning not in self._genes_by_meaning:
+            if label in self._value_genes:
+                self._ambiguous.add(label)
+            gene = self._new_range_gene(decision) if isinstance(decision, RangeDecision) else self._new_gene()
+            self._genes_by_meaning[meaning] = gene
+        self._value_genes[label] = self._genes_by_meaning[meaning]
+        if not isinstance(decision, RangeDecision):
+            options = [decision.stored_option(index) for index in range(decision.size)]
+            self._extend(self._value_genes[label], options, decision.numeric)
+
+    def _new_range_gene(self, decision: RangeDecision) -> Gene:
+        self.genes.append(RangeGene(len(self.genes), decision))
+        self.version += 1
+        return self.genes[-1]
 
     def _new_gene(self, subset_label: str | None = None) -> Gene:
         self.genes.append(Gene(len(self.genes), subset_label))
@@ -111,7 +196,7 @@ class Encoding:
     def encode(self, sample: Sample) -> Rows:
         """The row of one sample."""
         row, complete = self._encode(sample)
-        if not complete:  # a branch that no walk of ours has reached
+        if not complete or self._ambiguous.intersection(sample):  # only a walk can tell what branch it is in
             for label in self.space.nearest(sample):
                 self._add_genes(self.space.decisions[label])
             row, _ = self._encode(sample)
@@ -123,7 +208,7 @@ class Encoding:
         complete = True
         for label, value in sample.items():
             gene = self._value_genes.get(label)
-            code = gene.codes.get(repr(value)) if gene else None
+            code = gene.code_of(value) if gene else None
             if gene and code is not None:
                 row[gene.column] = code
             elif label in self._input_genes and isinstance(value, list):
@@ -147,13 +232,7 @@ class Encoding:
                 return self._subset(decision, wanted)
             gene = self._value_genes[decision.label]
             code = code_of(gene)
-            if code == UNUSED:
-                return decision.draw(self.rng)
-            value = gene.values[code]
-            if code < decision.size and decision.stored_option(code) is value:
-                return code
-            found = (index for index in range(decision.size) if repr(decision.stored_option(index)) == repr(value))
-            index = next(found, None)  # in this branch the label may have other candidates
+            index = None if code == UNUSED else gene.index_in(decision, code)
             return decision.draw(self.rng) if index is None else index
 
         return self.space.walk(choose)
@@ -201,7 +280,12 @@ class Encoding:
         steps = np.ceil(np.abs(self.numpy_rng.normal(size=len(sizes))) * sizes / 12).astype(int)
         nearby = np.clip(ranks + steps * self.numpy_rng.choice((-1, 1), len(sizes)), 0, sizes - 1)
         stays_near = self._ordered[columns] & (nearby != ranks) & (self.numpy_rng.random(len(sizes)) < 0.6)
-        return self._orders[starts + np.where(stays_near, nearby, anywhere)]
+        others = self._orders[starts + np.where(stays_near, nearby, anywhere)]
+        for gene in self.genes:
+            if isinstance(gene, RangeGene):
+                own = columns == gene.column
+                others[own] = gene.other_codes(codes[own], self.numpy_rng)
+        return others
 
     def crossovers(self, parents: Rows, count: int) -> Rows:
         """`count` rows that each take every gene from one of two `parents`."""
@@ -257,8 +341,8 @@ class Encoding:
         self._sizes = np.array([len(gene.values) for gene in self.genes], dtype=np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._ordered = np.array([gene.order is not None for gene in self.genes])
-        self._ranks = np.array([rank for gene in self.genes for rank in gene.ranks])
-        self._orders = np.array([code for gene in self.genes for code in np.argsort(gene.ranks)])
+        self._ranks = np.concatenate([np.arange(0), *(gene.ranks for gene in self.genes)])
+        self._orders = np.concatenate([np.arange(0), *(np.argsort(gene.ranks) for gene in self.genes)])
 
 
 def _is_subset(decision: Decision) -> TypeGuard[InputDecision]:

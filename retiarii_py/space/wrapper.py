@@ -18,6 +18,7 @@ from .expressions import ValueChoiceX, resolve
 from .fixing import note_built
 from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
+from .lightning_checkpoints import SAMPLE_FIELD, is_lightning_module, keep_sample_in_checkpoints
 from .misuse import explaining_misuse
 from .scan import decisions_in
 from .structure import Args, Kwargs, fresh
@@ -94,6 +95,8 @@ def is_space(model: object) -> bool:
 
 
 def _wrap_constructor(cls: Any) -> None:
+    if is_lightning_module(cls):
+        keep_sample_in_checkpoints(cls)
     init = cls.__init__
     if getattr(init, '_opens_scope', False):
         return
@@ -103,6 +106,7 @@ def _wrap_constructor(cls: Any) -> None:
         _construct(self, init, args, kwargs)
 
     __init__._opens_scope = True  # type: ignore[attr-defined]
+    __init__.__signature__ = inspect.signature(init)  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap
     cls.__init__ = __init__
 
 
@@ -132,6 +136,8 @@ def _construct(model: torch.nn.Module, init: Callable[..., None], args: Args, kw
             blueprints = blueprints or Blueprints(type(model), given_args, given_kwargs)
             _FixedBuild(sample, blueprints).run(model, construct)
             note_built(model)
+            if is_lightning_module(type(model)):
+                vars(model)[SAMPLE_FIELD] = dict(sample)
 
 
 def _build_unfixed(model: torch.nn.Module, construct: Callable[[], None], construction: Construction) -> None:

@@ -342,7 +342,8 @@ class ValueChoice(ValueChoiceX):
         decision = self._decision
         if not isinstance(decision, RangeDecision):
             return f'ValueChoice({self.candidates!r}, label={self.label!r})'
-        return f'ValueRange({decision.low}, {decision.high}, log={decision.log}, step={decision.step}, label={self.label!r})'
+        arguments = f'{decision.low}, {decision.high}, log={decision.log}, step={decision.step}'
+        return f'ValueRange({arguments}, label={self.label!r})'
 
 
 def _leaf(decision: Decision, cls: type[ValueChoice] = ValueChoice) -> ValueChoice:
@@ -358,7 +359,9 @@ def relabelled(choice: ValueChoiceX, labels: Mapping[str, str]) -> ValueChoiceX:
     copies: dict[int, ValueChoiceX] = {}
 
     def rename(value: object) -> Any:
-        return substitute(value, ValueChoiceX, lambda part: copies[id(part)] if id(part) in copies else relabelled(part, labels))
+        return substitute(
+            value, ValueChoiceX, lambda part: copies[id(part)] if id(part) in copies else relabelled(part, labels)
+        )
 
     for part in parts_of(choice):
         if not isinstance(part, ValueChoice):

@@ -30,8 +30,8 @@ class _ExactIndex(int):
 class RangeDecision(Decision):
     """Numbers from `low` to `high`, in order.
 
-    Without a step the options are too many to tell apart, and are evenly spread on the range's scale. `option(index(x))`
-    is `x` for any number in between.
+    Without a step the options are too many to tell apart, and are evenly spread on the range's scale.
+    `option(index(x))` is `x` for any number in between.
 
     Args:
         label, kind: Those of `Decision`.

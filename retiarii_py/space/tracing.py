@@ -63,7 +63,7 @@ def call_with_values(function: Callable[..., _T], args: Args, kwargs: Kwargs) ->
 
 
 def _combinations(arguments: object) -> Iterator[Callable[[ValueChoiceX], object]]:
-    """Ways to resolve the expressions in `arguments`: the first combinations in order, then, of many, some at random."""
+    """Ways to resolve the expressions in `arguments`: the first combinations, then, of many, some at random."""
     yield first_value
     decisions = decisions_in(arguments)
     for choose in itertools.islice(every_combination(decisions), 1, _COMBINATIONS_TRIED):

@@ -85,7 +85,11 @@ class PolicyBasedRL(Strategy):
 
     def _draw(self, gene: Gene) -> int:
         if self.rng.random() < _EXPLORATION:
-            return gene.codes_near(self.rng.random()) if isinstance(gene, RangeGene) else self.rng.randrange(len(gene.values))
+            return (
+                gene.codes_near(self.rng.random())
+                if isinstance(gene, RangeGene)
+                else self.rng.randrange(len(gene.values))
+            )
         return self.rng.choices(range(len(gene.values)), self._probabilities(gene).tolist())[0]
 
     def _update_policy(self) -> None:

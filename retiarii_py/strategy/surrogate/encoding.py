@@ -104,7 +104,7 @@ class RangeGene(Gene):
         self._positions = np.array([decision.position(value) for value in self.values])
         self._edges = (self._positions[1:] + self._positions[:-1]) / 2
         self._met: dict[int, object] = {}
-        """The number last encoded near each point. A child that inherits the code gets it, and so differs in no digit."""
+        """The number last encoded near each point. A child that inherits the code gets every digit of it."""
 
     @property
     def positions(self) -> np.ndarray:

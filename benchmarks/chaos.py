@@ -1,6 +1,6 @@
 """A search whose workers and driver get `kill -9` at random. No result may be lost or doubled, and no process left.
 
-    python benchmarks/chaos.py [--seed 0] [--trials 1000] [--driver-kills 8] [--worker-kills 16] [--ray]
+    python benchmarks/chaos.py [--seed 0] [--trials N] [--driver-kills 8] [--worker-kills 16] [--parent-kills 3] [--ray]
 
 The seed says after how many trials each kill comes, and how much later. Every execution of a trial signs a journal
 outside the store and returns a number that no other execution returns, so a result that was replaced shows.
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ from retiarii_py import (
 
 CONCURRENCY = 2
 GRACE_SECONDS = 20
+LINEAGE = ['worker', 'guardian', 'template']  # each is the parent of the one before
 
 
 @model_wrapper
@@ -118,19 +120,24 @@ class Chaos:
                     family.append(process)
         return family
 
-    def kill_worker(self) -> bool:
-        pid = self.journal()[-1].worker
-        for process in self.family():
-            if process.pid == pid and _is_alive(process):
-                with suppress(psutil.Error):
-                    process.kill()
-                    return True
+    def kill_worker(self, victim: str) -> bool:
+        """Kill the process of the latest trial, or one above it. If that trial is over, wait for the next."""
+        while self.driver.poll() is None:
+            latest = self.journal()[-1]
+            with suppress(psutil.Error):
+                worker = psutil.Process(latest.worker)
+                if _is_alive(worker) and worker.create_time() <= latest.stamp / 1e6 + 1:
+                    target = [worker, *worker.parents()][LINEAGE.index(victim)]
+                    if target.cmdline() == worker.cmdline():  # all three are forks of one program
+                        target.kill()
+                        return True
+            time.sleep(0.002)
         return False
 
     def end_driver(self, kill: bool) -> list[Trial]:
         """Kill the driver or wait for it, and check what it leaves."""
         family = self.family()
-        if kill:
+        if kill and self.driver.poll() is None:
             self.driver.kill()
         if self.driver.wait() not in (0, -signal.SIGKILL):
             sys.exit(f'The driver failed:\n{self.output.read_text()}')
@@ -174,13 +181,14 @@ def _is_alive(process: psutil.Process) -> bool:
 def torment(args: argparse.Namespace, folder: Path) -> list[str]:
     rng, chaos = random.Random(args.seed), Chaos(folder, sys.argv[1:])
     victims = ['driver'] * args.driver_kills + ['worker'] * args.worker_kills
-    workers_killed = 0
+    victims += ['guardian', 'template'] * args.parent_kills
+    killed: Counter[str] = Counter()
     chaos.start()
     for trial_id, victim in sorted((rng.randrange(int(args.trials * 0.98)), victim) for victim in victims):
         chaos.wait_for(trial_id)
         time.sleep(rng.uniform(0, 0.03))
-        if victim == 'worker':
-            workers_killed += chaos.kill_worker()
+        if victim != 'driver':
+            killed[victim] += chaos.kill_worker(victim)
             continue
         chaos.end_driver(kill=True)
         chaos.start()
@@ -191,6 +199,7 @@ def torment(args: argparse.Namespace, folder: Path) -> list[str]:
             victims.append('driver')
     trials = chaos.end_driver(kill=False)
 
+    workers_killed = killed['worker'] + killed['guardian']
     failed = sum(trial.status == 'failed' for trial in trials)
     if [trial.id for trial in trials] != list(range(1, args.trials + 1)) or len(chaos.kept) != args.trials:
         chaos.faults.append(f'lost: {len(chaos.kept)} results in {len(trials)} trials, for a budget of {args.trials}')
@@ -198,7 +207,7 @@ def torment(args: argparse.Namespace, folder: Path) -> list[str]:
         chaos.faults.append('doubled: a candidate was tried twice')
     if failed > workers_killed:
         chaos.faults.append(f'lost: {failed} trials failed, and only {workers_killed} workers were killed')
-    print(f'Killed the driver {victims.count("driver")} times and a worker {workers_killed} times.')
+    print(f'Kills: driver {victims.count("driver")}, ' + ', '.join(f'{name} {killed[name]}' for name in LINEAGE))
     print(f'{len(trials)} trials took {len(chaos.journal())} executions. {failed} failed with their killed worker.')
     return chaos.faults
 
@@ -209,6 +218,7 @@ def main() -> None:
     parser.add_argument('--trials', type=int, default=1000)
     parser.add_argument('--driver-kills', type=int, default=8)
     parser.add_argument('--worker-kills', type=int, default=16)
+    parser.add_argument('--parent-kills', type=int, default=3, help='of a guardian, and as many of the template')
     parser.add_argument('--ray', action='store_true', help='on a local Ray cluster of two nodes')
     parser.add_argument('--drive', type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -36,6 +36,7 @@ def steady_milliseconds(ends: list[float]) -> float:
 def ours(trials: int, directory: str) -> float:
     experiment = RetiariiExperiment(Space(), FunctionalEvaluator(evaluate), strategy=strategy.Random(seed=0))
     config = RetiariiExeConfig('ray', max_trial_number=trials, trial_concurrency=NODES, log_level='warning')
+    config.reuse_workers = True
     config.experiment_working_directory = directory
     experiment.run(config)
     assert [trial.status for trial in experiment.trials] == ['succeeded'] * trials

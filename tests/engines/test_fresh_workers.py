@@ -171,6 +171,7 @@ def test_without_posix_inline_runs_and_local_says_what_to_do(scripts):
         from retiarii_py import RetiariiExeConfig, WorkerError
         from tests.experiment.parts import Sized, search
 
+        os.WNOHANG = 1  # `subprocess` knows that this is not Windows
         experiment = search(space=Sized([7]))
         experiment.run(RetiariiExeConfig('inline', max_trial_duration='1h'))
         print('result', experiment.trials[0].metric)

@@ -73,7 +73,7 @@ SCRIPT = """
             self.layer.bias.data[0] = self.current_epoch
 
         def validation_step(self, batch, index):
-            self.log('val_acc', batch.mean() * [0.5, 1, 0.25][self.current_epoch])
+            self.log('val_acc', batch.mean() * {1: 0.5, 3: 1}.get(self.current_epoch, 0.25))
             self.log('rows', float(len(batch)), reduce_fx='sum')
             self.log('port', float(os.environ['MASTER_PORT']))
             if self.global_rank == 0:
@@ -84,7 +84,8 @@ SCRIPT = """
 
     data = DataLoader(torch.tensor([[1.0], [0.0]] * 4), batch_size=2)  # rank 0 gets every 1, and rank 1 every 0
     best = pl.callbacks.ModelCheckpoint(monitor='val_acc', mode='max')
-    evaluator = Lightning(None, Trainer(max_epochs=3, accelerator='cpu', devices=2, callbacks=best), data, data)
+    trainer = Trainer(max_epochs=5, check_val_every_n_epoch=2, accelerator='cpu', devices=2, callbacks=best)
+    evaluator = Lightning(None, trainer, data, data)
     exp = RetiariiExperiment(Module(), evaluator, strategy=strategy.GridSearch())
     exp.run(RetiariiExeConfig('local'))
     [trial] = exp.trials
@@ -111,4 +112,4 @@ def test_two_ranks_in_a_job_give_the_metric_of_all_the_data(scripts):
     assert metrics.pop('port') not in (int(JOB['MASTER_PORT']), 15000 + 4242)
     assert metrics == {'default': 0.5, 'val_acc': 0.5, 'rows': 8, 'only_here': 7}
     assert curve == [0.25, 0.5, 0.125]
-    assert epoch_of_weights == 1
+    assert epoch_of_weights == 3

@@ -151,7 +151,8 @@ class Lightning(Evaluator):
                     self._fit(self.val_dataloaders)
                     reporter.collect()
                 # Training can end between validations, and the result must be that of the weights that are kept.
-                if validates and not reporter.findings.is_validated:
+                ranks_saw_to_it = train and self.trainer.world_size > 1
+                if validates and not reporter.findings.is_validated and not ranks_saw_to_it:
                     self._validate()
                     reporter.collect()
         result = self._final_result(reporter)

@@ -44,6 +44,13 @@ def over_all_ranks(logged: Mapping[str, float], shards: Mapping[str, Shard]) -> 
     return {name: _combined(each) for name, each in parts.items()}
 
 
+def validate_in_fit(trainer: Any) -> None:
+    """Validate as `fit` does after an epoch. `Trainer.validate` would start new ranks, without what `fit` set up."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
 def _combined(parts: list[tuple[float, Shard]]) -> float:
     values = [value for value, _ in parts]
     reduction = parts[0][1].reduction

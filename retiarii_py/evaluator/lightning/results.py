@@ -21,7 +21,7 @@ from ...trial import sign_of
 from ..reporting import RunningTrial, current_trial, report_intermediate_result
 from ..weights import write_state
 from .direction import FIRST_LOADER, direction_of, is_same_metric, monitors
-from .ranks import Shard, over_all_ranks, shards_of
+from .ranks import Shard, over_all_ranks, shards_of, validate_in_fit
 
 
 def pick_metric(logged: Mapping[str, object], wanted: str | None) -> str | None:
@@ -166,6 +166,8 @@ class Reporter:
         self.findings.is_validated = False
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.world_size > 1 and trainer.enable_validation and not self.findings.is_validated:
+            validate_in_fit(trainer)
         self._report(trainer, module)
 
     def teardown(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:

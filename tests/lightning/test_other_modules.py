@@ -64,6 +64,16 @@ def test_a_module_that_is_the_space_is_profiled_trained_exported_and_logged(sear
     assert [(each['trial_id'], each['sample.width'], each['lr']) for each in logged] == [(1, 4, 0.05), (2, 64, 0.05)]
 
 
+def test_its_checkpoints_load_as_their_candidates(searched, tmp_path):
+    files = sorted(tmp_path.glob('logs/*/*/checkpoints/*.ckpt'))
+    for trial, file in zip(searched.trials, files, strict=True):
+        with file.open('rb') as stream:
+            for source in (file, stream):
+                loaded = Whole.load_from_checkpoint(source)
+                assert loaded.hparams.lr == 0.05
+                assert loss_of(loaded) == pytest.approx(trial.metric)
+
+
 def test_without_a_module_the_space_must_be_one(tmp_path):
     with pytest.raises(TypeError, match='Sequential is not one'):
         run_trial(Lightning(None, Trainer(max_epochs=1), **loaders()), tmp_path)

@@ -13,7 +13,7 @@ from .._util.frames import user_line
 from ..errors import SampleError, SpaceError, UndecidedChoiceError
 from . import construction
 from .decision import Chooser, Decision
-from .formulas import Term, assembled, conditional, flattened, parts_of, possible_values, written
+from .formulas import Expression, assembled, conditional, flattened, parts_of, possible_values, written
 from .guards import Branch, Picked
 from .labels import label_or_next
 from .ranges import RangeDecision, decision_among
@@ -69,7 +69,7 @@ _PLAIN_VALUE = 'use nn.ModelParameterChoice, which returns a plain value'
 LAYER_ADVICE = f'take the layer from retiarii_py.nn instead of torch.nn, or {_PLAIN_VALUE}'
 
 
-class ValueChoiceX(Term):
+class ValueChoiceX(Expression):
     """A value that depends on choices not yet made. Operators on it give further expressions.
 
     Args:

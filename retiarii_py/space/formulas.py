@@ -28,8 +28,8 @@ def conditional(true: object, predicate: object, false: object) -> Any:
     return true if predicate else false
 
 
-class Term(Branching):
-    """A formula: a function of arguments that may be terms too, or else a leaf, which has a `_decision` and no arguments."""
+class Expression(Branching):
+    """A function of arguments that may be expressions too, or a leaf, which has a `_decision` and no arguments."""
 
     _function: Callable[..., object]
     _template: str
@@ -37,14 +37,14 @@ class Term(Branching):
     _decision: Decision
 
 
-def parts_of(root: Term) -> list[Any]:
+def parts_of(root: Expression) -> list[Any]:
     """Each formula in `root`, once: left to right, and after its operands."""
     parts = []
     seen = {id(root)}
     stack = [(root, iter(root._arguments))]
     while stack:
         part, arguments = stack[-1]
-        operand = next((each for each in arguments if isinstance(each, Term) and id(each) not in seen), None)
+        operand = next((each for each in arguments if isinstance(each, Expression) and id(each) not in seen), None)
         if operand is None:
             parts.append(part)
             stack.pop()
@@ -54,12 +54,12 @@ def parts_of(root: Term) -> list[Any]:
     return parts
 
 
-def written(root: Term, leaf_text: Callable[[Any], str]) -> str:
+def written(root: Expression, leaf_text: Callable[[Any], str]) -> str:
     """The formula as Python. A very long operand is given as a digest."""
     texts: dict[int, str] = {}
 
     def operand_text(operand: object, is_enclosed: bool) -> str:
-        if not isinstance(operand, Term):
+        if not isinstance(operand, Expression):
             return repr(operand)
         text = texts[id(operand)]
         if len(text) > _LONGEST_OPERAND and operand._arguments:
@@ -75,12 +75,12 @@ def written(root: Term, leaf_text: Callable[[Any], str]) -> str:
     return texts[id(root)]
 
 
-def flattened(root: Term) -> list[Term | _Step]:
+def flattened(root: Expression) -> list[Expression | _Step]:
     """The parts of `root` as a list in which they refer to each other by number, so that pickle need not recurse."""
     parts = parts_of(root)
     numbers = {id(part): number for number, part in enumerate(parts)}
 
-    def step(part: Term) -> _Step:
+    def step(part: Expression) -> _Step:
         operands = {place: numbers[id(each)] for place, each in enumerate(part._arguments) if id(each) in numbers}
         plain = tuple(None if place in operands else each for place, each in enumerate(part._arguments))
         return part._function, part._template, plain, operands
@@ -88,11 +88,11 @@ def flattened(root: Term) -> list[Term | _Step]:
     return [step(part) if part._arguments else part for part in parts]
 
 
-def assembled(make: Callable[..., Term], steps: list[Term | _Step]) -> Any:
+def assembled(make: Callable[..., Expression], steps: list[Expression | _Step]) -> Any:
     """The inverse of `flattened`. `make` takes a function, a template and arguments."""
-    parts: list[Term] = []
+    parts: list[Expression] = []
     for step in steps:
-        if isinstance(step, Term):
+        if isinstance(step, Expression):
             parts.append(step)
             continue
         function, template, plain, operands = step
@@ -101,25 +101,25 @@ def assembled(make: Callable[..., Term], steps: list[Term | _Step]) -> Any:
     return parts[-1]
 
 
-def possible_values(root: Term) -> list[Any]:
+def possible_values(root: Expression) -> list[Any]:
     """The distinct results of a formula whose candidates are plain, without going through every combination.
 
     The parts are computed in order, for each distinct state of the values that later parts still need. A combination
     for which the formula is undefined has no result.
     """
     parts = parts_of(root)
-    uses = Counter(_key(each) for part in parts for each in part._arguments if isinstance(each, Term))
+    uses = Counter(_key(each) for part in parts for each in part._arguments if isinstance(each, Expression))
     live: list[Hashable] = []
     states: list[tuple[object, ...]] = [()]
     for part in parts:
         if not part._arguments:
             continue
-        operands = {_key(each): each for each in part._arguments if isinstance(each, Term)}
+        operands = {_key(each): each for each in part._arguments if isinstance(each, Expression)}
         for key, leaf in operands.items():
             if key not in live:
                 live.append(key)
                 states = _with_options(states, leaf._decision)
-        uses.subtract(_key(each) for each in part._arguments if isinstance(each, Term))
+        uses.subtract(_key(each) for each in part._arguments if isinstance(each, Expression))
         kept = [place for place, key in enumerate(live) if uses[key]]
         results = ((*(state[place] for place in kept), _result(part, live, state)) for state in states)
         states = list({repr(state): state for state in results}.values())
@@ -129,7 +129,7 @@ def possible_values(root: Term) -> list[Any]:
     return [state[-1] for state in states if state[-1] is not _FAILED]
 
 
-def _key(part: Term) -> Hashable:
+def _key(part: Expression) -> Hashable:
     return id(part) if part._arguments else part._decision.label
 
 
@@ -144,8 +144,8 @@ def _with_options(states: list[tuple[object, ...]], decision: Decision) -> list[
     return [(*state, option) for state, option in grown]
 
 
-def _result(part: Term, keys: list[Hashable], state: tuple[object, ...]) -> object:
-    values = [state[keys.index(_key(each))] if isinstance(each, Term) else each for each in part._arguments]
+def _result(part: Expression, keys: list[Hashable], state: tuple[object, ...]) -> object:
+    values = [state[keys.index(_key(each))] if isinstance(each, Expression) else each for each in part._arguments]
     needed = values[1:2] if part._function is conditional else values
     if any(value is _FAILED for value in needed):
         return _FAILED

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from .bulk import is_bulk
 from .construction import OWNED, add_decision
 from .decision import Decision
-from .formulas import Term
+from .formulas import Expression
 from .guards import Branch, Branching, Guard
 from .structure import ATOMS, attributes_of, is_module
 
@@ -104,7 +104,7 @@ class _Scanner:
 
     def _is_covered(self, value: object, condition: Condition) -> bool:
         """Whether `value` is a formula that was met under a weaker condition. Chained conditions would multiply."""
-        is_compound = isinstance(value, Term) and len(value._arguments) > 0
+        is_compound = isinstance(value, Expression) and len(value._arguments) > 0
         return is_compound and any((id(value), condition[:length]) in self._seen for length in range(len(condition)))
 
     def _note_use(self, decision: Decision, path: str, condition: Condition) -> None:

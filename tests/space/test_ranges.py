@@ -108,12 +108,14 @@ def test_a_grid_needs_a_step():
         strategy.GridSearch()._begin(SearchSpace(Mlp()), 0, {})
 
 
-def test_a_supernet_holds_a_range_with_steps():
+def test_a_supernet_holds_steps_and_refuses_the_rest():
     from retiarii_py.oneshot import Supernet
 
     supernet = Supernet(space_of(lambda: nn.Linear(4, nn.ValueRange(8, 24, step=8, label='width')))())
     supernet.select({'width': 16})
     assert supernet(torch.ones(1, 4)).shape == (1, 16)
+    with pytest.raises(SpaceError, match=r"'p'.*step"):
+        Supernet(Mlp())
 
 
 def test_a_sampler_may_answer_between_what_it_is_offered():

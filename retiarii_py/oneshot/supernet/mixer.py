@@ -47,6 +47,8 @@ class Mixer:
         for decision in self.decisions.values():
             if decision.kind == 'parameter' and decision.size > 1:
                 raise cannot_share([decision.label], 'a ModelParameterChoice changes what the constructor builds')
+            if not decision.listable:
+                raise cannot_share([decision.label], 'a ValueRange needs a step, and at most 1,000 values')
         modules = list(model.modules())
         self._attributes = [
             (module, key, value)

@@ -430,6 +430,10 @@ def is_unimplemented_on_meta(error: BaseException) -> bool:
     return isinstance(error, NotImplementedError) and 'Meta' in str(error)
 
 
+LOADED_INTO_META = '.*copying from a non-meta parameter in the checkpoint to a meta parameter'
+"""The warning of `load_state_dict` for a weight on the meta device."""
+
+
 def mentions_meta(error: BaseException) -> bool:
     """Whether an error of any kind may be about the meta device."""
     return _says(error, ('meta',))

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +31,7 @@ from .devices import (
     writes_first_argument,
 )
 from .frames import first_argument, is_users
-from .torch_compat import is_unimplemented_on_meta, is_view, make_subclass, tree_leaves, tree_map_only
+from .torch_compat import LOADED_INTO_META, is_unimplemented_on_meta, is_view, make_subclass, tree_leaves, tree_map_only
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
@@ -79,6 +83,8 @@ class _ConstructionMode(TorchFunctionMode):
         super().__init__()
         self._caches = caches
         self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+        self._callers: dict[FrameType, None] = {}
+        """Those of the last call, outermost first. The watch has seen them."""
         self._own_memory: set[int] = set()
         """The addresses of the real tensors that the construction has made. Any other is the user's."""
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -103,17 +109,21 @@ class _ConstructionMode(TorchFunctionMode):
     def _look_at_callers(self) -> bool:
         """Show the callers to the cache watch, and say if one is an import, whose tensors stay and must be real."""
         frames = []
-        for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if frame in self._outer_frames:
-                if frames and frames[-1].f_code.co_name == '__init__' and is_users(frame):
-                    model = first_argument(frames[-1])
-                    self._caches.results[id(model)] = model
-                break
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame not in self._outer_frames and frame not in self._callers:
             if frame.f_code.co_filename == '<frozen importlib._bootstrap>':
                 return True
             frames.append(frame)
-        for frame in reversed(frames):
-            self._caches.note_frame(frame)
+            frame = frame.f_back
+        in_users_block = frame is not None and frame in self._outer_frames and is_users(frame)
+        if in_users_block and frames and frames[-1].f_code.co_name == '__init__':
+            model = first_argument(frames[-1])
+            self._caches.results[id(model)] = model
+        while self._callers and next(reversed(self._callers)) is not frame:
+            self._callers.popitem()
+        for caller in reversed(frames):
+            self._callers[caller] = None
+            self._caches.note_frame(caller)
         return False
 
     def _twin_or_same(self, tensor: Tensor) -> Tensor:
@@ -171,6 +181,22 @@ class _ConstructionMode(TorchFunctionMode):
 
 
 @contextlib.contextmanager
+def _quiet_loading() -> Iterator[None]:
+    """Hide the warning that `load_state_dict` gives for each weight that has nowhere to go.
+
+    `warnings.catch_warnings` would make Python repeat the user's own warnings after each construction.
+    """
+    filters: Any = warnings.filters
+    entry = 'ignore', re.compile(LOADED_INTO_META), UserWarning, None, 0
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the constructor has reset the filters
+            filters.remove(entry)
+
+
+@contextlib.contextmanager
 def on_meta() -> Iterator[None]:
     """Construct modules with their weights on the meta device, where they take no memory.
 
@@ -192,7 +218,7 @@ def on_meta() -> Iterator[None]:
     outer = watch_in_force()
     watching = contextlib.nullcontext(outer) if outer else restored_caches()
     try:
-        with watching as caches, device_errors_as_unsupported(), _ConstructionMode(caches):
+        with watching as caches, device_errors_as_unsupported(), _quiet_loading(), _ConstructionMode(caches):
             yield
     finally:
         torch.set_rng_state(state)

@@ -18,7 +18,7 @@ from retiarii_py.profiler import UnsupportedOperation, on_meta
 from retiarii_py.space import bulk
 from tests.space.spaces import Net
 
-pytestmark = pytest.mark.filterwarnings('ignore:.*copying from a non-meta parameter')
+pytestmark = pytest.mark.filterwarnings('error:.*copying from a non-meta parameter')
 
 TABLE = {}
 LATEST = None

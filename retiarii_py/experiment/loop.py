@@ -159,7 +159,7 @@ class _Loop:
         if self._scoring or self._run.open_ended:
             return None
         if self._paused:
-            return Ending('The strategy has no new candidate to propose, and no paused trial to go on with.')
+            return Ending('No new candidate and no paused trial is worth the steps that are left.')
         return Ending('The space is exhausted: the strategy has no new candidate to propose.')
 
     @property

@@ -18,6 +18,7 @@ from typing import Any
 from .. import __version__
 from ..errors import SampleError, SpaceError
 from ..mutators import SearchSpace
+from ..space.blueprint import essential_conditions
 from ..space.values import is_plain, to_json
 from ..store.store import Store
 from ..strategy import Strategy
@@ -30,6 +31,7 @@ _SHAPES_SHOWN = 5
 _COMPARED = {
     'kind': 'kind',
     'candidates': 'candidates',
+    'range': 'range',
     'n_chosen': 'n_chosen',
     'types': 'layers',
     'when': 'conditions',
@@ -129,9 +131,12 @@ def _differences(store: Store, space: SearchSpace) -> Iterator[str]:
             yield from _first_difference(label, before[label], now[label])
 
 
-def _first_difference(label: str, before: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+def _first_difference(label: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key, noun in _COMPARED.items():
-        if before.get(key) != now.get(key):
+        is_same = before.get(key) == now.get(key)
+        if key == 'when':  # the first release also stored conditions that others imply
+            is_same = essential_conditions(before.get(key)) == essential_conditions(now.get(key))
+        if not is_same:
             yield f'{label!r} had the {noun} {before.get(key)} and now has {now.get(key)}'
             return
 

@@ -6,10 +6,10 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..space.decision import Sample
-from ..space.values import is_stand_in
+from ..space.values import shown
 from ..trial import Trial
 from ..units import format_bytes, format_count
 
@@ -24,10 +24,6 @@ def printable(text: str) -> str:
 
 def format_sample(sample: Sample) -> str:
     """`width=16, op=conv`."""
-
-    def shown(value: Any) -> str:
-        return str(value['repr'] if is_stand_in(value) else value)
-
     return ', '.join(f'{label}={shown(value)}' for label, value in sample.items())
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..oneshot import DARTS, ENAS, GumbelDARTS, Proxyless, RandomOneShot
     from .bayesian import Bayesian
     from .evolution import RegularizedEvolution
+    from .freeze_thaw import FreezeThaw
     from .nsga2 import NSGA2
     from .reinforcement import PolicyBasedRL
     from .tpe import TPE, TPEStrategy
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # These need NumPy or torch, and are imported on first use.
 _MODULES = {
     'Bayesian': '.bayesian',
+    'FreezeThaw': '.freeze_thaw',
     'NSGA2': '.nsga2',
     'PolicyBasedRL': '.reinforcement',
     'RegularizedEvolution': '.evolution',
@@ -34,6 +36,7 @@ __all__ = [
     'NSGA2',
     'TPE',
     'Bayesian',
+    'FreezeThaw',
     'GridSearch',
     'GumbelDARTS',
     'MedianStop',

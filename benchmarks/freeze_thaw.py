@@ -1,0 +1,147 @@
+"""Regret of FreezeThaw on recorded learning curves, through the real loop, beside Optuna's TPE with a pruner.
+
+    python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables taskset|arch-curves] [--data DIR]
+
+A proposal is a point of the unit cube, snapped to the nearest recorded setting. Regret is that of the best finished
+trial's last value, scaled so that the best setting has 0 and the median one has 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import optuna
+
+import retiarii_py.nn as nn
+from retiarii_py import (
+    FunctionalEvaluator,
+    RetiariiExeConfig,
+    RetiariiExperiment,
+    current_trial,
+    model_wrapper,
+    report_intermediate_result,
+    resumable,
+    strategy,
+)
+
+DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data'
+PRUNERS = {
+    'median': optuna.pruners.MedianPruner,
+    'successive halving': lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
+}
+
+
+@dataclass
+class Table:
+    """Settings, and a curve of losses for each."""
+
+    settings: np.ndarray
+    losses: np.ndarray
+
+    def __post_init__(self) -> None:
+        varied = self.settings[:, np.ptp(self.settings, axis=0) > 0]
+        self.settings = (varied - varied.min(axis=0)) / np.ptp(varied, axis=0)
+
+    def __deepcopy__(self, memo: object) -> Table:
+        return self  # 'inline' copies the evaluator for each trial, and nothing changes a table
+
+    @property
+    def labels(self) -> list[str]:
+        return [f'x{number}' for number in range(self.settings.shape[1])]
+
+    def curve(self, point: dict[str, float]) -> list[float]:
+        distances = ((self.settings - [point[label] for label in self.labels]) ** 2).sum(axis=1)
+        return self.losses[distances.argmin()].tolist()
+
+    def regret(self, finished: list[float]) -> float:
+        ends = np.nan_to_num(self.losses[:, -1], nan=np.inf)
+        median = np.median(ends)
+        return (min(finished, default=median) - ends.min()) / (median - ends.min())
+
+
+def read(path: Path) -> np.ndarray:
+    return np.genfromtxt(path, delimiter=',', skip_header=1)
+
+
+def taskset(folder: Path) -> Iterator[Table]:
+    settings = read(folder / 'configs.csv')[:, 1:]
+    settings[:, 1:3] = 1 - settings[:, 1:3]  # the betas
+    for path in sorted(folder.glob('patch*.csv')):
+        yield Table(np.log(settings), read(path)[:, 2:])  # the first value precedes training
+
+
+def arch_curves(folder: Path) -> Iterator[Table]:
+    resnets, lstms = read(folder / 'deep_resnets_tinyimagenet.csv'), read(folder / 'lstm_ptb.csv')
+    yield Table(resnets[:, :5], 1 - resnets[:, 5:])
+    yield Table(lstms[:, :4], lstms[:, 4:])
+
+
+@model_wrapper
+class Cube(nn.Module):
+    def __init__(self, labels: list[str]) -> None:
+        super().__init__()
+        self.point = [nn.ValueRange(0.0, 1.0, label=label) for label in labels]
+
+
+def train(model_cls: type, table: Table) -> float:
+    for loss in resumable(table.curve(current_trial().sample)):
+        report_intermediate_result(loss)
+    return loss
+
+
+def ours(table: Table, steps: int, seed: int) -> float:
+    searcher = strategy.FreezeThaw(table.losses.shape[1], optimize_mode='minimize', seed=seed)
+    experiment = RetiariiExperiment(Cube(table.labels), FunctionalEvaluator(train, table=table), strategy=searcher)
+    with tempfile.TemporaryDirectory() as folder:
+        experiment.run(RetiariiExeConfig('inline', max_total_steps=steps, run_directory=folder, log_level='error'))
+        return table.regret([trial.metric for trial in experiment.trials if trial.status == 'succeeded'])
+
+
+def peer(table: Table, steps: int, seed: int, pruner: str) -> float:
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=PRUNERS[pruner]())
+    finished = []
+    while steps > 0:
+        trial = study.ask()
+        curve = table.curve({label: trial.suggest_float(label, 0, 1) for label in table.labels})
+        for step, loss in enumerate(curve, start=1):
+            steps -= 1
+            trial.report(loss, step)
+            if not math.isfinite(loss) or (step < len(curve) and (steps <= 0 or trial.should_prune())):
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                break
+        else:
+            study.tell(trial, curve[-1])
+            finished.append(curve[-1])
+    return table.regret(finished)
+
+
+def main() -> None:
+    readers = {'taskset': taskset, 'arch-curves': arch_curves}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument('--steps', type=int, default=500)
+    parser.add_argument('--seeds', type=int, default=2, help='for each table')
+    parser.add_argument('--tables', choices=list(readers), default='taskset')
+    parser.add_argument('--data', type=Path, default=DATA)
+    args = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    tables = [table for table in readers[args.tables](args.data / args.tables) for _ in range(args.seeds)]
+
+    def show(name: str, regrets: list[float]) -> None:
+        error = np.std(regrets, ddof=1) / len(regrets) ** 0.5
+        print(
+            f'{name:32}{np.mean(regrets):.3f} ± {error:.3f} over {len(regrets)} runs of {args.steps} steps', flush=True
+        )
+
+    show('FreezeThaw', [ours(table, args.steps, seed) for seed, table in enumerate(tables)])
+    for pruner in PRUNERS:
+        show(f'Optuna TPE, {pruner}', [peer(table, args.steps, seed, pruner) for seed, table in enumerate(tables)])
+
+
+if __name__ == '__main__':
+    main()

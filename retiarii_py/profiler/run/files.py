@@ -7,6 +7,7 @@ import contextlib
 import errno
 import io
 import os
+import pathlib
 import shutil
 import sys
 import tempfile
@@ -22,6 +23,16 @@ from .scope import Scope
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _CACHE_VARIABLES = ('XDG_CACHE_HOME', 'HF_HOME', 'HF_HUB_CACHE', 'HF_DATASETS_CACHE', 'TORCH_HOME')
+
+
+def _same_for_pathlib(patches: list[Patch]) -> list[Patch]:
+    """On Python 3.10, `pathlib` calls its own references to `io.open` and the functions of `os`."""
+    accessor = getattr(pathlib, '_normal_accessor', None)
+    return [
+        (accessor, name, replacement)
+        for owner, name, replacement in patches
+        if hasattr(accessor, name) and owner is (io if name == 'open' else os)
+    ]
 
 
 class Overlay:
@@ -62,7 +73,8 @@ class Overlay:
             (shutil, ('rmtree',), self._change),
             (torch.serialization, (ZIP_WRITER,), self.write),
         ]
-        return [self.wrap(owner, name, handler) for owner, names, handler in handlers for name in names]
+        patches = [self.wrap(owner, name, handler) for owner, names, handler in handlers for name in names]
+        return patches + _same_for_pathlib(patches)
 
     def wrap(self, owner: object, name: str, handler: Function) -> Patch:
         """A patch whose `handler` sees the real file system."""

@@ -27,6 +27,7 @@ from ..._util.torch_compat import (
     no_torch_dispatch,
     no_torch_function,
     parameters_of,
+    set_default_device,
     swap_tensor_contents,
 )
 from .host import HostTensors
@@ -156,7 +157,7 @@ def preserved_settings() -> Iterator[None]:
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     settings: list[tuple[Function, Function]] = [
         (torch.get_default_dtype, torch.set_default_dtype),
-        (default_device, torch.set_default_device),
+        (default_device, set_default_device),
         (torch.get_num_threads, torch.set_num_threads),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),

@@ -143,7 +143,7 @@ class Lightning(Evaluator):
         trial = current_trial()
         metric = self._metric_name('val' if validates else 'train')
         with tempfile.TemporaryDirectory() as folder, well_behaved(quiet=trial is not None):
-            reporter = self._callback(Reporter, metric, validates, Path(folder, 'findings.pt'))
+            reporter = self._callback(Reporter, metric, validates, Path(folder, 'record.pt'))
             tags = [self._callback(TrialTags, trial)] if trial else []
             self._prepare(model, trial.directory if trial else None, [*callbacks, *tags, reporter], model_cls)
             with reporter.listening():
@@ -152,7 +152,7 @@ class Lightning(Evaluator):
                     reporter.collect()
                 # Training can end between validations, and the result must be that of the weights that are kept.
                 ranks_saw_to_it = train and self.trainer.world_size > 1
-                if validates and not reporter.findings.is_validated and not ranks_saw_to_it:
+                if validates and not reporter.record.is_validated and not ranks_saw_to_it:
                     self._validate()
                     reporter.collect()
         result = self._final_result(reporter)
@@ -165,9 +165,9 @@ class Lightning(Evaluator):
         trial = current_trial()
         if trial is not None and trial._final is not None:
             return trial._final[0]
-        if reporter.findings.last_own is not None:
-            report_final_result(reporter.findings.last_own)
-            return reporter.findings.last_own
+        if reporter.record.last_own is not None:
+            report_final_result(reporter.record.last_own)
+            return reporter.record.last_own
         logged = reporter.final_values(self.trainer, self.module)
         result = logged_result(self.trainer, reporter.metric if logged else None, logged)
         if result is not None:

@@ -85,7 +85,7 @@ class BestEpoch(NamedTuple):
 
 
 @dataclass
-class Findings:
+class FitRecord:
     """What a `Reporter` has seen so far."""
 
     last_own: float | None = None
@@ -103,12 +103,12 @@ class Reporter:
     Args:
         metric: The name to report, if it is known.
         validates: Whether there is a validation. Without, the best is looked for after each epoch.
-        handover: A file through which ranks that Lightning starts give their findings to the process that waits.
+        handover: A file through which ranks that Lightning starts give their record to the process that waits.
     """
 
     def __init__(self, metric: str | None, validates: bool, handover: Path) -> None:
         self.metric = metric
-        self.findings = Findings()
+        self.record = FitRecord()
         self._validates = validates
         self._handover = handover
         self._in_sanity_check = False
@@ -130,7 +130,7 @@ class Reporter:
             if self._in_sanity_check:
                 return False
             if not self._reporting:
-                self.findings.last_own = value
+                self.record.last_own = value
             return record(value)
 
         with patched([(trial, '_on_intermediate', on_intermediate)]):
@@ -152,7 +152,7 @@ class Reporter:
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         # The module's hooks come next and may log or report, so this waits for whatever follows them.
         if not self._in_sanity_check:
-            self.findings.is_validated = True
+            self.record.is_validated = True
             self._make_due(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
@@ -163,10 +163,10 @@ class Reporter:
         self, trainer: pl.Trainer, module: pl.LightningModule, *args: object, **kwargs: object
     ) -> None:
         self._report(trainer, module)
-        self.findings.is_validated = False
+        self.record.is_validated = False
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        if trainer.world_size > 1 and trainer.enable_validation and not self.findings.is_validated:
+        if trainer.world_size > 1 and trainer.enable_validation and not self.record.is_validated:
             validate_in_fit(trainer)
         self._report(trainer, module)
 
@@ -174,12 +174,12 @@ class Reporter:
         self._report(trainer, module)
         launcher = trainer.strategy.launcher
         if trainer.is_global_zero and type(launcher).__name__ == '_MultiProcessingLauncher':
-            write_state(self.findings, self._handover)
+            write_state(self.record, self._handover)
 
     def collect(self) -> None:
         """After `fit` or `validate`: take over what rank 0 has found, if that was another process."""
         if self._handover.exists():
-            self.findings = torch.load(self._handover, weights_only=False)
+            self.record = torch.load(self._handover, weights_only=False)
             self._handover.unlink()
 
     def _make_due(self, trainer: pl.Trainer) -> None:
@@ -194,11 +194,11 @@ class Reporter:
         self._report_due = False
         logged = _latest(trainer)
         if trainer.world_size > 1 and torch.distributed.is_initialized():
-            logged = self.findings.of_all_ranks = over_all_ranks(logged, self._shards)
+            logged = self.record.of_all_ranks = over_all_ranks(logged, self._shards)
         if self._seeks_best(trainer):
             self._keep_if_best(trainer, module, logged)
         self._validated_state = None
-        if not self._validates or self.findings.last_own is not None:
+        if not self._validates or self.record.last_own is not None:
             return
         result = logged_result(trainer, self.metric, logged)
         if result and trainer.is_global_zero:
@@ -217,22 +217,22 @@ class Reporter:
         mode = direction_of(name, trainer.callbacks)
         if mode is None or not any(is_same_metric(monitor, name) for monitor, _ in monitors(trainer.callbacks)):
             self._may_be_monitored = False
-            self.findings.best = None
+            self.record.best = None
             return
         score = sign_of(mode) * logged[name]
-        best = self.findings.best
+        best = self.record.best
         if math.isfinite(score) and (best is None or score > best.score):
-            self.findings.best = BestEpoch(score, logged, self._validated_state or _state_on_cpu(module))
+            self.record.best = BestEpoch(score, logged, self._validated_state or _state_on_cpu(module))
 
     def final_values(self, trainer: pl.Trainer, module: pl.LightningModule) -> dict[str, float]:
         """What was logged at the best epoch, whose weights `module` gets back, or else at the end."""
-        best = self.findings.best
+        best = self.record.best
         if best is not None:
             if _shapes(best.state) == _shapes(module.state_dict()):
                 module.load_state_dict(best.state)
                 return best.logged
             warnings.warn('The network has changed since its best epoch, so the last one counts.', stacklevel=1)
-        return self.findings.of_all_ranks or _latest(trainer)
+        return self.record.of_all_ranks or _latest(trainer)
 
 
 def _state_on_cpu(module: pl.LightningModule) -> dict[str, Any]:

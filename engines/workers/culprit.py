@@ -14,7 +14,7 @@ from typing import NamedTuple
 _ATOMS = (str, bytes, int, float, bool, type(None))
 
 
-class _Place(NamedTuple):
+class _Reference(NamedTuple):
     """An object, and an expression for it."""
 
     value: object
@@ -26,37 +26,37 @@ class _Place(NamedTuple):
 def describe_culprit(root: object, culprit: object, by_value: Container[str]) -> str | None:
     """The shortest way from `root` to `culprit`, in words. Code is entered only if its module is `by_value`."""
     seen = {id(root): root}
-    places = deque([_Place(root, '')])
-    while places:
-        place = places.popleft()
-        if place.value is culprit:
-            return _in_words(place)
-        for part in _parts(place, by_value):
+    references = deque([_Reference(root, '')])
+    while references:
+        reference = references.popleft()
+        if reference.value is culprit:
+            return _in_words(reference)
+        for part in _parts(reference, by_value):
             if type(part.value) not in _ATOMS and id(part.value) not in seen:
                 seen[id(part.value)] = part.value
-                places.append(part)
+                references.append(part)
     return None
 
 
-def _in_words(place: _Place) -> str:
-    kind = f'{type(place.value).__module__}.{type(place.value).__qualname__}'.removeprefix('builtins.')
-    name = f'`{place.expression.lstrip(".")}` ({kind})'
-    if place.function is None:
+def _in_words(reference: _Reference) -> str:
+    kind = f'{type(reference.value).__module__}.{type(reference.value).__qualname__}'.removeprefix('builtins.')
+    name = f'`{reference.expression.lstrip(".")}` ({kind})'
+    if reference.function is None:
         return name
-    code = place.function.__code__
-    return f'{name}, which {place.function.__qualname__}() at {code.co_filename}:{code.co_firstlineno} uses,'
+    code = reference.function.__code__
+    return f'{name}, which {reference.function.__qualname__}() at {code.co_filename}:{code.co_firstlineno} uses,'
 
 
-def _parts(place: _Place, by_value: Container[str]) -> Iterator[_Place]:
-    value = place.value
+def _parts(reference: _Reference, by_value: Container[str]) -> Iterator[_Reference]:
+    value = reference.value
     if isinstance(value, ModuleType) and value.__name__ not in by_value:
         return
     if isinstance(value, type | FunctionType) and value.__module__ not in by_value:
         return
     if isinstance(value, FunctionType):
-        yield from (_Place(variable, name, value) for name, variable in _variables(value))
+        yield from (_Reference(variable, name, value) for name, variable in _variables(value))
     for suffix, part in _members(value):
-        yield _Place(part, place.expression + suffix, place.function)
+        yield _Reference(part, reference.expression + suffix, reference.function)
 
 
 def _members(value: object) -> Iterator[tuple[str, object]]:

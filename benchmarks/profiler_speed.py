@@ -64,10 +64,11 @@ def candidate(seed: int, depth: int | None = None) -> nn.Module:
     return nn.Sequential(*layers, *convolution(width, 1280), *head)
 
 
-def ours(build: Build, batch: int = 32) -> int:
+def ours(build: Build, batch: int = 32) -> tuple[int, float]:
     with on_meta():
         model = build()
-    return profile(model, torch.empty(batch, 3, 224, 224, device='meta'), optimizer='adam').peak_allocated
+    result = profile(model, torch.empty(batch, 3, 224, 224, device='meta'), optimizer='adam')
+    return result.peak_allocated, result.step_time
 
 
 def mem_tracker(build: Build, batch: int = 32) -> int:
@@ -84,7 +85,7 @@ def mem_tracker(build: Build, batch: int = 32) -> int:
     return sum(device['Total'] for device in tracker.get_tracker_snapshot('peak').values())
 
 
-def milliseconds(score: Callable[..., int], *args: object) -> float:
+def milliseconds(score: Callable[..., object], *args: object) -> float:
     start = time.process_time()
     score(*args)
     return (time.process_time() - start) * 1000

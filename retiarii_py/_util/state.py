@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import itertools
 import operator
 import pickle
@@ -71,6 +72,18 @@ def python_draws() -> tuple[object, ...]:
     numpy_random = sys.modules.get('numpy.random')
     numpy_state = numpy_random.get_state(legacy=False) if numpy_random else None
     return random.getstate(), pickle.dumps(numpy_state)  # arrays do not compare with `==`, but their bytes do
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """The cycle collector would free tensors at moments that vary from run to run. It is also slow."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -193,6 +193,7 @@ UNCHECKED_DISTRIBUTIONS = (
 )
 # The name of the function that a function mode sees when `no_grad` and its like begin or end.
 SET_GRAD_ENABLED = '_set_grad_enabled'
+switch_grad_mode = torch._C._set_grad_enabled
 
 # ---- Autograd ----
 

@@ -31,7 +31,16 @@ from .devices import (
     writes_first_argument,
 )
 from .frames import first_argument, is_users
-from .torch_compat import LOADED_INTO_META, is_unimplemented_on_meta, is_view, make_subclass, tree_leaves, tree_map_only
+from .state import collector_paused
+from .torch_compat import (
+    LOADED_INTO_META,
+    is_unimplemented_on_meta,
+    is_view,
+    make_subclass,
+    switch_grad_mode,
+    tree_leaves,
+    tree_map_only,
+)
 
 SMALL = 1 << 14  # elements up to which a floating-point tensor stays real
 SMALL_DISCRETE = 1 << 20  # the same for integers and booleans, which hold indices and masks rather than weights
@@ -42,6 +51,8 @@ _READS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.nonzero, torch.nonzero),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
 }
+# Most of a layer's calls are these, which neither make a tensor nor read its values.
+_INERT = {switch_grad_mode, Tensor.dim, Tensor.size, Tensor.numel, Tensor.grad_fn.__get__}  # type: ignore[attr-defined]
 _GROWS = {
     *(Tensor.repeat, Tensor.expand, Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.mm, torch.outer, torch.kron),
@@ -94,7 +105,7 @@ class _ConstructionMode(TorchFunctionMode):
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if self._look_at_callers():
+        if (func in _INERT and not self._twins) or self._look_at_callers():
             return func(*args, **kwargs)
         if self._twins:
             args, kwargs = tree_map_only(Tensor, self._twin_or_same, (args, kwargs))
@@ -218,7 +229,13 @@ def on_meta() -> Iterator[None]:
     outer = watch_in_force()
     watching = contextlib.nullcontext(outer) if outer else restored_caches()
     try:
-        with watching as caches, device_errors_as_unsupported(), _quiet_loading(), _ConstructionMode(caches):
+        with (
+            collector_paused(),
+            watching as caches,
+            device_errors_as_unsupported(),
+            _quiet_loading(),
+            _ConstructionMode(caches),
+        ):
             yield
     finally:
         torch.set_rng_state(state)

@@ -13,10 +13,9 @@ from torch.nn.parameter import is_lazy
 
 from .._util.checks import nearest_name
 from .._util.devices import device_errors_as_unsupported
-from .._util.state import python_draws
+from .._util.state import collector_paused, python_draws
 from .._util.torch_compat import no_torch_function
 from .cuda.replay import Loop
-from .recording.isolation import collector_paused
 from .recording.log import RANDOM, MemoryKind, Phase
 from .recording.recorder import Recorder
 from .result import Profile

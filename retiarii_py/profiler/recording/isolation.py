@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import random
 import sys
 import threading
@@ -27,18 +26,6 @@ def own_randomness() -> Iterator[None]:
         if numpy_random := sys.modules.get('numpy.random'):
             numpy_random.seed(0)
         yield
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """The cycle collector would free tensors at moments that vary from run to run. It is also slow."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

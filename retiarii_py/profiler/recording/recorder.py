@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._util.calls import Function
+from ..._util.state import collector_paused
 from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import (
     CALL_OVERRIDE,
@@ -38,7 +39,7 @@ from ..cuda.autocast import Autocast
 from ..cuda.gpus import Gpu, find_gpu
 from ..cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
-from .isolation import BORROWING_LOCK, collector_paused, eager, own_randomness
+from .isolation import BORROWING_LOCK, eager, own_randomness
 from .log import Log, MemoryKind, Operator, Phase, Storage
 from .memo import plain_call
 from .placement import PlacementMode

@@ -70,6 +70,26 @@ def _like(position: int) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: torch.empty_like(args[position])
 
 
+def _activation(op: Function, in_place: bool) -> Function:
+    """Its meta kernel is a slow decomposition, which only an unusual argument needs."""
+
+    def kernel(x: Tensor, *rest: Any) -> object:
+        is_plain = x.is_floating_point() and x.is_contiguous() and list(rest) == sorted(rest)  # bounds are in order
+        if not is_plain:
+            return op(x, *rest)
+        return x if in_place else torch.empty_like(x)
+
+    return kernel
+
+
+def _activation_backward(op: Function) -> Function:
+    def kernel(grad: Tensor, x: Tensor, *rest: object) -> object:
+        alike = (grad.shape, grad.stride(), grad.dtype) == (x.shape, x.stride(), x.dtype)
+        return torch.empty_like(x) if alike else op(grad, x, *rest)
+
+    return kernel
+
+
 def _fake_quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
@@ -89,6 +109,9 @@ def _same_dtype(op: Function) -> Function:
 
 
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv)
+_ACTIVATIONS = (aten.relu, aten.hardtanh, aten.hardswish, aten.silu)
+_IN_PLACE_ACTIVATIONS = (aten.relu_, aten.hardtanh_, aten.hardswish_, aten.silu_)
+_ACTIVATION_GRADIENTS = (aten.threshold_backward, aten.hardtanh_backward, aten.hardswish_backward, aten.silu_backward)
 
 KERNELS: dict[object, Function] = {
     aten.convolution.default: convolution.forward,
@@ -99,6 +122,9 @@ KERNELS: dict[object, Function] = {
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     PrivateOps.grouped_mm.default: _grouped_mm,
+    **{op.default: _activation(op.default, in_place=False) for op in _ACTIVATIONS},
+    **{op.default: _activation(op.default, in_place=True) for op in _IN_PLACE_ACTIVATIONS},
+    **{op.default: _activation_backward(op.default) for op in _ACTIVATION_GRADIENTS},
     # These have no meta kernel, at least in older versions of torch.
     PrivateOps.weight_norm_backward.default: _weight_norm_backward,
     PrivateOps.ctc_loss.default: _ctc_loss,

@@ -42,6 +42,7 @@ UPWARD_IMPORTS = {
     ('oneshot.strategies', 'strategy'): 'the one-shot methods are subclasses of Strategy',
     ('trial', 'mutators'): 'only for the type of Trial.history',
     ('trial', 'space'): 'only for the type of Trial.sample',
+    ('_util.files', 'errors'): 'it raises StoreError, and errors imports nothing',
     ('_util.devices', 'errors'): 'it raises UnsupportedOperation, and errors imports nothing',
 }
 """The exceptions: a module, the part that it imports, and why."""

@@ -96,7 +96,8 @@ def _parse_bound(name: str, bound: object) -> float:
     if isinstance(bound, timedelta):
         return bound.total_seconds()
     if isinstance(bound, Real) and not isinstance(bound, bool) and not math.isnan(bound):
-        return int(bound) if float(bound).is_integer() else float(bound)
+        number = float(bound)
+        return int(number) if number.is_integer() else number
     if not isinstance(bound, str):
         raise ValueError(f"the limit of {name!r} must be a number or text such as '5ms', not {bound!r}")
     ending = bound.strip()[-1:]

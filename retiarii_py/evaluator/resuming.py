@@ -48,28 +48,28 @@ def resumable(steps: Iterable[_Step], *objects: object) -> Iterator[_Step]:
 
 def _remaining(steps: Iterable[_Step], objects: Sequence[object]) -> Iterator[_Step]:
     trial = current_trial()
-    if trial is None or not Progress.can_follow(trial):
+    if trial is None or not LoopState.can_follow(trial):
         yield from steps
         return
-    progress = Progress(trial)
-    with patched([(trial, '_on_intermediate', progress)]):
-        saved = progress.load()
+    loop = LoopState(trial)
+    with patched([(trial, '_on_intermediate', loop)]):
+        saved = loop.load()
         done = 0 if saved is None else saved['step']
         for number, step in itertools.islice(enumerate(steps), done, None):
             # Only here, with another step at hand: what follows the loop may need the last step's variables.
             if number > done:
-                progress.between_steps(number, lambda: [_state_of(each) for each in objects])
+                loop.between_steps(number, lambda: [_state_of(each) for each in objects])
             elif saved is not None:
                 for each, state in zip(objects, saved['state'], strict=True):
                     _restore(each, state)
-                progress.go_on_from(saved)
+                loop.go_on_from(saved)
                 saved = None
             yield step
     if saved is not None:
         raise ValueError(f'This trial was saved after {done} steps, but resumable() now has no more than that.')
 
 
-class Progress:
+class LoopState:
     """The saved state of one training loop of a trial.
 
     It stands between the loop's reports and the engine. So it knows the learning curve, and can put off a request to
@@ -87,7 +87,7 @@ class Progress:
     @staticmethod
     def can_follow(trial: RunningTrial) -> bool:
         """False inside another resumable loop, which does the saving, and while the trial is only profiled."""
-        return not isinstance(trial._on_intermediate, Progress) and not trial.profiling
+        return not isinstance(trial._on_intermediate, LoopState) and not trial.profiling
 
     def __call__(self, value: float) -> bool:
         self._curve.append(value)

@@ -22,7 +22,7 @@ from ..plan import CallNames
 from ..planned import Programs
 from ..runtime.program import Program, storages, trace
 from ..runtime.submodules import Forward, NamedModules, find_sequences, intercepted, is_block
-from .stages import Call, Chain
+from .stages import Chain, MeasuredCall
 from .training_step import TrainingStep
 
 _logger = logging.getLogger(__name__)
@@ -32,10 +32,12 @@ _SHORT_BLOCK = 12
 _LONG_BLOCK = 32
 
 
-def _loss(meter: Meter, rest_of_step: Callable[[object], torch.Tensor], output: object) -> tuple[Call, set[Storage]]:
+def _loss(
+    meter: Meter, rest_of_step: Callable[[object], torch.Tensor], output: object
+) -> tuple[MeasuredCall, set[Storage]]:
     """Measures the rest of the step as a last call. Also gives the storages of the loss."""
     loss, usage = meter.forward(rest_of_step, (output,), {})
-    return Call('loss', usage, joined=False, recomputable=False), meter.storages(loss)
+    return MeasuredCall('loss', usage, joined=False, recomputable=False), meter.storages(loss)
 
 
 def graph_chain(training_step: TrainingStep, programs: Programs) -> Chain | None:
@@ -65,7 +67,7 @@ def graph_chain(training_step: TrainingStep, programs: Programs) -> Chain | None
     starts = _stage_starts(program, tracer)
     first_start = program.can_start.index(True)
     calls = [
-        Call(
+        MeasuredCall(
             program.call_names[index],
             usages[node],
             starts_stage=starts[index] or index == first_start,
@@ -140,7 +142,7 @@ def _repeated_blocks(node: Node, modules: dict[str, nn.Module]) -> set[str]:
 
 def submodule_chain(training_step: TrainingStep) -> Chain:
     """The chain of the blocks that the model's own `forward` calls. Only neighbours in a `Sequential` are joined."""
-    calls: list[Call] = []
+    calls: list[MeasuredCall] = []
     input_versions: list[list[tuple[torch.Tensor, int]]] = []  # of each call, to see which inputs are written to
     call_names = CallNames()
     measuring = False
@@ -155,7 +157,7 @@ def submodule_chain(training_step: TrainingStep) -> Chain:
                 input_versions.append([(tensor, version_of(tensor)) for tensor in tensors_in((args, kwargs))])
                 measuring = True
                 result, usage = meter.forward(forward, args, kwargs)
-                calls.append(Call(call_names.next(path), usage, joined=joined))
+                calls.append(MeasuredCall(call_names.next(path), usage, joined=joined))
                 measuring = False
                 joined = True
             else:

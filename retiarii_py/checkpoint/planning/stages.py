@@ -15,7 +15,7 @@ _FLOPS_PER_BYTE = 0.01  # only breaks ties: norms and activations have no FLOPs,
 
 
 @dataclass
-class Call:
+class MeasuredCall:
     """A measured call, and how it may be grouped with its neighbours."""
 
     call_name: str
@@ -35,7 +35,7 @@ def _flops(operator: Operator) -> float:
 class Chain:
     """Calls grouped into stages. The last call is the loss; stage `i` is `calls[cuts[i] : cuts[i + 1]]`."""
 
-    def __init__(self, calls: list[Call], inputs: set[Storage]) -> None:
+    def __init__(self, calls: list[MeasuredCall], inputs: set[Storage]) -> None:
         self.calls = calls
         self._made_by: dict[Storage, int] = dict.fromkeys(inputs, -1)
         self._last_read: dict[Storage, int] = {}
@@ -163,7 +163,7 @@ class Chain:
 
 
 def _cost(
-    calls: Sequence[Call], seconds: Mapping[str, float] | None, weigh: Callable[[Operator], float]
+    calls: Sequence[MeasuredCall], seconds: Mapping[str, float] | None, weigh: Callable[[Operator], float]
 ) -> tuple[float, float]:
     """What it takes to repeat `calls`, and how much of that comes after the last tensor that they save."""
     total = skipped = 0.0

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._util.torch_compat import next_sequence_number, no_torch_function
 from ..plan import RecomputationError
 from .snapshot import Snapshot, TensorState
-from .witness import Sampler, Witness, nodes_since
+from .witness import TensorSampler, Witness, nodes_since
 
 _CHECKED_PASSES = 4  # in training mode, and as many in eval mode
 _RRELU_NAMES = {'rrelu', 'rrelu_'}
@@ -58,7 +58,7 @@ class RepeatablePass:
         with no_torch_function():
             self._has_values = not any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
         is_early = history.checked[model.training] < _CHECKED_PASSES
-        self._sampler = Sampler() if is_early and self._has_values else None
+        self._sampler = TensorSampler() if is_early and self._has_values else None
         self._is_counted = False
         self._calls: dict[str, _FirstRun] = {}
         self._reads: dict[tuple[str, str], TensorState] = {}

@@ -59,7 +59,7 @@ class _Sample(NamedTuple):
     values: Tensor
 
 
-class Sampler:
+class TensorSampler:
     """Takes and compares the samples of one pass, within the rounding of the coarsest type that it has met."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Sampler:
 class Witness:
     """Samples of what the first run of one call saved and returned."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: TensorSampler) -> None:
         self._sampler = sampler
         self._saved: list[_Sample | None] = []
         self._results: list[_Sample | None] = []

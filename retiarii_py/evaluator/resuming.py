@@ -81,7 +81,7 @@ class LoopState:
         self._file = trial.directory / STATE_FOLDER / f'loop-{trial._loops}-rank-{_rank()}.pt'
         self._pass_on = trial._on_intermediate
         self._curve: list[float] = []
-        self._told_to_stop = False
+        self.told_to_stop = False
         self._next_save = 0.0
 
     @staticmethod
@@ -91,12 +91,12 @@ class LoopState:
 
     def __call__(self, value: float) -> bool:
         self._curve.append(value)
-        self._told_to_stop |= self._pass_on(value)
+        self.told_to_stop |= self._pass_on(value)
         return False
 
     def between_steps(self, steps_done: int, state: Callable[[], object]) -> None:
         """Save `state()` if that is due, and end the trial if it was told to stop."""
-        votes = _from_all_ranks((self._told_to_stop, time.monotonic() >= self._next_save))
+        votes = _from_all_ranks((self.told_to_stop, time.monotonic() >= self._next_save))
         should_stop = any(stop for stop, _ in votes)
         if should_stop or any(is_due for _, is_due in votes):
             self._save(steps_done, state)

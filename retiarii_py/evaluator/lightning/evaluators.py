@@ -20,6 +20,7 @@ from .candidate import CandidateWatch, attach
 from .legacy import EpochEndHooks
 from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule
 from .optimizer_index import StepForEachOptimizer, adapt_hooks
+from .pausing import EpochSaver
 from .preview import find_goal
 from .results import Reporter, TrialTags, logged_result
 from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
@@ -145,8 +146,9 @@ class Lightning(Evaluator):
         with tempfile.TemporaryDirectory() as folder, well_behaved(quiet=trial is not None):
             reporter = self._callback(Reporter, metric, validates, Path(folder, 'record.pt'))
             tags = [self._callback(TrialTags, trial)] if trial else []
-            self._prepare(model, trial.directory if trial else None, [*callbacks, *tags, reporter], model_cls)
-            with reporter.listening():
+            saver = self._callback(EpochSaver, reporter)
+            self._prepare(model, trial.directory if trial else None, [*callbacks, *tags, reporter, saver], model_cls)
+            with saver.following(trial if train else None, self.trainer), reporter.listening():
                 if train:
                     self._fit(self.val_dataloaders)
                     reporter.collect()

@@ -162,16 +162,16 @@ class Reporter:
     def on_train_batch_start(
         self, trainer: pl.Trainer, module: pl.LightningModule, *args: object, **kwargs: object
     ) -> None:
-        self._report(trainer, module)
+        self.report_if_due(trainer, module)
         self.record.is_validated = False
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if trainer.world_size > 1 and trainer.enable_validation and not self.record.is_validated:
             validate_in_fit(trainer)
-        self._report(trainer, module)
+        self.report_if_due(trainer, module)
 
     def teardown(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
-        self._report(trainer, module)
+        self.report_if_due(trainer, module)
         launcher = trainer.strategy.launcher
         if trainer.is_global_zero and type(launcher).__name__ == '_MultiProcessingLauncher':
             write_state(self.record, self._handover)
@@ -187,7 +187,7 @@ class Reporter:
         if trainer.world_size > 1:
             self._shards = shards_of(trainer)
 
-    def _report(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def report_if_due(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         """Report the last validation, if that is still to do."""
         if not self._report_due:
             return

@@ -1,0 +1,104 @@
+"""Saving a Lightning trial between epochs, and going on from there."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+
+from ..._util.state import patched
+from ..reporting import RunningTrial, TrialPruned
+from ..resuming import LoopState
+from .results import Reporter
+
+_logger = logging.getLogger(__name__)
+
+
+class EpochSaver:
+    """A callback that does for `Trainer.fit` what `resumable` does for a loop, in a trial of one process.
+
+    It does not hand Lightning a `ckpt_path`. That restarts inside the saved epoch, with a data order and a plateau
+    scheduler other than those of a run that went through.
+    """
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._loop: LoopState | None = None
+        self._saved: Any = None
+        self._can_save = True
+
+    @contextmanager
+    def following(self, trial: RunningTrial | None, trainer: pl.Trainer) -> Iterator[None]:
+        """Save and restore the `fit` inside the block."""
+        if trial is None or trainer.world_size > 1 or not LoopState.can_follow(trial):
+            yield
+            return
+        self._loop = LoopState(trial)
+        with patched([(trial, '_on_intermediate', self._loop)]):
+            yield
+
+    def on_train_start(self, trainer: Any, module: pl.LightningModule) -> None:
+        self._first_epoch = trainer.current_epoch
+        self._first_setup = _setup(trainer)
+        self._saved = self._loop.load() if self._loop else None
+        if self._saved is not None:
+            checkpoint, self._reporter.record = self._saved['state']
+            _restore(trainer, checkpoint)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if self._loop is None:
+            return
+        if self._saved is not None:
+            self._loop.go_on_from(self._saved)
+            self._saved = None
+        elif trainer.current_epoch > self._first_epoch and self._can_save and _setup(trainer) == self._first_setup:
+            self._reporter.report_if_due(trainer, module)
+            try:
+                self._loop.between_steps(trainer.current_epoch, lambda: (_checkpoint(trainer), self._reporter.record))
+            except (pickle.PicklingError, TypeError, AttributeError):  # the user never asked for a checkpoint
+                _logger.warning('This trial cannot be saved, so it cannot be paused.', exc_info=True)
+                self._can_save = False
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *args: object) -> None:
+        # After a validation within an epoch, where nothing is saved.
+        if self._loop is not None and self._loop.told_to_stop:
+            raise TrialPruned
+
+
+def _setup(trainer: pl.Trainer) -> list[object]:
+    """What a checkpoint cannot restore. Once a callback has changed it, as for fine-tuning, nothing more is saved."""
+    return [
+        [parameter.requires_grad for parameter in trainer.lightning_module.parameters()],
+        [len(optimizer.param_groups) for optimizer in trainer.optimizers],
+        [type(config.scheduler) for config in trainer.lr_scheduler_configs],
+    ]
+
+
+def _checkpoint(trainer: Any) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint()
+    return {name: value for name, value in checkpoint.items() if 'hyper_parameters' not in name}
+
+
+def _restore(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    connector = trainer._checkpoint_connector
+    with patched([(connector, '_loaded_checkpoint', checkpoint)]):
+        connector.restore_datamodule()
+        connector.restore_model()
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+    # The counters alone, since `load_state_dict` would also have the loops take up an epoch in its middle.
+    epoch_loop = trainer.fit_loop.epoch_loop
+    loops = {
+        '': trainer.fit_loop,
+        'epoch_loop.': epoch_loop,
+        'epoch_loop.automatic_optimization.': epoch_loop.automatic_optimization,
+        'epoch_loop.manual_optimization.': epoch_loop.manual_optimization,
+    }
+    for prefix, loop in loops.items():
+        loop._load_from_state_dict(checkpoint['loops']['fit_loop'], prefix)
+    trainer.fit_loop.epoch_progress.reset_on_restart()  # it was saved as the next epoch was about to begin

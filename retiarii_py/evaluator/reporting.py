@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import MetricError
 from ..space.decision import Sample
-from ..trial import WEIGHTS_FILE
+from ..trial import WEIGHTS_FILE, OptimizeMode
 
 if TYPE_CHECKING:
     import torch
@@ -63,6 +63,8 @@ class RunningTrial:
     _loops: int = field(default=0, repr=False)
     """How many `resumable` loops it has begun."""
     profiling: bool = False
+    _optimize_mode: OptimizeMode | None = field(default=None, repr=False)
+    """The direction that the user gave the strategy, if any."""
 
     def _report_intermediate(self, value: float) -> None:
         """Pass a point of the learning curve to the engine, and end the trial if that is the answer."""

@@ -22,9 +22,11 @@ from .._util.tensors import tensors_in
 from .._util.torch_compat import CHILDREN_TABLE, children_of
 from ..errors import MetricError
 from ..evaluator.lightning import Lightning
+from ..evaluator.lightning.direction import direction_of
+from ..evaluator.lightning.preview import reporting_code
 from ..evaluator.lightning.results import logged_result
 from ..evaluator.lightning.step import SilentSteps, first_batches, profile_target, twin_of
-from ..evaluator.lightning.trainer import well_behaved
+from ..evaluator.lightning.trainer import callbacks_of, well_behaved
 from ..evaluator.reporting import RunningTrial, running
 from ..space.decision import Sample
 from ..trial import sign_of
@@ -251,11 +253,21 @@ class Training:
             self.mixer.apply(self.policy.best())
             required = bool(self.strategy.reward_metric_name)
             self.held_out.find_metric(self.held_out.placed(self._val_batch), self._metric, required)
-            if 'loss' in (self.held_out.metric or '') and self.held_out.sign > 0 and not self.strategy._has_direction:
-                raise MetricError(
-                    f'{type(self.strategy).__name__} would maximize {self.held_out.metric!r}. If that is a loss, pass '
-                    "optimize_mode='minimize' to it; if not, pass optimize_mode='maximize'."
-                )
+            if self.held_out.metric is not None:
+                self._settle_direction(self.held_out.metric)
+
+    def _settle_direction(self, metric: str) -> None:
+        """Make sure that paths are scored the right way by `metric`, which may not have been known until now."""
+        direction = direction_of(metric, self.trainer.callbacks)
+        maximizes_by_default = self.held_out.sign > 0 and not self.strategy._has_direction
+        if direction == 'minimize' and maximizes_by_default and not self.epochs:
+            raise MetricError(
+                f'{type(self.strategy).__name__} would maximize {metric!r}. If the result is better when smaller, pass '
+                "optimize_mode='minimize' to it; if not, pass optimize_mode='maximize'."
+            )
+        reporters = [self.module, *callbacks_of(self.evaluator._template)]
+        if direction and not self.strategy.reward_metric_name and reporting_code(reporters):
+            self.held_out.sign = sign_of(direction)  # the strategy's is that of what is reported, such as an accuracy
 
     def _prepare_without_training(self) -> None:
         """A resumed search may have no epoch left. Its steps still run, so the hooks that precede them must."""

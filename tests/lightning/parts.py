@@ -37,10 +37,12 @@ def loaders(regression=False, batch_size=32, rows=96):
     }
 
 
-def run_trial(evaluator, directory, model=network, stop=False):
+def run_trial(evaluator, directory, model=network, stop=False, optimize_mode=None):
     """The final result and the intermediate ones."""
     curve = []
-    trial = RunningTrial(1, {}, directory, 0, 'run', lambda value: curve.append(value) or stop)
+    trial = RunningTrial(
+        1, {}, directory, 0, 'run', lambda value: curve.append(value) or stop, _optimize_mode=optimize_mode
+    )
     with running(trial):
         evaluator.evaluate(model)
     return trial._final[0], curve

@@ -77,6 +77,15 @@ def test_the_metric_and_its_direction_are_known_before_the_search(names, callbac
     assert not list(empty_working_directory.iterdir())
 
 
+def test_finding_the_goal_does_not_start_cuda(monkeypatch):
+    started = []
+    monkeypatch.setattr(torch.cuda, 'is_available', lambda: True)
+    monkeypatch.setattr(torch.cuda, 'get_rng_state_all', lambda: started.append('generators') or [])
+    monkeypatch.setattr(torch.optim.Adam, 'step', lambda *args, **kwargs: started.append('step'))
+    assert goal(Own(), val_dataloaders=None) == ('train_loss', 'minimize')
+    assert not started
+
+
 def test_a_goal_without_validation_or_without_training():
     assert goal(Own(), val_dataloaders=None) == ('train_loss', 'minimize')
     assert goal(Logs('val_error'), train_dataloaders=None) == ('val_error', 'minimize')
@@ -175,6 +184,13 @@ def test_a_monitored_metric_gives_the_best_epoch_and_its_weights(tmp_path, seed)
     assert seen == curve[: len(seen)]
     assert final == best_of(seen)
     assert epoch_of_weights(tmp_path) == curve.index(final)
+
+
+def test_the_strategys_own_direction_picks_the_best_epoch(tmp_path):
+    trainer = Trainer(max_epochs=3, callbacks=[EarlyStopping('val_gap')])  # whose default mode is 'min'
+    evaluator = Lightning(Follows([1.0, 9.0, 5.0]), trainer, **loaders(rows=32))
+    assert run_trial(evaluator, tmp_path, optimize_mode='maximize')[0] == 9
+    assert epoch_of_weights(tmp_path) == 1
 
 
 def test_the_last_epoch_counts_if_another_metric_is_monitored_or_the_module_reports(tmp_path):

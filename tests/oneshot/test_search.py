@@ -8,8 +8,9 @@ pl = pytest.importorskip('pytorch_lightning')
 
 import retiarii_py.nn as nn  # noqa: E402
 from benchmarks.oneshot_planted import METHODS, parallel, recovers  # noqa: E402
-from retiarii_py import FunctionalEvaluator, RetiariiExperiment, SpaceError, StoreError, strategy  # noqa: E402
-from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer  # noqa: E402
+from retiarii_py import FunctionalEvaluator, RetiariiExperiment, SpaceError, StoreError, model_wrapper, strategy  # noqa: E402
+from retiarii_py.errors import MetricError  # noqa: E402
+from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer, report_intermediate_result  # noqa: E402
 from retiarii_py.oneshot import InheritedWeights, Supernet  # noqa: E402
 from retiarii_py.store.store import Store  # noqa: E402
 from tests.lightning.parts import module_of  # noqa: E402
@@ -204,6 +205,49 @@ def test_a_loss_is_not_maximized_by_default(search):
 
     experiment = search(Wiring(), 'ENAS', evaluator=Lightning(OnlyLoss(), Trainer(max_epochs=1), **loaders((4,))))
     assert experiment.optimize_mode == 'minimize'
+
+
+class LogsWidth(Own):
+    """Logs, under `name`, a value that grows with the width of the path."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def validation_step(self, batch, batch_idx):
+        self.log(self.name, float(self.model.hidden(batch[0]).shape[1]))
+
+
+@model_wrapper
+class Widths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        width = nn.ValueChoice([2, 3, 4, 5, 6, 7, 8], label='width')
+        self.hidden = nn.Linear(4, width)
+        self.head = nn.Linear(width, 3)
+
+    def forward(self, x):
+        return self.head(self.hidden(x))
+
+
+def test_a_loss_that_a_callback_wants_larger_is_maximized(search):
+    trainer = Trainer(max_epochs=1, callbacks=[pl.callbacks.EarlyStopping('val_loss_saved', mode='max')])
+    evaluator = Lightning(LogsWidth('val_loss_saved'), trainer, **loaders((4,)))
+    assert search(Widths(), 'RandomOneShot', evaluator=evaluator).export_top_models() == [{'width': 8}]
+
+
+def test_a_logged_error_keeps_its_direction_beside_a_reported_result(search):
+    class Reports(LogsWidth):
+        def on_validation_end(self):
+            report_intermediate_result(-float(self.trainer.callback_metrics[self.name]))
+
+    def evaluator():
+        return Lightning(Reports('val_error'), Trainer(max_epochs=1), **loaders((4,)))
+
+    with pytest.raises(MetricError, match="would maximize 'val_error'"):
+        search(Widths(), 'RandomOneShot', evaluator=evaluator())
+    method = strategy.RandomOneShot(seed=0, optimize_mode='maximize')
+    assert search(Widths(), method, evaluator=evaluator()).export_top_models() == [{'width': 2}]
 
 
 @pytest.mark.parametrize('platform', ['inline', 'local'])

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+import torch
 import torchmetrics
 from torch.utils.data import DataLoader
 
@@ -46,7 +47,7 @@ def find_goal(evaluator: Lightning, query: GoalQuery) -> Goal:
     from_the_name = Goal(metric, direction_of(metric, callbacks) if metric else None)
     try:
         module = without_weights(query.model_cls) if evaluator.module is None else evaluator.module
-        if reporters := _reporting_code([evaluator, module, *callbacks]):
+        if reporters := reporting_code([evaluator, module, *callbacks]):
             return _own_goal(reporters)
         if query.validation_only and not evaluator._overrides(module, 'validation_step'):
             return Goal(None, None)
@@ -165,6 +166,8 @@ def _previewed(evaluator: Lightning, query: GoalQuery) -> Goal:
         stack.enter_context(running(trial))
         stack.enter_context(fixed_arch(query.sample, verbose=False))
         stack.enter_context(well_behaved(quiet=True))
+        # Lightning saves the GPUs' generators around its sanity check, which would start CUDA in the driver.
+        stack.enter_context(patched([(torch.cuda, 'get_rng_state_all', list)]))
         stack.enter_context(redirect_stdout(io.StringIO()))
         warnings.simplefilter('ignore')  # the trials will give them, and `well_behaved` puts the filters back
 
@@ -214,7 +217,7 @@ def _is_harmless(callback: object) -> bool:
     return not any(is_lightnings(cls) and cls.__name__ != 'Callback' for cls in type(callback).__mro__)
 
 
-def _reporting_code(owners: Iterable[object]) -> list[CodeType]:
+def reporting_code(owners: Iterable[object]) -> list[CodeType]:
     """Of the methods of `owners` and the functions that they name, those that report."""
     pending = [member for owner in owners for cls in type(owner).__mro__ for member in vars(cls).values()]
     seen = set()

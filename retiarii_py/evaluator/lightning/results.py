@@ -214,7 +214,8 @@ class Reporter:
         name = result_name(logged, self.metric, trainer.callbacks)
         if name is None:
             return
-        mode = direction_of(name, trainer.callbacks)
+        trial = current_trial()
+        mode = (trial._optimize_mode if trial else None) or direction_of(name, trainer.callbacks)
         if mode is None or not any(is_same_metric(monitor, name) for monitor, _ in monitors(trainer.callbacks)):
             self._may_be_monitored = False
             self.record.best = None

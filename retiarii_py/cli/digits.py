@@ -12,8 +12,11 @@ from torch import Tensor
 from .. import nn, strategy
 from ..evaluator import FunctionalEvaluator, report_intermediate_result, save_weights
 from ..experiment import RetiariiExeConfig, RetiariiExperiment
-from ..profiler import MemoryProfiler
+from ..experiment.tables import format_sample
+from ..profiler import Latency, MemoryProfiler
 from ..space import model_wrapper
+from ..strategy.objectives import Objectives
+from ..units import format_seconds
 
 Split: TypeAlias = tuple[Tensor, Tensor]
 """Images and their labels."""
@@ -21,6 +24,7 @@ Size: TypeAlias = Any
 """An integer, or a `ValueChoice` of integers: the layers of `nn` take either."""
 
 BATCH = 64
+SERVING_BATCH = 1024
 EPOCHS = 8
 
 
@@ -100,12 +104,20 @@ def train(model_cls: Callable[[], torch.nn.Module], training: Split, validation:
     return result
 
 
+def _print_front(experiment: RetiariiExperiment) -> None:
+    print(f'\nThe best trade-offs of accuracy against the predicted time for {SERVING_BATCH} images on a T4')
+    for sample in experiment.export_pareto_front():
+        trial = next(trial for trial in experiment.trials if trial.sample == sample)
+        print(f'{trial.metric:7.1%}  {format_seconds(trial.measures["latency"]):>8}  {format_sample(sample)}')
+
+
 def search(trials: int, directory: str) -> bool:
     """Run the search and test its winner. Returns whether there was one."""
     training, validation, test = load_splits()
     lr = nn.ValueChoice([1e-3, 3e-3, 1e-2], label='lr')
     evaluator = FunctionalEvaluator(train, training=training, validation=validation, lr=lr)
-    evolution = strategy.RegularizedEvolution(population_size=6, sample_size=3, seed=0)
+    objectives: Objectives = {'default': 'maximize', 'latency': 'minimize'}
+    evolution = strategy.RegularizedEvolution(population_size=6, sample_size=3, seed=0, objectives=objectives)
     experiment = RetiariiExperiment(DigitsNet(), evaluator, strategy=evolution)
 
     config = RetiariiExeConfig('local', experiment_name='digits', experiment_working_directory=directory)
@@ -113,10 +125,12 @@ def search(trials: int, directory: str) -> bool:
     config.trial_concurrency = 2
     config.profiler = MemoryProfiler(torch.empty(BATCH, 1, 8, 8), optimizer='adamw', gpu='L40S')
     config.memory_limit = '32MiB'
+    config.measures = {'latency': Latency(torch.empty(SERVING_BATCH, 1, 8, 8), gpu='T4')}
     experiment.run(config)
 
     if not any(trial.status == 'succeeded' for trial in experiment.trials):
         return False
+    _print_front(experiment)
     (winner,) = experiment.export_top_models(formatter='instance')
     print(f'\nThe best network gets {accuracy(winner, test):.1%} of {len(test[1])} held-out images right.')
     print(f'The report is {experiment.report()}')

@@ -24,6 +24,7 @@ from ..space.decision import Sample
 from ..store.schema import STORE_FILE
 from ..store.store import Store
 from ..strategy import Strategy
+from ..strategy.objectives import METRIC
 from ..strategy.scheduler import Scheduler
 from ..trial import OptimizeMode, Trial
 from . import fields, loop, provenance
@@ -240,7 +241,9 @@ class RetiariiExperiment(Results):
             enqueued=self._enqueued,
         )
         console.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
-        console.say(self._objective())
+        console.say(self._objective(config))
+        if self.strategy.objectives:
+            store.set('objectives', list(self.strategy._all_objectives(config.measures).items()))
         store.notify = console.warn
         self._run = run
         try:
@@ -263,12 +266,16 @@ class RetiariiExperiment(Results):
         if run.terminated:
             sys.exit(128 + signal.SIGTERM)
 
-    def _objective(self) -> str:
+    def _objective(self, config: RetiariiExeConfig) -> str:
         """What is optimized, and which way."""
-        verb = 'Maximizing' if self.strategy.optimize_mode == 'maximize' else 'Minimizing'
         metric = self._goal.metric_name or "the evaluator's result"
-        cost = f', and minimizing {self.strategy.minimize_cost}' if self.strategy.minimize_cost else ''
-        return f'{verb} {metric}{cost}.'
+        objectives = self.strategy._all_objectives(config.measures)
+        verbs = {'maximize': 'maximizing', 'minimize': 'minimizing'}
+        aims = ', and '.join(f'{verbs[mode]} {metric if name == METRIC else name}' for name, mode in objectives.items())
+        sentence = f'{aims[0].upper()}{aims[1:]}.'
+        if METRIC in objectives:
+            return sentence
+        return f'{sentence} The best trials are still picked by {verbs[self.strategy.optimize_mode]} {metric}.'
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
         if config.profiler or self.evaluator.knows_its_step:

@@ -24,7 +24,7 @@ from ..store.causes import fault_of_run
 from ..store.schema import trial_directory
 from ..strategy import Strategy
 from ..strategy.scheduler import Resume
-from ..trial import COST_FIELDS, Trial, awaits_cost, was_interrupted
+from ..trial import Trial, awaits_cost, was_interrupted
 from . import services
 from .active_run import ActiveRun
 from .config import limits_of, seconds
@@ -90,11 +90,10 @@ class _Loop:
         run.store_limits(limits)
         self._watch = FailureWatch(run.config, run.log, limits)
         # If nothing hears of a result and nothing slow precedes the next trial, the two can share a commit.
-        strategy_learns = type(run.strategy).tell is not Strategy.tell
-        self._shares_commits = not (strategy_learns or scorer or run.strategy.model_filter)
+        hears_results = type(run.strategy).tell is not Strategy.tell or run.strategy._named_objectives()
+        self._shares_commits = not (hears_results or scorer or run.strategy.model_filter)
         self._scores_alone = bool(scorer and scorer.timed_devices)
-        cost_limits = {name: int(bound) for name, bound in limits.upper.items() if name in COST_FIELDS}
-        run.strategy._begin(run.space, run.seed, cost_limits, len(run.stored))
+        run.strategy._begin(run.space, run.seed, limits.upper, len(run.stored), limits.lower, run.config.measures)
         self._pacing = Pacing(run)
         steer(run)
         self._recall()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._util.checks import suggestion
 from ..mutators import SearchSpace
 from ..store.store import Store
-from ..trial import COST_NAMES, OptimizeMode, Trial, best_trials, pareto_front, values_of
+from ..strategy.objectives import METRIC, Objectives, checked, completed, front_of
+from ..trial import COST_NAMES, OptimizeMode, Trial, best_trials, values_of
 from . import fields
 from .dataframe import dataframe_of
 from .weights import trained_model
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
     import pandas
 
 _FORMATTERS = fields.one_of('dict', 'instance', gone={'code': "No code is generated: use 'dict' with fixed_arch."})
+
+
+class _Unnamed(str):
+    """A default name, which can be told from the same name passed in."""
+
+
+_MEMORY = _Unnamed('peak_reserved')
 
 
 class Results:
@@ -80,21 +89,44 @@ class Results:
         fields.check_argument('top_k', fields.whole_number(1), top_k)
         return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
 
-    def export_pareto_front(self, cost: str = 'peak_reserved', formatter: str = 'dict') -> list[Any]:
-        """The candidates that no other beats in both the metric and a cost, cheapest first.
+    def export_pareto_front(
+        self, cost: str | Sequence[str] | Objectives = _MEMORY, formatter: str = 'dict'
+    ) -> list[Any]:
+        """The candidates that no other beats in every objective, the best in the second objective first.
 
         Args:
-            cost: The name of a cost, of a measure, or of an entry of a dict result. Less is better.
+            cost: The name of a cost, a measure or an entry of a dict result, or a list of such names, to trade against
+                the metric (or against the first of `objectives` that leave it out). Less is better, unless the
+                strategy's `objectives` said otherwise. A dict is read as `objectives` is. By default the strategy's
+                `objectives`, or else `'peak_reserved'`.
             formatter: As in `export_top_models`.
         """
         trials = self.trials
-        names = {name for trial in trials for name in values_of(trial)}
-        if trials and cost not in names:
-            if cost in COST_NAMES:
+        objectives = self._objectives_for(cost, trials)
+        names = {METRIC}.union(*map(values_of, trials))
+        for name in objectives if trials else ():
+            if name in names:
+                continue
+            if name in COST_NAMES:
                 raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
             known = sorted(names.union(COST_NAMES))
-            raise ValueError(f'{cost!r} is not a cost, a measure or an entry of a result.{suggestion(cost, known)}')
-        return self._export(pareto_front(trials, self.optimize_mode, cost, with_ties=True), formatter)
+            raise ValueError(f'{name!r} is not a cost, a measure or an entry of a result.{suggestion(name, known)}')
+        return self._export(front_of(trials, objectives), formatter)
+
+    def _objectives_for(self, cost: str | Sequence[str] | Objectives, trials: list[Trial]) -> Objectives:
+        """What the argument of `export_pareto_front` stands for."""
+        if isinstance(cost, Mapping):
+            return completed(checked(cost), self.optimize_mode, {name for trial in trials for name in trial.measures})
+        with Store(self.directory) as store:
+            stored: Objectives = dict(store.get('objectives', []))
+        if cost is _MEMORY and stored:
+            return stored
+        names = [cost] if isinstance(cost, str) else cost
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f'cost must be a name, a list of names or a dict of objectives, not {cost!r}.')
+        directions = {METRIC: self.optimize_mode, **stored}
+        first = next(iter(stored), METRIC)
+        return {name: directions.get(name, 'minimize') for name in (first, *names)}
 
     def to_dataframe(self) -> pandas.DataFrame:
         """A row for each trial, and a column for each label, entry of a dict result, cost and measure."""

@@ -12,15 +12,20 @@ from .active_run import ActiveRun
 from .config import RetiariiExeConfig, limits_of
 
 
+def _cost_objectives(strategy: Strategy) -> list[str]:
+    return [name for name in strategy._named_objectives() if name in COST_NAMES]
+
+
 def _uses_of_profile(config: RetiariiExeConfig, strategy: Strategy) -> list[str]:
     """The settings that cannot work without a profile. Parameters can be counted without one."""
-    objective = strategy.minimize_cost if strategy._needs_cost and strategy.minimize_cost in COST_NAMES else None
+    objectives = _cost_objectives(strategy) if strategy._needs_cost else []
+    keyword = 'minimize_cost' if strategy.minimize_cost else 'objective'
     settings = {
         'config.memory_limit': config.memory_limit,
         'config.flops_limit': config.flops_limit,
         **{f'config.limits[{name!r}]': config.limits.get(name) for name in COST_NAMES if name != 'params'},
         'config.cost_filter': config.cost_filter,
-        "the strategy's minimize_cost": objective,
+        **{f"The strategy's {keyword} {name!r}": name for name in objectives},
     }
     return [name for name, value in settings.items() if value is not None]
 
@@ -53,7 +58,8 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None
     """The scorer, if anything is to be known before training. Without a memory limit, the largest GPU is the limit."""
     config = run.config
     limits = limits_of(config)
-    wants_profile = limits.names & set(COST_NAMES) or config.cost_filter or largest_gpu or run.strategy.minimize_cost
+    wanted_costs = limits.names.intersection(COST_NAMES).union(_cost_objectives(run.strategy))
+    wants_profile = wanted_costs or config.cost_filter or largest_gpu
     profiles = config.profiler is not None or (run.space.evaluator.knows_its_step and bool(wants_profile))
     if not (profiles or config.measures or limits.names):
         return None

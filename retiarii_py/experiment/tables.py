@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 
 from ..space.decision import Sample
 from ..space.values import shown
+from ..strategy.objectives import METRIC
 from ..trial import Trial
 from ..units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_MOST_ENTRIES = 4  # of a dict result: more would leave the sample no room
 
 
 def printable(text: str) -> str:
@@ -43,30 +46,45 @@ def plain_terminal() -> Console:
 
 
 def print_trials(trials: Sequence[Trial], with_status: bool = False) -> None:
-    """Print a table of `trials`, with their costs if any has one."""
+    """Print a table of `trials`, with the costs, the measures and the first entries of a dict result that any has."""
     from rich.table import Table
 
     with_costs = any(trial.cost for trial in trials)
+    names = _named_columns(trials)
     table = Table(box=None, header_style='bold', pad_edge=False)
     table.add_column('trial', justify='right', no_wrap=True)
     if with_status:
         table.add_column('status', no_wrap=True)
-    for name in ['metric', 'memory', 'params', 'FLOPs'] if with_costs else ['metric']:
-        table.add_column(name, justify='right', no_wrap=True)
+    for name in ['metric', *names, *(['memory', 'params', 'FLOPs'] if with_costs else [])]:
+        table.add_column(printable(name), justify='right', no_wrap=True)
     table.add_column('sample', overflow='fold')
     for trial in trials:
-        table.add_row(*_cells(trial, with_status, with_costs))
+        table.add_row(*_cells(trial, names, with_status, with_costs))
     terminal = plain_terminal()
     with terminal.capture() as captured:
         terminal.print(table)
     print('\n'.join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
-def _cells(trial: Trial, with_status: bool, with_costs: bool) -> list[str]:
+def _named_columns(trials: Sequence[Trial]) -> list[str]:
+    """The entries of dict results that are numbers, and then the measures."""
+    entries = dict.fromkeys(
+        name
+        for trial in trials
+        for name, value in trial.metrics.items()
+        if name != METRIC and isinstance(value, int | float)
+    )
+    measures = [name for trial in trials for name in trial.measures]
+    return list(dict.fromkeys([*list(entries)[:_MOST_ENTRIES], *measures]))
+
+
+def _cells(trial: Trial, names: list[str], with_status: bool, with_costs: bool) -> list[str]:
     cells = [str(trial.id)]
     if with_status:
         cells.append(trial.status)
     cells.append('' if trial.metric is None else f'{trial.metric:.6g}')
+    values = trial.metrics | trial.measures
+    cells += [f'{values[name]:.4g}' if isinstance(values.get(name), int | float) else '' for name in names]
     if cost := trial.cost:
         cells += [format_bytes(cost.peak_reserved), format_count(cost.params), format_count(cost.flops)]
     elif with_costs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
@@ -12,7 +12,8 @@ from ..errors import SampleError, SpaceError
 from ..mutators import Model, SearchSpace
 from ..space.decision import Decision, Sample
 from ..space.ranges import RangeDecision
-from ..trial import OptimizeMode, Trial, check_cost_field, sign_of
+from ..trial import COST_NAMES, OptimizeMode, Trial, sign_of
+from .objectives import METRIC, Objectives, check_reported, checked, completed
 
 ModelFilter: TypeAlias = Callable[[Model], bool]
 """Says whether a proposed candidate may be trained."""
@@ -44,7 +45,9 @@ class Strategy:
             metric, and else `'maximize'`.
         model_filter: Called with each proposed `Model`; a candidate that it refuses is rejected.
         dedup: Whether a candidate is tried at most once.
-        minimize_cost: A field of `Cost`, such as `'peak_reserved'`, as a second objective.
+        minimize_cost: Short for `objectives={'default': optimize_mode, minimize_cost: 'minimize'}`.
+        objectives: `'maximize'` or `'minimize'` for each of up to three costs, measures and entries of a dict result.
+            The metric is called `'default'`, and is added if only costs and measures are named.
 
     Example:
         >>> class TenAtRandom(Strategy):
@@ -66,6 +69,7 @@ class Strategy:
     model_filter: ModelFilter | None = None
     dedup = True
     minimize_cost: str | None = None
+    objectives: Objectives | None = None
     _has_direction = False
     """Whether the user chose `optimize_mode`, so that the evaluator's does not apply."""
     _needs_cost = True
@@ -73,8 +77,9 @@ class Strategy:
 
     space: SearchSpace
     rng: random.Random
-    limits: Mapping[str, int]
-    """The run's upper limits, by field of `Cost`."""
+    limits: Mapping[str, float]
+    """The run's upper limits, by the name of a cost or a measure."""
+    lower_limits: Mapping[str, float]
     pending: dict[bytes, Sample]
     """Samples that were proposed and have not been told yet, by `space.key`."""
 
@@ -86,7 +91,19 @@ class Strategy:
         model_filter: ModelFilter | None = None,
         dedup: bool = True,
         minimize_cost: str | None = None,
+        objectives: Objectives | None = None,
     ) -> None:
+        if minimize_cost is not None and not isinstance(minimize_cost, str):
+            raise TypeError(f"minimize_cost must be a name such as 'params', not {minimize_cost!r}.")
+        if minimize_cost == METRIC:
+            raise ValueError(f"{METRIC!r} is the metric itself: pass optimize_mode='minimize'.")
+        if objectives is not None:
+            self.objectives = checked(objectives)
+            if minimize_cost:
+                raise ValueError(f"Pass only objectives, and put {minimize_cost!r}: 'minimize' among them.")
+            if optimize_mode and objectives.get(METRIC, optimize_mode) != optimize_mode:
+                raise ValueError(f'optimize_mode is {optimize_mode!r}, but objectives has {objectives[METRIC]!r}.')
+            optimize_mode = objectives.get(METRIC, optimize_mode)
         if optimize_mode is not None:
             sign_of(optimize_mode)  # refuses an unknown mode
             self.optimize_mode = optimize_mode
@@ -98,7 +115,7 @@ class Strategy:
         self.seed = None if seed is None else int(seed)
         self.model_filter = model_filter
         self.dedup = dedup
-        self.minimize_cost = minimize_cost and check_cost_field(minimize_cost)
+        self.minimize_cost = minimize_cost
 
     def reset(self) -> None:
         """Forget all trials. Called when a run starts or resumes, with `space`, `rng` and `limits` set."""
@@ -145,11 +162,33 @@ class Strategy:
 
         return self.space.walk(choose)
 
-    def _begin(self, space: SearchSpace, seed: int, limits: Mapping[str, int], stored: int = 0) -> None:
+    def _named_objectives(self) -> Objectives:
+        """Those that the user asked for, in either way. It is empty if the metric is all."""
+        if self.minimize_cost:
+            return {METRIC: self.optimize_mode, self.minimize_cost: 'minimize'}
+        return self.objectives or {}
+
+    def _all_objectives(self, measures: Collection[str]) -> Objectives:
+        """Those of a run with these measures. The first is the metric or another result of training."""
+        return completed(self._named_objectives(), self.optimize_mode, measures)
+
+    def _begin(
+        self,
+        space: SearchSpace,
+        seed: int,
+        limits: Mapping[str, float],
+        stored: int = 0,
+        lower_limits: Mapping[str, float] | None = None,
+        measures: Collection[str] = (),
+    ) -> None:
         """Attach to a run that holds `stored` trials."""
         seed = seed if self.seed is None else self.seed
         self.space = space
         self.limits = limits
+        self.lower_limits = lower_limits or {}
+        self._measures = tuple(measures)
+        self._objectives = self._all_objectives(measures)
+        self._unreported = [name for name in self._objectives if name not in (METRIC, *COST_NAMES, *measures)]
         self.pending = {}
         self.rng = random.Random(f'{seed}/{stored}')  # a resumed run must not draw its first samples again
         self._seen: set[bytes] = set()
@@ -169,6 +208,10 @@ class Strategy:
         if key not in self.pending and self.space.source.blueprint.parameters():
             # The first release kept `ModelParameterChoice`s in a sample that did not use them.
             self._seen.add(self.space.key(self.space.nearest(trial.sample)))
+        if self._unreported and trial.status == 'succeeded':
+            if key in self.pending:  # a stored trial may be older than the entry
+                check_reported(trial, self._unreported, self._measures)
+            self._unreported = [name for name in self._unreported if name not in trial.metrics]
         self.pending.pop(key, None)
         self.tell(trial)
 

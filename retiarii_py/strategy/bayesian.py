@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._util.checks import at_least
 from ..space.decision import Sample
-from ..trial import COST_FIELDS, OptimizeMode, Trial
+from ..trial import OptimizeMode, Trial
 from .base import Strategy
 from .surrogate.encoding import UNUSED, Rows
 from .surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
@@ -26,8 +26,8 @@ _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard devi
 class Bayesian(Strategy):
     """Models the metric with a Gaussian process, and tries the candidate with the largest expected improvement.
 
-    Neither the metric's scale nor its outliers matter. With `minimize_cost`, an improvement is one over the best
-    result that costs no more.
+    Neither the metric's scale nor its outliers matter. With several objectives, an improvement is one in the first,
+    over the best result that is no worse in the others.
 
     Args:
         optimize_mode: Whether a larger or a smaller metric is better.
@@ -63,19 +63,28 @@ class Bayesian(Strategy):
     def _fit(self, scores: np.ndarray) -> tuple[Rows, _Acquisition]:
         """Fit the model. Returns the modelled results, most promising first, and the acquisition function."""
         observations = self._observations
-        log_costs = np.log1p(observations.costs)
-        cost_ceiling = np.inf
-        if not np.isnan(log_costs).all():
-            log_costs = np.nan_to_num(log_costs, nan=np.nanmax(log_costs))
-            # Each proposal works on one stretch of the Pareto front: that below a random cost.
-            cost_ceiling = log_costs.min() + np.ptp(log_costs) * self.rng.uniform(0, 1.2)
-        modelled = self._thinned(np.lexsort((-scores, log_costs > cost_ceiling)))
+        trade_off = self._trade_off()
+        modelled = self._thinned(np.lexsort((-scores, (trade_off.losses > trade_off.ceilings).any(axis=1))))
         rows = observations.encoding.stack([observations.rows[index] for index in modelled])
         self._model.fit(rows, _warp(scores[modelled]), len(scores))
         pending = observations.pending()[-_MAX_PENDING:]
         if len(pending):
             self._model.expect(pending)
-        return rows, _Acquisition(self._model, observations, rows, log_costs[modelled], cost_ceiling)
+        trade_off = trade_off._replace(losses=trade_off.losses[modelled])
+        return rows, _Acquisition(self._model, observations, rows, trade_off)
+
+    def _trade_off(self) -> _TradeOff:
+        """Each proposal works on one stretch of the Pareto front: that below a random value of one objective."""
+        observations = self._observations
+        names, losses = observations.losses()
+        ceilings = np.full(len(names), np.inf)
+        for column, name in enumerate(names):
+            turn = -observations.sign(name)
+            losses[:, column] = turn * observations.feasibility.scaled(name, turn * losses[:, column])
+        if names:
+            column = self.rng.randrange(len(names)) if len(names) > 1 else 0
+            ceilings[column] = losses[:, column].min() + np.ptp(losses[:, column]) * self.rng.uniform(0, 1.2)
+        return _TradeOff(names, losses, ceilings)
 
     def _thinned(self, best_first: np.ndarray) -> np.ndarray:
         """Of too many results: the best, the latest, which say where not to look again, and some of the rest."""
@@ -128,6 +137,16 @@ class Bayesian(Strategy):
         return [sample for sample in samples if self._observations.allows(sample)]
 
 
+class _TradeOff(NamedTuple):
+    """The objectives after the first, on the scales on which they are modelled. Smaller is better."""
+
+    names: list[str]
+    losses: np.ndarray
+    """A row for each result."""
+    ceilings: np.ndarray
+    """What the next candidate should stay below."""
+
+
 class _Acquisition:
     """The logarithm of a candidate's expected improvement, weighed by its chance of being trained.
 
@@ -135,34 +154,27 @@ class _Acquisition:
         model: Fitted to `rows`.
         observations: Knows the chances and the costs.
         rows: The results to improve on.
-        log_costs: The logarithm of each one's cost.
-        cost_ceiling: The logarithm of the cost to stay below. It is infinite where cost is no objective.
+        trade_off: Their other objectives.
     """
 
-    def __init__(
-        self, model: GaussianProcess, observations: Observations, rows: Rows, log_costs: np.ndarray, cost_ceiling: float
-    ) -> None:
+    def __init__(self, model: GaussianProcess, observations: Observations, rows: Rows, trade_off: _TradeOff) -> None:
         self._model = model
         self._observations = observations
-        self._cost_ceiling = cost_ceiling
-        means, _ = model.predict(observations.encoding.features(rows))
-        by_cost = np.argsort(log_costs)
-        self._sorted_costs = log_costs[by_cost]
-        # Entry n is the best of the n cheapest results.
-        self._best_of_cheapest = np.concatenate([[means.min()], np.maximum.accumulate(means[by_cost])])
+        self._trade_off = trade_off
+        self._means, _ = model.predict(observations.encoding.features(rows))
 
     def __call__(self, candidates: Rows) -> np.ndarray:
         feasibility = self._observations.feasibility
         features = self._observations.encoding.features(candidates)
         log_chance = feasibility.log_chance(features)
         log_chance += 10 * np.minimum(log_chance - LIKELY, 0)  # what lies beyond a limit always looks promising
-        incumbent = self._best_of_cheapest[-1]
-        if np.isfinite(self._cost_ceiling):
-            field = COST_FIELDS.index(self._observations.strategy.minimize_cost)
-            cost, cost_deviation = feasibility.log_cost(field, features)
-            cheaper = np.searchsorted(self._sorted_costs, cost + cost_deviation / 2, side='right')
-            incumbent = self._best_of_cheapest[cheaper]
-            log_chance += log_cdf((self._cost_ceiling - cost) / cost_deviation)
+        is_rival = np.ones((len(candidates), len(self._means)), dtype=bool)  # no worse in the other objectives
+        for column, name in enumerate(self._trade_off.names):
+            value, spread = feasibility.predict(name, features)
+            loss = -self._observations.sign(name) * value
+            is_rival &= self._trade_off.losses[:, column] <= (loss + spread / 2)[:, None]
+            log_chance += log_cdf((self._trade_off.ceilings[column] - loss) / spread)
+        incumbent = np.where(is_rival, self._means, self._means.min()).max(axis=1)
         mean, deviation = self._model.predict(features)
         # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
         runner_up = _NEGLIGIBLE + np.minimum(mean - incumbent, 0)

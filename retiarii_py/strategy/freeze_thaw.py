@@ -12,6 +12,7 @@ import numpy as np
 from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial, sign_of
+from .objectives import METRIC
 from .pause_clock import PauseClock
 from .scheduler import Resume, Scheduler
 from .surrogate.encoding import Rows
@@ -71,14 +72,14 @@ class FreezeThaw(Scheduler):
         max_steps: How many intermediate results a whole trial reports.
         optimize_mode: Whether a larger or a smaller metric is better.
         startup_trials: How many candidates are drawn at random before the model takes over.
-        **options: Those of `Strategy`, but for `minimize_cost`.
+        **options: Those of `Strategy`, but for `minimize_cost` and `objectives`.
     """
 
     def __init__(
         self, max_steps: int, optimize_mode: OptimizeMode | None = None, startup_trials: int = 10, **options: Any
     ) -> None:
         super().__init__(optimize_mode=optimize_mode, **options)
-        if self.minimize_cost:
+        if self._named_objectives().keys() - {METRIC}:
             raise ValueError('FreezeThaw has one objective, the metric. Put a limit on the cost instead.')
         self.max_steps = at_least(2, max_steps=max_steps)
         self.startup_trials = at_least(2, startup_trials=startup_trials)

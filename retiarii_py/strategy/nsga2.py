@@ -1,4 +1,4 @@
-"""NSGA-II, a genetic search with two objectives."""
+"""NSGA-II, a genetic search with several objectives."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class NSGA2(OptunaStrategy):
     Args:
         optimize_mode: Whether a larger or a smaller metric is better.
         population_size: How many results make a generation.
-        minimize_cost: The second objective. By default `'peak_reserved'`, or none in a run without costs.
+        minimize_cost: The second objective. Without it or `objectives`: `'peak_reserved'`, if the run has costs.
         **options: Those of `Strategy`.
     """
 
@@ -29,8 +29,10 @@ class NSGA2(OptunaStrategy):
         minimize_cost: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(optimize_mode=optimize_mode, minimize_cost=minimize_cost or 'peak_reserved', **options)
-        self._needs_cost = minimize_cost is not None
+        super().__init__(optimize_mode=optimize_mode, minimize_cost=minimize_cost, **options)
+        if not self._named_objectives():
+            self.minimize_cost = 'peak_reserved'
+            self._needs_cost = False
         self.population_size = at_least(2, population_size=population_size)
 
     def _startup_results(self) -> int:

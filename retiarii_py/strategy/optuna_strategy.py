@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,8 +39,8 @@ class OptunaStrategy(Strategy):
 
     def reset(self) -> None:
         self._observations = Observations(self)
-        self._study_key: tuple[int, bool] | None = None
-        """What the study was made for: the version of the encoding, and whether a cost is an objective."""
+        self._study_key: tuple[int, tuple[str, ...]] | None = None
+        """What the study was made for: the version of the encoding, and the other objectives that are known."""
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
@@ -61,30 +60,26 @@ class OptunaStrategy(Strategy):
 
     def _update_study(self) -> None:
         encoding = self._observations.encoding
-        has_costs = not all(map(math.isnan, self._observations.costs))
-        study_key = encoding.version, has_costs
+        names, losses = self._observations.losses()
+        study_key = encoding.version, tuple(names)
         if self._study_key != study_key:
             self._study_key = study_key
-            self._study = _quiet_study(self._make_sampler(self.rng.getrandbits(32)), has_costs)
+            self._study = _quiet_study(self._make_sampler(self.rng.getrandbits(32)), len(names))
             self._distributions = {str(gene.column): _distribution(gene) for gene in encoding.genes}
             self._results_added = 0
-        self._add_new_results(has_costs)
+        self._add_new_results(losses)
 
-    def _add_new_results(self, has_costs: bool) -> None:
+    def _add_new_results(self, losses: np.ndarray) -> None:
         from optuna.trial import create_trial
 
         observations = self._observations
         scores = observations.scores()
         new_rows = observations.encoding.stack(observations.rows[self._results_added :])
         for number, row in enumerate(new_rows.tolist(), start=self._results_added):
-            values = [float(scores[number])]
-            if has_costs:
-                cost = observations.costs[number]
-                values.append(float(np.nanmax(observations.costs) if math.isnan(cost) else cost))
             trial = create_trial(
                 params=self._params(row),
                 distributions=self._distributions,
-                values=values,
+                values=[float(scores[number]), *losses[number].tolist()],
                 system_attrs=self._system_attrs(number),
             )
             self._study.add_trial(trial)
@@ -116,11 +111,12 @@ def _distribution(gene: Gene) -> BaseDistribution:
     return IntDistribution(0, len(gene.values) - 1)
 
 
-def _quiet_study(sampler: BaseSampler, has_costs: bool) -> Study:
+def _quiet_study(sampler: BaseSampler, losses: int) -> Study:
     """A new study, without the line that Optuna logs for each."""
     import optuna
 
-    directions: list[OptimizeMode] = ['maximize', 'minimize'] if has_costs else ['maximize']
+    directions: list[OptimizeMode] = ['maximize']
+    directions += ['minimize'] * losses
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

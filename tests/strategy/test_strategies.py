@@ -55,7 +55,12 @@ def test_a_tianshou_policy_is_ignored_with_a_warning():
     [
         ('Bayesian', {'optimize_mode': 'max'}, "'maximize' or 'minimize'"),
         ('Bayesian', {'startup_trials': 1}, 'startup_trials must be at least 2'),
-        ('Bayesian', {'minimize_cost': 'memory'}, 'peak_reserved'),
+        ('Bayesian', {'minimize_cost': ['params']}, 'must be a name'),
+        ('Bayesian', {'objectives': ['params']}, 'must be a dict'),
+        ('Bayesian', {'objectives': {'params': 'min'}}, "'params' must be 'maximize' or 'minimize'"),
+        ('Bayesian', {'objectives': dict.fromkeys('abcd', 'minimize')}, '1 to 3 names'),
+        ('NSGA2', {'objectives': {'a': 'minimize'}, 'minimize_cost': 'params'}, 'only objectives'),
+        ('TPE', {'objectives': {'default': 'minimize'}, 'optimize_mode': 'maximize'}, 'but objectives has'),
         ('TPE', {'seed': 0.5}, 'seed must be an integer'),
         ('Random', {'model_filter': True}, 'model_filter must be a function'),
         ('NSGA2', {'population_size': 2.0}, 'population_size must be an integer'),

@@ -1,13 +1,13 @@
-"""Learns which candidates get trained, from the costs and the fates of the trials so far."""
+"""Learns which candidates get trained, from the costs, the measures and the fates of the trials so far."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ...trial import COST_FIELDS, Trial, was_interrupted
+from ...trial import COST_FIELDS, Trial, values_of, was_interrupted
 from .encoding import Encoding, Rows
 from .gaussian_process import GaussianProcess, log_cdf
 
@@ -15,7 +15,7 @@ _ROWS = 160  # trials that one Gaussian process is conditioned on
 
 
 class Bound(NamedTuple):
-    """Candidates pass while `side` times the logarithm of a cost field is below `edge`."""
+    """Candidates pass while `side` times the scaled value in the column `field` is below `edge`."""
 
     field: int
     side: int
@@ -25,19 +25,31 @@ class Bound(NamedTuple):
 class Feasibility:
     """The chance that a candidate is neither rejected nor fails.
 
-    A cost is a smooth function of the choices, and a rejected trial shows it as exactly as any other. So rejections
-    are explained, where they can be, by bounds on costs: the run's limits, and those that a user's predicate seems to
-    draw. A classifier takes what is left: failures, invalid candidates and a `model_filter`.
+    A cost or a measure is a smooth function of the choices, and a rejected trial shows it as exactly as any other. So
+    rejections are explained, where they can be, by bounds on those: the run's limits, and the bounds on costs that a
+    user's predicate seems to draw. A classifier takes what is left: failures, invalid candidates and a `model_filter`.
+
+    Args:
+        encoding: That of the rows.
+        upper, lower: The run's limits, by name.
+        objectives: Further names for `predict`.
     """
 
-    def __init__(self, encoding: Encoding, limits: Mapping[str, int]) -> None:
+    def __init__(
+        self, encoding: Encoding, upper: Mapping[str, float], lower: Mapping[str, float], objectives: Iterable[str]
+    ) -> None:
         self.encoding = encoding
-        self._limits = {COST_FIELDS.index(name): np.log1p(float(limit)) for name, limit in limits.items()}
+        self._names = list(dict.fromkeys([*COST_FIELDS, *upper, *lower, *objectives]))
+        """The columns of the table."""
+        self._limits = [(name, 1, limit) for name, limit in upper.items()]
+        self._limits += [(name, -1, limit) for name, limit in lower.items()]
+        self._linear = {name for name, _, limit in self._limits if limit <= 0}
+        """The names that have met a value which has no logarithm."""
         self._rows: list[Rows] = []
-        self._costs: list[np.ndarray] = []
+        self._values: list[list[float]] = []
         self._statuses: list[str] = []
         self._models: dict[int | None, GaussianProcess] = {}
-        """One for each cost field, and the classifier under `None`."""
+        """One for each column, and the classifier under `None`."""
         self._fitted: set[int | None] = set()
         """The models that have seen every trial."""
         self._updated_for = (0, 0)
@@ -50,7 +62,9 @@ class Feasibility:
         if was_interrupted(trial):
             return
         self._rows.append(row)
-        self._costs.append(_log_costs(trial))
+        values = _smooth_values(trial)
+        self._values.append([values.get(name, np.nan) for name in self._names])
+        self._linear.update(name for name, value in values.items() if value <= 0)
         self._statuses.append(trial.status)
         if trial.status in ('rejected', 'failed'):
             self.refusals += 1
@@ -62,7 +76,7 @@ class Feasibility:
             return chance
         self._update()
         for field, side, edge in self._bounds:
-            mean, deviation = self.log_cost(field, features)
+            mean, deviation = self.predict(self._names[field], features)
             chance += log_cdf((edge - side * mean) / deviation)
         if self._unexplained.any() and self._trained.any():
             model = self._classifier()
@@ -71,9 +85,16 @@ class Feasibility:
             chance += np.minimum(log_cdf(mean / np.hypot(deviation, model.noise)) - self._best_odds, 0)
         return chance
 
-    def log_cost(self, field: int, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of the logarithm of a cost. At least one trial must have had a cost."""
+    def scaled(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Values of `name` as they are modelled: by their logarithm, as long as all have been positive."""
+        if name in COST_FIELDS:
+            return np.log1p(np.maximum(values, 0))
+        return values if name in self._linear else np.log(values)
+
+    def predict(self, name: str, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of the `scaled` value of `name`, which at least one trial must have had."""
         self._update()
+        field = self._names.index(name)
         model = self._models.setdefault(field, GaussianProcess(self.encoding))
         if field not in self._fitted:
             self._fitted.add(field)
@@ -84,7 +105,7 @@ class Feasibility:
         return mean, np.hypot(deviation, model.noise)
 
     def _thinned(self, known: np.ndarray, field: int) -> np.ndarray:
-        """Of too many trials with a cost: those nearest to a bound on `field`, and the latest."""
+        """Of too many trials with a value: those nearest to a bound on `field`, and the latest."""
         if len(known) <= _ROWS:
             return known
         edges = [bound.side * bound.edge for bound in self._bounds if bound.field == field]
@@ -115,31 +136,35 @@ class Feasibility:
             return
         self._updated_for = state
         self._fitted.clear()
-        self._table = np.array(self._costs)
+        columns = zip(self._names, np.array(self._values, dtype=float).T, strict=True)
+        self._table = np.column_stack([self.scaled(name, column) for name, column in columns])
         statuses = np.array(self._statuses)
-        has_cost = ~np.isnan(self._table[:, 0])
         rejected = statuses == 'rejected'
-        self._bounds, explained = self._explain(self._table[has_cost & ~rejected], self._table[has_cost & rejected])
+        self._bounds, explained = self._explain(self._table[~rejected], self._table[rejected])
         self._trained = ~rejected & (statuses != 'failed')
         self._unexplained = ~self._trained
-        self._unexplained[np.flatnonzero(has_cost & rejected)[explained]] = False
+        self._unexplained[np.flatnonzero(rejected)[explained]] = False
 
     def _explain(self, passed: np.ndarray, rejected: np.ndarray) -> tuple[list[Bound], np.ndarray]:
-        """Bounds that hold every cost that `passed`, and which of the `rejected` lie beyond them."""
+        """Bounds that hold every value that `passed`, and which of the `rejected` lie beyond them. NaN is unknown."""
         bounds = []
         explained = np.zeros(len(rejected), dtype=bool)
-        for field, limit in self._limits.items():
-            edge = passed[:, field].max(initial=limit)
-            over = rejected[:, field] > edge
-            if over.any():
-                bounds.append(Bound(field, 1, (edge + rejected[over, field].min()) / 2))
-                explained |= over
+        for name, side, limit in self._limits:
+            field = self._names.index(name)
+            edge = np.nanmax(np.append(side * passed[:, field], side * self.scaled(name, np.array(float(limit)))))
+            beyond = side * rejected[:, field] > edge
+            if beyond.any():
+                bounds.append(Bound(field, side, (edge + (side * rejected[beyond, field]).min()) / 2))
+                explained |= beyond
+        # A predicate sees only the costs.
+        passed = passed[~np.isnan(passed[:, 0])]
+        has_cost = ~np.isnan(rejected[:, 0])
         if len(passed):
-            while bound := _next_bound(passed, rejected[~explained]):
+            while bound := _next_bound(passed, rejected[has_cost & ~explained]):
                 bounds.append(bound)
                 explained |= _outside(passed, rejected, bound.field, bound.side)
-        elif not explained.all():
-            bounds += self._guess(rejected[~explained])
+        elif (has_cost & ~explained).any():
+            bounds += self._guess(rejected[has_cost & ~explained, : len(COST_FIELDS)])
         return bounds, explained
 
     def _guess(self, rejected: np.ndarray) -> list[Bound]:
@@ -153,15 +178,13 @@ class Feasibility:
         return [Bound(field, side, (side * rejected[:, field]).min())]
 
 
-def _log_costs(trial: Trial) -> np.ndarray:
-    """The logarithm of each of `COST_FIELDS`, or NaNs for a trial without a cost."""
-    if trial.cost is None:
-        return np.full(len(COST_FIELDS), np.nan)
-    cost = {name: float(getattr(trial.cost, name)) for name in COST_FIELDS}
-    if plan := trial.checkpoint_plan:  # only the cost without a plan is smooth in the choices
-        cost['peak_allocated'] *= plan['unplanned_peak_reserved'] / cost['peak_reserved']
-        cost['peak_reserved'] = plan['unplanned_peak_reserved']
-    return np.log1p(list(cost.values()))
+def _smooth_values(trial: Trial) -> dict[str, float]:
+    """`values_of(trial)`, with the memory that it would need without a plan: only that is smooth in the choices."""
+    values = values_of(trial)
+    if trial.cost and (plan := trial.checkpoint_plan):
+        values['peak_allocated'] *= plan['unplanned_peak_reserved'] / values['peak_reserved']
+        values['peak_reserved'] = plan['unplanned_peak_reserved']
+    return values
 
 
 def _outside(passed: np.ndarray, rejected: np.ndarray, field: int, side: int) -> np.ndarray:

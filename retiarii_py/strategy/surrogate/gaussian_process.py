@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .encoding import Encoding, Rows
+from .hyperparameters import posterior_mode
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -99,21 +100,16 @@ class GaussianProcess:
         return additive, interactions
 
     def _tune(self, features: np.ndarray, targets: np.ndarray) -> None:
-        """Climb the posterior by the signs of its gradient (Rprop), which needs no line search."""
+        """Set the hyperparameters to the mode of their posterior."""
         block_count = self.encoding.blocks().max(initial=-1) + 1
         prior_mean = np.concatenate([np.log([median for median, _ in _PRIOR]), np.zeros(block_count)])
         prior_spread = np.array([spread for _, spread in _PRIOR] + [_RELEVANCE_SPREAD] * block_count)
-        logs = prior_mean.copy()
-        steps = prior_spread / 2
-        previous = np.zeros(len(logs))
-        for _ in range(_STEPS):
+
+        def gradient(logs: np.ndarray) -> np.ndarray:
             self._set_hyperparameters(logs)
-            gradient = self._likelihood_gradient(features, targets) - (logs - prior_mean) / prior_spread**2
-            overshot = gradient * previous < 0
-            steps = np.minimum(steps * np.where(overshot, 0.5, 1.2), 1.0)
-            logs += steps * np.sign(gradient)
-            previous = gradient
-        self._set_hyperparameters(logs)
+            return self._likelihood_gradient(features, targets)
+
+        self._set_hyperparameters(posterior_mode(gradient, prior_mean, prior_spread, _STEPS))
 
     def _likelihood_gradient(self, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The gradient of the log marginal likelihood by the logarithms of the hyperparameters."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
 from ...space.decision import Sample
-from ...trial import Trial, was_interrupted
+from ...trial import Trial, sign_of, was_interrupted
 from ..base import Strategy
+from ..objectives import METRIC, value_of
 from .encoding import Encoding, Rows
 from .feasibility import Feasibility
 from .gaussian_process import one_thread
@@ -27,15 +29,15 @@ class Observations:
         encoding: Turns samples into rows and back.
         feasibility: Predicts which candidates will be trained.
         rows: The candidates of the trials that have a result, in the order told.
-        costs: Their costs. One is NaN unless it is an objective and is known.
     """
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.encoding = Encoding(strategy.space, strategy.rng)
-        self.feasibility = Feasibility(self.encoding, strategy.limits)
+        self._first, *self._others = strategy._objectives
+        self.feasibility = Feasibility(self.encoding, strategy.limits, strategy.lower_limits, self._others)
         self.rows: list[Rows] = []
-        self.costs: list[float] = []
+        self._other_values: list[list[float]] = []
         self._scores: list[float] = []
         self._pruned: list[bool] = []
         self._told: set[int] = set()
@@ -45,21 +47,40 @@ class Observations:
         row = self.encoding.encode(trial.sample)
         self._told.add(int(self.encoding.hashes(row)))
         self.feasibility.tell(row, trial)
-        score = self.strategy.score(trial)
+        score = self._score(trial)
         if trial.status not in ('succeeded', 'pruned') or score is None or math.isnan(score):
             return False
         self.rows.append(row)
         self._scores.append(score)
         self._pruned.append(trial.status == 'pruned')
-        self.costs.append(self._objective_cost(trial))
+        self._other_values.append([value_of(trial, name) for name in self._others])
         return True
 
-    def _objective_cost(self, trial: Trial) -> float:
-        field = self.strategy.minimize_cost
-        return getattr(trial.cost, field) if field and trial.cost is not None else math.nan
+    def _score(self, trial: Trial) -> float | None:
+        if self._first == METRIC:
+            return self.strategy.score(trial)
+        return self.sign(self._first) * value_of(trial, self._first)
+
+    def sign(self, objective: str) -> int:
+        """The factor that makes a better value of `objective` a larger number."""
+        return sign_of(self.strategy._objectives[objective])
+
+    def losses(self) -> tuple[list[str], np.ndarray]:
+        """The objectives after the first that any result has, and a column for each, in which smaller is better.
+
+        A result that lacks one counts as the worst in it.
+        """
+        if not self._others:
+            return [], np.zeros((len(self.rows), 0))
+        values = np.array(self._other_values, dtype=float).reshape(-1, len(self._others))
+        losses = values * [-self.sign(name) for name in self._others]
+        known = ~np.isnan(losses).all(axis=0)
+        losses = losses[:, known]
+        worst = np.nanmax(losses, axis=0, initial=-np.inf)
+        return list(itertools.compress(self._others, known)), np.where(np.isnan(losses), worst, losses)
 
     def scores(self) -> np.ndarray:
-        """Larger is better. A pruned trial's was taken early, and counts as no better than the median final one."""
+        """The first objective; larger is better. A pruned trial's counts as no better than the median final one."""
         scores = np.clip(self._scores, -1e300, 1e300)  # differences of infinities would be NaN
         pruned = np.array(self._pruned, dtype=bool)
         if pruned.any() and not pruned.all():
@@ -67,13 +88,13 @@ class Observations:
         return scores
 
     def fitness(self, chosen: np.ndarray | slice) -> np.ndarray:
-        """One number for each of the `chosen` results. With a cost as objective: minus how many beat it in both."""
+        """One number for each of the `chosen` results. With several objectives: minus how many beat it in all."""
         scores = self.scores()[chosen]
-        costs = np.array(self.costs)[chosen]
-        if np.isnan(costs).all():
+        names, losses = self.losses()
+        if not names:
             return scores
-        costs = np.nan_to_num(costs, nan=np.inf)
-        no_worse = (scores >= scores[:, None]) & (costs <= costs[:, None])
+        losses = losses[chosen]
+        no_worse = (scores >= scores[:, None]) & (losses <= losses[:, None]).all(axis=2)
         dominated_by = no_worse & ~no_worse.T
         return -dominated_by.sum(axis=1)
 

@@ -1,0 +1,121 @@
+"""Measures and entries of a result, as objectives and as limits."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from retiarii_py import RetiariiExperiment, strategy
+from retiarii_py.strategy.objectives import front_of
+from retiarii_py.trial import Trial
+from tests.strategy.problems import LEARNERS, Flat, experiment, trained, widths_metric
+
+WIDTHS = {f'w{index}': [8, 16, 32, 64, 128] for index in range(6)}
+
+
+def doublings(model):
+    """From -12 to 12."""
+    return sum(math.log2(width / 32) for width in model.values)
+
+
+def result(sample):
+    return {'default': -sample['a'], 'recall': sample['a'] - 10, 'noise': (sample['b'] - 1) ** 2, 'folds': [1, 2]}
+
+
+def small(searcher):
+    return experiment(Flat(a=[1, 2, 3], b=[0, 1, 2]), result, searcher)
+
+
+def pairs(front):
+    return [(sample['a'], sample['b']) for sample in front]
+
+
+@pytest.mark.parametrize(
+    ('name', 'limit'), [('Bayesian', (7, None)), ('RegularizedEvolution', -7), ('PolicyBasedRL', (-7, -6))]
+)
+def test_a_limit_on_a_measure_is_learned(name, limit, make_config):
+    search = experiment(Flat(**WIDTHS), widths_metric, LEARNERS[name](seed=0))
+    search.run(make_config(max_trial_number=20, measures={'size': doublings}, limits={'size': limit}))
+    assert len(trained(search.trials)) == 20
+    assert len(search.trials) < 80  # drawing blindly would take over 400
+
+
+def test_bayesian_follows_the_direction_of_a_measure_with_negative_values(make_config):
+    searcher = strategy.Bayesian(seed=0, objectives={'room': 'maximize'})
+    search = experiment(Flat(**WIDTHS), widths_metric, searcher)
+    search.run(make_config(max_trial_number=40, measures={'room': lambda model: -doublings(model)}))
+    samples = [dict(zip(WIDTHS, widths, strict=True)) for widths in itertools.product(*WIDTHS.values())]
+    metrics = np.array([widths_metric(sample) for sample in samples])
+    rooms = np.array([-sum(math.log2(width / 32) for width in sample.values()) for sample in samples])
+    late = search.trials[20:]
+    assert np.mean([metrics[rooms >= trial.measures['room']].max() - trial.metric for trial in late]) < 3  # chance: 7
+    assert np.ptp([trial.measures['room'] for trial in late]) >= 8
+
+
+@pytest.mark.parametrize('name', LEARNERS)
+def test_three_objectives_of_which_some_trials_lack_one(name, make_config):
+    def report(sample):
+        return {'default': widths_metric(sample), 'gap': math.nan if sample['w0'] == 8 else 32 - sample['w1']}
+
+    searcher = LEARNERS[name](seed=0, objectives={'default': 'maximize', 'gap': 'maximize', 'size': 'minimize'})
+    search = experiment(Flat(**WIDTHS), report, searcher)
+    search.run(make_config(max_trial_number=16, measures={'size': doublings}))
+    points = [(t.metric, t.metrics['gap'], -t.measures['size'], t.sample) for t in search.trials if t.sample['w0'] != 8]
+    table = np.array([point[:3] for point in points])
+    unbeaten = [p[3] for p in points if not ((table >= p[:3]).all(axis=1) & (table > p[:3]).any(axis=1)).any()]
+    assert sorted(map(str, search.export_pareto_front())) == sorted(map(str, unbeaten))
+
+
+def test_an_entry_alone_replaces_the_metric(make_config, capsys):
+    def report(sample):
+        return {'default': widths_metric(sample), 'loss': widths_metric(sample)}
+
+    search = experiment(Flat(**WIDTHS), report, strategy.Bayesian(seed=0, objectives={'loss': 'minimize'}))
+    search.run(make_config(max_trial_number=25))
+    assert np.mean([trial.metric for trial in search.trials[15:]]) < 12  # chance gives 27
+    assert "Minimizing loss. The best trials are still picked by maximizing the evaluator's" in capsys.readouterr().out
+
+
+def test_a_loaded_run_knows_its_objectives(make_config):
+    search = small(strategy.GridSearch(objectives={'default': 'maximize', 'recall': 'maximize', 'noise': 'minimize'}))
+    search.run(make_config())
+    loaded = RetiariiExperiment.load(search.directory)
+    assert pairs(loaded.export_pareto_front()) == [(3, 1), (2, 1), (1, 1)]
+    assert pairs(loaded.export_pareto_front(['noise', 'recall'])) == [(3, 1), (2, 1), (1, 1)]
+    assert len(loaded.export_pareto_front('recall')) == 9
+    assert pairs(loaded.export_pareto_front({'noise': 'maximize', 'recall': 'minimize'})) == [(1, 0), (1, 2)]
+    with pytest.raises(ValueError, match=r'config\.profiler'):
+        loaded.export_pareto_front('peak_reserved')
+
+
+def test_the_metrics_direction_comes_from_the_objectives():
+    assert strategy.TPE(objectives={'default': 'minimize'}).optimize_mode == 'minimize'
+
+
+def test_a_trial_that_did_not_succeed_is_on_no_front():
+    trials = [Trial(1, 'pruned', {}, metric=2.0), Trial(2, 'succeeded', {}, metric=1.0)]
+    assert front_of(trials, {'default': 'maximize'}) == trials[1:]
+
+
+@pytest.mark.parametrize(('name', 'message'), [('recal', "Did you mean 'recall'"), ('folds', 'must be a number')])
+def test_a_wrong_name_stops_the_run_at_its_first_result_which_is_kept(name, message, make_config):
+    search = small(strategy.Random(minimize_cost=name))
+    with pytest.raises(ValueError, match=message):
+        search.run(make_config())
+    assert [trial.status for trial in search.trials] == ['succeeded']
+    mended = small(strategy.Random(minimize_cost='recall'))
+    mended.resume(search.directory)
+    assert len(mended.trials) == 9
+
+
+def test_a_cost_as_objective_needs_a_profiler(make_config):
+    with pytest.raises(ValueError, match="objective 'step_time' needs each candidate's cost"):
+        small(strategy.NSGA2(objectives={'step_time': 'minimize'})).run(make_config())
+
+
+def test_the_table_of_best_trials_names_measures_and_entries(make_config, capsys):
+    small(strategy.GridSearch()).run(make_config(max_trial_number=1, measures={'depth': lambda model: 0.25}))
+    header, row = capsys.readouterr().out.partition('Best trials\n')[2].splitlines()[:2]
+    assert header.split() == ['trial', 'metric', 'recall', 'noise', 'depth', 'sample']
+    assert row.split()[:5] == ['1', '-1', '-9', '1', '0.25']

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._util.frames import describe_error
+from ..cost.factory import CandidateFactory
 from ..errors import InvalidMutation, MetricError, StoreError
 from ..evaluator.reporting import RunningTrial, TrialPruned, read_metric, running
 from ..mutators import SearchSpace
@@ -31,34 +32,6 @@ _NO_ROOM = ('No space left on device', 'Disk quota exceeded', f'{StoreError.__mo
 
 class Abandoned(BaseException):
     """Raised into a trial from outside, to end it with no outcome."""
-
-
-class CandidateFactory:
-    """The `model_cls` that an evaluator gets: each call builds the candidate anew."""
-
-    def __init__(self, space: SearchSpace, sample: Sample, plan: PlanJson | None = None) -> None:
-        self.space = space
-        self.sample = sample
-        self.plan = plan
-        self.__name__ = space.source.cls.__name__
-
-    def __call__(self, **overrides: object) -> torch.nn.Module:
-        model = self.space.build(self.sample, **overrides)
-        if self.plan is None:
-            return model
-        from ..checkpoint import Plan, apply_plan
-
-        return apply_plan(model, Plan.from_json(self.plan))
-
-    def __getattr__(self, name: str) -> Any:
-        """It stands for the user's class, so it has that class's constants and names."""
-        being_unpickled = 'space' not in vars(self)
-        if being_unpickled or (name.startswith('__') and name != '__qualname__'):
-            raise AttributeError(name)
-        return getattr(self.space.source.cls, name)
-
-    def __repr__(self) -> str:
-        return f'<{self.__name__} for {self.sample}>'
 
 
 def running_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float], bool]) -> RunningTrial:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import StoreError
-from . import best, demo, doctor, profile, replay, report, run, trials, view
+from . import best, demo, doctor, profile, profile_script, replay, report, run, trials, view
 from .arguments import fail
 
 __all__ = ['main']
@@ -23,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     Args:
         argv: What follows `retiarii` on the command line, such as `['best', 'runs/mobile']`. By default `sys.argv[1:]`.
     """
+    argv = sys.argv[1:] if argv is None else argv
+    if profile_script.names_script(argv):
+        return profile_script.main(argv[1:])
     parser = argparse.ArgumentParser(prog='retiarii', description='Neural architecture search for PyTorch.')
     parser.add_argument('--version', action='version', version=f'retiarii-py {__version__}')
     subparsers = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)

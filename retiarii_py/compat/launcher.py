@@ -54,7 +54,9 @@ def run_script(path: str, arguments: Sequence[str], options: ScriptOptions) -> i
         if config is None or isinstance(config, RetiariiExeConfig):  # anything else gets `run`'s own error
             config = options.applied_to(config or RetiariiExeConfig())
             if options.memory_limit and config.profiler is None and not self.evaluator.knows_its_step:
-                sys.exit('retiarii: --memory-limit needs the shape of a batch, such as --input 64x3x32x32.')
+                from ..profiler import RunProfiler
+
+                config.profiler = RunProfiler()
         directory = options.resume
         options.resume = None
         if directory:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from .._util.frames import describe_error
 from .._util.state import preserved_random_state
@@ -20,28 +19,13 @@ from .faults import is_candidates_fault
 from .hardware import GpuKind, Hardware
 from .limits import Limits
 from .measures import Measure, needs_weights, take, timed_device
+from .targets import ProfileTarget, RunTarget
 from .verdict import Verdict, within_limits
 
 if TYPE_CHECKING:
     import torch
 
-    from ..profiler import MemoryProfiler
-
-
-class ProfileTarget(NamedTuple):
-    """A candidate, ready to be profiled."""
-
-    model: torch.nn.Module
-    """The candidate, without weights."""
-    step: torch.nn.Module
-    """The module that stands for its training step: the candidate itself, or the evaluator's module around it."""
-    profiler: MemoryProfiler
-
-    def on(self, gpu: str) -> ProfileTarget:
-        """The same, to be profiled for another GPU."""
-        profiler = copy.copy(self.profiler)
-        profiler.keywords = {**profiler.keywords, 'gpu': gpu}
-        return self._replace(profiler=profiler)
+    from ..profiler import MemoryProfiler, RunProfiler
 
 
 @dataclass(frozen=True)
@@ -49,7 +33,7 @@ class Scorer:
     """Scores the candidates of one run. It goes to the process that does so."""
 
     space: SearchSpace
-    profiler: MemoryProfiler | None
+    profiler: MemoryProfiler | RunProfiler | None
     """`None` if the evaluator knows its own step."""
     limits: Limits = field(default_factory=Limits)
     required: frozenset[str] = frozenset()
@@ -67,8 +51,12 @@ class Scorer:
         """The devices on which measures time a candidate. Nothing else of the run may work meanwhile."""
         return {device for device in map(timed_device, self.measures.values()) if device}
 
-    def target(self, sample: Sample) -> ProfileTarget:
-        """Build the candidate without weights, and find the profiler for its step."""
+    def target(self, sample: Sample) -> ProfileTarget | RunTarget:
+        """The candidate with the evaluator to follow, or else built without weights and with its step's profiler."""
+        from ..profiler import RunProfiler
+
+        if isinstance(self.profiler, RunProfiler):
+            return RunTarget(self.space, sample, self.profiler)
         model = self._weightless(sample)
         if self.profiler is None:
             return ProfileTarget(model, *self.space.evaluator_for(sample).profile_target(model))
@@ -117,14 +105,14 @@ class Scorer:
 
     def _profiled(self, sample: Sample) -> Verdict:
         target = self.target(sample)
-        if self.hardware is not None and target.profiler.keywords.get('gpu') is None:
+        if self.hardware is not None and target.gpu is None:
             return self._on_each_kind(target, self.hardware)
-        return self._with_plan(within_limits(target.profiler(target.step), self.limits), target, self.limits)
+        return self._with_plan(within_limits(target.profile(), self.limits), target, self.limits)
 
-    def _on_each_kind(self, target: ProfileTarget, hardware: Hardware) -> Verdict:
+    def _on_each_kind(self, target: ProfileTarget | RunTarget, hardware: Hardware) -> Verdict:
         """A candidate may run on the kinds of GPU on which it is within the limits. Failing that, a plan picks one."""
-        names = dict.fromkeys(kind.name for kind in hardware.kinds)
-        profiles = {name: target.on(name).profiler(target.step) for name in names}
+        targets = {kind.name: target.on(kind.name) for kind in hardware.kinds}
+        profiles = {name: each.profile() for name, each in targets.items()}
         verdicts = {kind: within_limits(profiles[kind.name], self._limits_on(kind)) for kind in hardware.kinds}
         admitting = {kind: verdict for kind, verdict in verdicts.items() if verdict.refusal is None}
         if hardware.suffice(admitting):
@@ -132,7 +120,7 @@ class Scorer:
         refusals = []
         for kind, verdict in verdicts.items():
             if hardware.suffice([kind]):
-                verdict = self._with_plan(verdict, target.on(kind.name), self._limits_on(kind))
+                verdict = self._with_plan(verdict, targets[kind.name], self._limits_on(kind))
                 if verdict.refusal is None:
                     return hardware.combined({kind: verdict})
             if verdict.refusal is not None:
@@ -165,15 +153,14 @@ class Scorer:
         refusal = self.limits.refusal({name: value})
         return verdict.refused(refusal) if refusal else verdict
 
-    def _with_plan(self, unplanned: Verdict, target: ProfileTarget, limits: Limits) -> Verdict:
+    def _with_plan(self, unplanned: Verdict, target: ProfileTarget | RunTarget, limits: Limits) -> Verdict:
         """The verdict once the candidate is checkpointed, if only memory refuses it and plans are allowed."""
         if not unplanned.only_memory or self.max_recomputation is None:
             return unplanned
-        from ..checkpoint import LimitTooLow, find_plan
+        from ..checkpoint import LimitTooLow
 
-        model, step, profiler = target
         try:
-            plan = find_plan(step, profiler.inputs, limits.upper['peak_reserved'], submodule=model, **profiler.keywords)
+            plan = target.plan(limits.upper['peak_reserved'])
         except LimitTooLow as error:
             return unplanned.refused(f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.')
         if plan.extra_flops > self.max_recomputation:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..space.fixing import fixed_arch
 from ..space.tracing import remember_call
+from .reporting import RunningTrial, running
 
 if TYPE_CHECKING:
     import torch
@@ -90,6 +96,23 @@ class Evaluator:
     def _find_goal(self, query: GoalQuery) -> Goal:
         """For an evaluator that picks its metric itself."""
         return Goal(self.metric_name, self.optimize_mode)
+
+    @contextmanager
+    def _rehearsal(self, sample: Sample) -> Iterator[Evaluator]:
+        """A copy of this evaluator to be profiled, inside a trial of `sample` that reports to nobody."""
+        with tempfile.TemporaryDirectory() as folder:
+            trial = RunningTrial(0, sample, Path(folder), 0, 'profiling', lambda value: False, profiling=True)
+            with running(trial), fixed_arch(sample, verbose=False):
+                yield self._disposable_copy()
+
+    def _disposable_copy(self) -> Evaluator:
+        """A copy that can be run without changing what the trials get. It shares the data."""
+        return copy.copy(self)
+
+    @property
+    def _is_followed(self) -> bool:
+        """Whether a search without a `config.profiler` takes a `RunProfiler`, and not `profile_target`."""
+        return False
 
     @property
     def knows_its_step(self) -> bool:

@@ -18,7 +18,7 @@ from . import fields
 from .fields import Check, Checked, holds, one_of, optional, whole_number
 
 if TYPE_CHECKING:
-    from ..profiler import MemoryProfiler
+    from ..profiler import MemoryProfiler, RunProfiler
 
 _CLUSTERS = ('remote', 'openpai', 'aml', 'kubeflow', 'frameworkcontroller', 'dlc', 'adl', 'hybrid')
 _USE_RAY = "To run on several machines, start a Ray cluster and use RetiariiExeConfig('ray')."
@@ -47,9 +47,9 @@ def parse_gpu_indices(value: int | str | Iterable[int]) -> list[int]:
 
 
 def _is_profiler(value: object) -> bool:
-    from ..profiler import MemoryProfiler
+    from ..profiler import MemoryProfiler, RunProfiler
 
-    return isinstance(value, MemoryProfiler)
+    return isinstance(value, MemoryProfiler | RunProfiler)
 
 
 def _check_engine(value: object) -> None:
@@ -133,7 +133,7 @@ class RetiariiExeConfig(Checked):
     early_stopping: StoppingRule | None = None
     keep_weights: int | None = 3
 
-    profiler: MemoryProfiler | None = None
+    profiler: MemoryProfiler | RunProfiler | None = None
     memory_limit: int | str | None = None
     params_limit: int | str | None = None
     flops_limit: int | str | None = None
@@ -168,7 +168,7 @@ class RetiariiExeConfig(Checked):
         'max_initial_failures': optional(whole_number(1)),
         'early_stopping': optional(holds(lambda rule: isinstance(rule, StoppingRule), 'a rule such as MedianStop()')),
         'keep_weights': optional(whole_number(0)),
-        'profiler': optional(holds(_is_profiler, 'a MemoryProfiler')),
+        'profiler': optional(holds(_is_profiler, 'a MemoryProfiler or a RunProfiler')),
         'memory_limit': optional(_check_memory_limit),
         'params_limit': optional(parse_count),
         'flops_limit': optional(parse_count),

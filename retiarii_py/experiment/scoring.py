@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from .._util.checks import suggestion
 from ..cost.hardware import Hardware
 from ..cost.scorer import Scorer
@@ -10,6 +12,9 @@ from ..strategy import Strategy
 from ..trial import COST_FIELDS, COST_NAMES
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, limits_of
+
+if TYPE_CHECKING:
+    from ..profiler import MemoryProfiler, RunProfiler
 
 
 def _cost_objectives(strategy: Strategy) -> list[str]:
@@ -42,9 +47,18 @@ def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strateg
     uses = _uses_of_profile(config, strategy)
     if uses and config.profiler is None and not space.evaluator.knows_its_step:
         raise ValueError(
-            f"{uses[0]} needs each candidate's cost: set config.profiler = MemoryProfiler(inputs), with a batch like "
-            'those that the evaluator trains on.'
+            f"{uses[0]} needs each candidate's cost: set config.profiler = RunProfiler(), which follows the "
+            'evaluator itself, or MemoryProfiler(inputs), with a batch like those that it trains on.'
         )
+
+
+def profiler_of(config: RetiariiExeConfig, space: SearchSpace) -> MemoryProfiler | RunProfiler | None:
+    """The user's, or else one that follows the evaluator, if that is how it is best profiled."""
+    if config.profiler is not None or not space.evaluator._is_followed:
+        return config.profiler
+    from ..profiler import RunProfiler
+
+    return RunProfiler()
 
 
 def required_of(config: RetiariiExeConfig) -> frozenset[str]:
@@ -67,4 +81,4 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None
         limits = limits.capped('peak_reserved', largest_gpu)
     max_recomputation = config.max_recomputation if config.over_memory == 'checkpoint' else None
     required = required_of(config)
-    return Scorer(run.space, config.profiler, limits, required, max_recomputation, config.measures, profiles, hardware)
+    return Scorer(run.space, profiler_of(config, run.space), limits, required, max_recomputation, config.measures, profiles, hardware)

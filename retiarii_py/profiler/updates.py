@@ -77,7 +77,7 @@ def _record_builtin(recorder: Recorder, name: str, parameters: list[nn.Parameter
 
 
 def meta_as_cuda() -> list[Patch]:
-    """Add 'meta' to the devices for which torch's optimizers and clipping have foreach, fused and capturable kernels."""
+    """Add 'meta' to the devices for which optimizers and clipping have foreach, fused and capturable kernels."""
 
     def with_meta(devices: Callable[..., list[str]]) -> Callable[..., list[str]]:
         return lambda *args, **kwargs: [*devices(*args, **kwargs), 'meta']

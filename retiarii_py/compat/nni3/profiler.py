@@ -41,5 +41,4 @@ class PeakMemoryProfiler(Profiler):
             sample: Its choices. Labels that the network does not use, such as an evaluator's, are ignored.
         """
         with preserved_random_state():
-            _, model, profiler = self._scorer.target(sample)
-            return float(getattr(profiler(model), self.cost))
+            return float(getattr(self._scorer.target(sample).profile(), self.cost))

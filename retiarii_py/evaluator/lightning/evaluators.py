@@ -102,6 +102,16 @@ class Lightning(Evaluator):
         """
         return self._run(model, train=False)
 
+    @property
+    def _is_followed(self) -> bool:
+        return type(self).profile_target is Lightning.profile_target
+
+    def _disposable_copy(self) -> Lightning:
+        twin = copy.copy(self)
+        twin.module = copy.deepcopy(self.module)
+        twin.fit_kwargs = {name: copy.copy(value) for name, value in self.fit_kwargs.items()}
+        return twin
+
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
         evaluator = self._with_module(model)
         if self._batch is None:
@@ -158,7 +168,7 @@ class Lightning(Evaluator):
                     self._validate()
                     reporter.collect()
         result = self._final_result(reporter)
-        if trial is not None and train:
+        if trial is not None and train and not trial.profiling:
             save_weights(self._candidate.state_dict() if self._candidate is self.module else self._candidate)
         return result
 

@@ -195,9 +195,7 @@ def _previewed(evaluator: Lightning, query: GoalQuery) -> Goal:
 
 def _copy_of(evaluator: Lightning) -> Lightning:
     """A copy that can be run without changing what the trials get. It shares the data sets."""
-    twin = copy.copy(evaluator)
-    twin.module = copy.deepcopy(evaluator.module)
-    twin.fit_kwargs = {name: copy.copy(value) for name, value in evaluator.fit_kwargs.items()}
+    twin = evaluator._disposable_copy()
     twin.train_dataloaders = _without_workers(evaluator.train_dataloaders)
     twin.val_dataloaders = _without_workers(evaluator.val_dataloaders)
     return twin

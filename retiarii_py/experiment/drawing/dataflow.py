@@ -13,6 +13,7 @@ from torch.fx import Node
 from ..._util.tensors import map_tensors
 from ..._util.torch_compat import no_torch_function, without_dispatch_modes
 from ...cost.scorer import Scorer
+from ...cost.targets import ProfileTarget, RunTarget
 from ...profiler import MemoryProfiler, Profile
 from ...profiler.fx import MetaInfoProp, symbolic_trace
 from ...space.decision import Sample
@@ -49,7 +50,11 @@ def _fill_in(picture: Picture, scorer: Scorer, request: PictureRequest) -> None:
     if not needs_graph and not request.with_timeline:
         return
 
-    model, step_module, profiler = scorer.target(sample)
+    target = scorer.target(sample)
+    if isinstance(target, RunTarget):
+        _fill_in_from_run(picture, target, request, needs_graph)
+        return
+    model, step_module, profiler = target
     profile = None
     if step_module is model:
         arguments = _example_arguments(profiler)
@@ -66,6 +71,16 @@ def _fill_in(picture: Picture, scorer: Scorer, request: PictureRequest) -> None:
             picture.timeline = _timeline(_under_plan(scorer, sample, request.plan) if request.plan else profile)
     if needs_graph:
         picture.nodes = _graph(model, arguments, profiler)
+
+
+def _fill_in_from_run(picture: Picture, target: RunTarget, request: PictureRequest, needs_graph: bool) -> None:
+    profile = target.profile()
+    picture.cost = [getattr(profile, name) for name in COST_FIELDS]
+    if request.with_timeline:
+        picture.timeline = _timeline(target.follow(request.plan) if request.plan else profile)
+    if needs_graph:
+        model, _, profiler = target.step()
+        picture.nodes = _graph(model, _example_arguments(profiler), profiler)
 
 
 def _example_arguments(profiler: MemoryProfiler) -> _ForwardArguments:
@@ -96,7 +111,9 @@ def _profile_and_observe(
 def _under_plan(scorer: Scorer, sample: Sample, plan: PlanJson) -> Profile:
     from ...checkpoint import Plan, apply_plan
 
-    model, _, profiler = scorer.target(sample)
+    target = scorer.target(sample)
+    assert isinstance(target, ProfileTarget)
+    model, _, profiler = target
     module = apply_plan(model, Plan.from_json(plan))
     if scorer.profiler is None:
         module, profiler = scorer.space.evaluator_for(sample).profile_target(module)
@@ -111,8 +128,9 @@ def _timeline(profile: Profile) -> Timeline | None:
     kinds = {kind: [point['kinds'][kind] for point in points] for kind in peak['kinds']}
     phases: list[tuple[str, float]] = []
     for point in points:
-        if not phases or phases[-1][0] != point['phase']:
-            phases.append((point['phase'], round(point['position'], 4)))
+        phase = point.get('part', point['phase'])  # a whole run has too many phases to label
+        if not phases or phases[-1][0] != phase:
+            phases.append((phase, round(point['position'], 4)))
     return Timeline(
         position=[round(point['position'], 4) for point in points],
         reserved=[point['reserved'] for point in points],

@@ -25,6 +25,7 @@ from ...store.gallery import Picture
 from ...store.store import Store
 from ...trial import PlanJson
 from ..config import RetiariiExeConfig
+from ..scoring import profiler_of
 
 if TYPE_CHECKING:
     from ...engines.workers.worker import Worker
@@ -99,7 +100,7 @@ def open_drawer(
     store: Store, space: SearchSpace, config: RetiariiExeConfig, scorers: InlineScorers | None
 ) -> Iterator[InlineDrawer | WorkerDrawer]:
     """A drawer in this process if the search itself ran here, else in a process of `scorers` or a new one."""
-    scorer = Scorer(space, config.profiler)
+    scorer = Scorer(space, config.profiler if store.attachment('oneshot') else profiler_of(config, space))
     if config.training_service.platform == 'inline' or store.attachment('oneshot') or not HAS_WORKERS:
         yield InlineDrawer(scorer)
         return

@@ -1,4 +1,4 @@
-"""A run's other effects on its process: what it prints and logs, and the threads that it starts."""
+"""A run's other effects on its process: what it prints and logs, and the threads and processes that it starts."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import contextlib
 import logging
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import torch
+
 from ..._util.calls import Function
+from ..._util.devices import unsupported
 from ..._util.state import Patch, patched
 from .device import HostOnlyMode
 from .recorder import RunRecorder
@@ -21,12 +25,16 @@ _PREFETCHER = 'another thread moves data to the GPU. Only the batch in use is co
 class _Muted:
     """A stream that drops what the run writes. Whoever keeps it afterwards writes to the real one."""
 
-    def __init__(self, stream: TextIO, scope: Scope) -> None:
+    def __init__(self, stream: TextIO, scope: Scope, dropped: deque[str]) -> None:
         self._stream = stream
+        self._dropped = dropped
         self._scope = scope
 
     def write(self, text: str) -> int:
-        return len(text) if self._scope.applies() else self._stream.write(text)
+        if not self._scope.applies():
+            return self._stream.write(text)
+        self._dropped.append(text)
+        return len(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -43,8 +51,8 @@ def silenced(scope: Scope) -> Iterator[None]:
             stack.callback(handler.close)
 
         patches = [
-            (sys, 'stdout', _Muted(sys.stdout, scope)),
-            (sys, 'stderr', _Muted(sys.stderr, scope)),
+            (sys, 'stdout', _Muted(sys.stdout, scope, deque(maxlen=0))),
+            (sys, 'stderr', _Muted(sys.stderr, scope, scope.muted_errors)),
             scope.answer(logging.Logger, 'callHandlers'),
             scope.wrap(logging.Logger, 'addHandler', add_handler),
         ]
@@ -72,3 +80,15 @@ def thread_patch(recorder: RunRecorder) -> Patch:
         original(thread)
 
     return recorder.scope.wrap(threading.Thread, 'start', start, all_threads=True)
+
+
+def process_patches(scope: Scope) -> list[Patch]:
+    """Other ranks would train for real, and wait for this one."""
+
+    def refuse(original: Function, *args: object, **kwargs: object) -> None:
+        raise unsupported(original.__name__, 'only one process can be followed. Profile what one rank runs, without it')
+
+    starters = [(torch.multiprocessing, 'spawn'), (torch.multiprocessing, 'start_processes')]
+    if torch.distributed.is_available():
+        starters.append((torch.distributed, 'init_process_group'))
+    return [scope.wrap(owner, name, refuse) for owner, name in starters]

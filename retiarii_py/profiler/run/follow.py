@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ..._util.caches import CacheWatch, restored_caches
 from ..._util.devices import device_errors_as_unsupported
 from ..._util.frames import user_line
 from ..._util.state import patched
 from ..._util.torch_compat import import_compiler
-from ...errors import UnsupportedOperation
+from ...errors import RetiariiError, UnsupportedOperation
 from ..cuda.gpus import find_gpu
 from ..recording.isolation import BORROWING_LOCK
 from ..support import compatibility
 from .cuda import PretendedCuda
 from .data import DataCache, loading_patches
-from .effects import silenced, thread_patch
+from .effects import process_patches, silenced, thread_patch
+from .example import ExampleCall
 from .files import Overlay
 from .libraries import Libraries
 from .loops import Loops
@@ -85,9 +89,22 @@ class RunProfiler:
         self.gpu = gpu
         self._data = DataCache()
 
-    def follow(self, function: Callable[..., object], *args: object, name: str | None = None) -> RunProfile:
-        """What `profile_run` returns for `function(*args)`. `name` stands for the function in messages."""
-        return follow(function, args, {}, self.gpu, self._data, name)
+    def follow(self, function: Callable[..., object], *args: object, name: str | None = None, model_class: type | None = None) -> RunProfile:
+        """What `profile_run` returns for `function(*args)`.
+
+        Args:
+            function: Trains a model.
+            *args: Its arguments.
+            name: Stands for the function in messages.
+            model_class: That of the model whose inputs the result's `step_profiler` is to have.
+        """
+        return follow(function, args, {}, self.gpu, self._data, name, model_class)
+
+    def on(self, gpu: str) -> RunProfiler:
+        """A profiler for another GPU, which shares the data sets."""
+        other = RunProfiler(gpu)
+        other._data = self._data
+        return other
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.gpu,)
@@ -103,6 +120,7 @@ def follow(
     gpu: str | None,
     data: DataCache,
     name: str | None = None,
+    model_class: type | None = None,
 ) -> RunProfile:
     """Record `function(*args, **kwargs)`, taking the data sets that it constructs from `data`."""
     if isinstance(function, nn.Module) or not callable(function):
@@ -111,13 +129,19 @@ def follow(
     import_compiler()  # optimizers import it, and it must not take the replacements for torch's own functions
     scope = Scope()
     recorder = RunRecorder(gpu, scope)
-    with BORROWING_LOCK, contextlib.ExitStack() as stack:
+    if model_class is not None:
+        recorder.example = ExampleCall(model_class, recorder.tracker, gpu)
+    with BORROWING_LOCK, restored_caches() as caches, contextlib.ExitStack() as stack:
         loops = _intercept(stack, recorder, data)
+        recorder.on_user_frame = functools.partial(_watch, caches, loops)
         for value in (function, *reachable_from(function, [*args, *kwargs.values()])):
             recorder.outsiders.touch(value)
             if inspect.isfunction(value) or inspect.ismethod(value):
                 loops.watch_ranges_in(value.__globals__)
         with recorder, preserved_settings():
+            if inspect.ismethod(function):  # such as `trainer.fit`, which was bound before it was replaced
+                function = getattr(function.__self__, function.__name__, function)
+            recorder.outermost = inspect.currentframe()
             _call(recorder, lambda: function(*args, **kwargs))
             expandable = recorder.playback.expandable
     if not recorder.log.storages:
@@ -132,18 +156,24 @@ def _intercept(stack: contextlib.ExitStack, recorder: RunRecorder, data: DataCac
     stack.callback(recorder.outsiders.restore)
     stack.enter_context(silenced(scope))
     loops = Loops(recorder, stack)
-    recorder.on_user_frame = lambda frame: loops.watch_ranges_in(frame.f_globals)
     patches = [
         *PretendedCuda(recorder).patches(),
         *overlay.patches(),
         *loading_patches(recorder, overlay),
         scope.wrap(DataLoader, '__iter__', loops.iterate_loader, all_threads=True),
         thread_patch(recorder),
+        *process_patches(scope),
     ]
     stack.enter_context(patched(patches))
     stack.enter_context(Libraries(recorder, loops, overlay, data).adapted())
     stack.callback(scope.close)
     return loops
+
+
+def _watch(caches: CacheWatch, loops: Loops, frame: FrameType) -> None:
+    """The function in `frame` works with weights or the GPU, so it may loop over steps, or cache a stand-in."""
+    caches.note_frame(frame)
+    loops.watch_ranges_in(frame.f_globals)
 
 
 def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
@@ -157,7 +187,10 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
     except (Exception, SystemExit) as error:
         if progress.end or (isinstance(error, SystemExit) and not error.code):
             return
-        if recorder.error_in_model is error or isinstance(error, UnsupportedOperation) or not recorder.has_improvised:
+        if isinstance(error, SystemExit):
+            said = ' '.join(''.join(recorder.scope.muted_errors).splitlines()[-1:])
+            raise UnsupportedOperation(f'the code exited with {error.code!r} at {user_line(error)}. {said}') from error
+        if recorder.error_in_model is error or isinstance(error, RetiariiError) or not recorder.has_improvised:
             raise
         cause = f'{type(error).__name__} at {user_line(error)}: {error}'
         progress.stopped_evaluating()
@@ -168,6 +201,7 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
         recorder.note(f'the run was followed only until it failed, perhaps on made-up numbers or too few: {cause}')
     finally:
         recorder.error_in_model = None
+        recorder.outermost = None
         progress.stopped_evaluating()
 
 
@@ -182,4 +216,10 @@ def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
     step = log.operators[progress.step] if trained else log.operators
     last_pass = log.operators[progress.last_pass] if trained else log.operators
     run = RecordedRun(log, expandable=expandable, step=step)
-    return RunProfile(run, recorder.models.parameter_counts(), title, recorder.notes, recorder.gpu, last_pass)
+    if not trained:
+        recorder.note('the run had no backward pass, so these are not the figures of training')
+    result = RunProfile(run, recorder.models.parameter_counts(), title, recorder.notes, recorder.gpu, last_pass)
+    if recorder.example is not None:
+        result.step_profiler = recorder.example.profiler
+        result.params = recorder.example.params or result.params
+    return result

@@ -14,6 +14,7 @@ from ..._util.calls import Function
 from ..._util.frames import is_installed
 from ..._util.state import Patch, patched
 from ..._util.torch_compat import without_dispatch_modes, without_function_modes
+from . import trainers
 from .data import DataCache
 from .files import Overlay
 from .loops import Loops
@@ -49,6 +50,13 @@ class Libraries:
         self._waiting: dict[str, Callable[[Any], list[Patch]]] = {
             **dict.fromkeys(_TRACKERS, self._tracker),
             'tqdm.std': self._progress_bar,
+            'pytorch_lightning': self._lightning,
+            'lightning.pytorch': self._lightning,
+            'transformers.trainer': lambda module: trainers.transformers_trainer_patches(module, loops),
+            'transformers.modeling_utils': lambda module: trainers.transformers_model_patches(module, loops),
+            'transformers.utils.import_utils': lambda module: trainers.forget_devices(module, self._undo),
+            'accelerate.state': trainers.accelerate_patches,
+            'safetensors.torch': self._safetensors,
         }
 
     @contextlib.contextmanager
@@ -90,6 +98,15 @@ class Libraries:
             is_bound = isinstance(inspect.getattr_static(cls, name), classmethod | staticmethod)
             patches.append((owner, name, staticmethod(replacement) if is_bound else replacement))  # type: ignore[arg-type]
         return patches
+
+    def _lightning(self, package: ModuleType) -> list[Patch]:
+        return trainers.LightningAdapter(package, self._loops, self._undo).patches()
+
+    def _safetensors(self, module: ModuleType) -> list[Patch]:
+        def serialize(original: Function, tensors: object, filename: object, *args: object, **kwargs: object) -> None:
+            original(tensors, self._overlay.for_writing(filename), *args, **kwargs)
+
+        return [self._scope.wrap(module, 'serialize_file', serialize, all_threads=True)]
 
     def _progress_bar(self, module: Any) -> list[Patch]:
         def iterate(original: Function, bar: Any) -> object:

@@ -7,6 +7,7 @@ import copy
 import dis
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator, Sized
 from types import FrameType
 from typing import Any, NamedTuple
@@ -71,6 +72,11 @@ class _Turns:
     def _growth(self) -> list[int]:
         """By turn, from the second on: the first also makes what every later one replaces."""
         return [after.live_bytes - before.live_bytes for before, after in itertools.pairwise(self._turns[1:])]
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether no turn has yet shown that memory stays level."""
+        return all(growth > 0 for growth in self._growth()[-1:])
 
     def has_shown_all(self) -> bool:
         """Whether the turns repeat themselves, so that the rest can be left out."""
@@ -160,6 +166,8 @@ class _Batches:
         self._turns.begin_turn()
         if self._is_last and expects_end:
             raise StopIteration
+        if self._turns.trains:
+            self._loops.latest_training = weakref.ref(self)
         is_ours_to_cut = self._loops.cuts_training or not self._turns.trains
         if expects_end and is_ours_to_cut and self._turns.has_shown_all():
             remaining = None if self._length is None else self._length - self._given - 1
@@ -168,6 +176,13 @@ class _Batches:
                 raise StopIteration
         self._given += 1
         return self._fetch()
+
+    def account_for_rest(self) -> bool:
+        """If memory grows from batch to batch, wait until that is measured, and add it. Returns whether it is done."""
+        if self._turns.may_grow and not self._turns.has_shown_all():
+            return False
+        self._turns.skip(None if self._length is None else self._length - self._given)
+        return True
 
     def _fetch(self) -> object:
         if self._waiting:
@@ -198,6 +213,7 @@ class Loops:
     def __init__(self, recorder: RunRecorder, undo: contextlib.ExitStack) -> None:
         self.recorder = recorder
         self.cuts_training = True
+        self.latest_training: weakref.ref[_Batches] | None = None
         self._undo = undo
 
         def new_range(cls: type, *args: Any) -> object:
@@ -206,6 +222,11 @@ class Loops:
             return self.shortened(numbers) if is_looped_over else numbers
 
         self._range = constructor_for(range, new_range)
+
+    def finish_training(self) -> bool:
+        """For a trainer that would end its epoch here: whether the batches left out can be accounted for."""
+        batches = self.latest_training and self.latest_training()
+        return batches is None or batches.account_for_rest()
 
     def watch_ranges_in(self, namespace: dict[str, Any]) -> None:
         """Shorten the `for ... in range(...)` of the functions that have these globals."""

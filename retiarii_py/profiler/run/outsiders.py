@@ -35,7 +35,12 @@ from .host import HostTensors
 
 def reachable_from(function: Function, arguments: Iterable[object]) -> Iterator[object]:
     """The arguments of a call, and what the function refers to by name, with the items of those that are containers."""
-    found = [*arguments, getattr(function, '__self__', None)]
+    found = [*arguments]
+    if inspect.ismethod(function):  # such as an evaluator's, which holds the user's function and its arguments
+        attributes = list(getattr(function.__self__, '__dict__', {}).values())
+        found += [function.__self__, *attributes]
+        for inner in filter(inspect.isfunction, attributes):
+            yield from reachable_from(inner, ())
     if isinstance(function, functools.partial):
         yield from reachable_from(function.func, [*function.args, *function.keywords.values()])
     elif inspect.isfunction(function) or inspect.ismethod(function):
@@ -81,7 +86,7 @@ class Outsiders:
                 self._remember_module(value)
                 return
             self._seen[value] = True
-            self._undo.callback(_set_attributes, value, dict(vars(value)))
+            self._undo.callback(set_attributes, value, dict(vars(value)))
             if isinstance(value, Optimizer):
                 value.param_groups = [dict(group) for group in value.param_groups]
                 value.state = defaultdict(dict)
@@ -98,7 +103,7 @@ class Outsiders:
                     self._lend(tensor)
 
     def _lend(self, tensor: Tensor) -> None:
-        """Give `tensor` other contents on the same memory, so that its gradient and flags are out of the run's reach."""
+        """Give `tensor` other contents on the same memory, which puts its gradient and flags out of the run's reach."""
         if tensor not in self._kept_tensors and tensor.is_leaf:
             self.replace_contents(tensor, tensor.detach(), with_gradient=False)
             self._unwritten[id(tensor.untyped_storage())] = tensor.untyped_storage()
@@ -138,7 +143,8 @@ class Outsiders:
                 )
 
 
-def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
+def set_attributes(value: object, attributes: dict[str, Any]) -> None:
+    """Give `value` these attributes and no others."""
     vars(value).clear()
     vars(value).update(attributes)
 

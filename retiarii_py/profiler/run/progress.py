@@ -113,7 +113,9 @@ class Progress:
         self.has_validated = self.passes > 0
 
     def backward_begins(self) -> None:
-        """Whatever was evaluated since the last pass was part of training."""
+        """Whatever was evaluated since the last pass was part of training. A run on the CPU is left at once."""
+        if not self._log.storages:
+            self._leave()
         if self.part != 'training':
             self._enter('training', self._evaluating_since or len(self._log.events))
         self._evaluating_since = None

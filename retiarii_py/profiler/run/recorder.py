@@ -24,13 +24,14 @@ from ..recording.log import GUESSED, RANDOM, MemoryKind, Phase
 from ..recording.recorder import Recorder
 from ..updates import meta_as_cuda
 from .device import GPU, DeviceMode
+from .example import ExampleCall
 from .host import HostTensors
 from .models import Models
 from .operators import GuessingTracker, RunOperatorMode
 from .outsiders import Outsiders
 from .progress import Progress
 from .result import Playback, RunLog
-from .scope import Scope
+from .scope import Scope, is_trusted
 
 
 class RunRecorder(Recorder):
@@ -41,6 +42,8 @@ class RunRecorder(Recorder):
         moves_inputs: Whether something that is not followed, such as a thread, would have moved a model's inputs.
         has_improvised: Whether the code has been given a stand-in for a value, or less data than it asked for.
         error_in_model: The last error that came out of a model, and so is not due to a shortened loop.
+        example: Watches how the models of one class are called.
+        outermost: The frame that calls the user's function.
         on_user_frame: Is told each frame of the user's that works with the GPU.
     """
 
@@ -60,6 +63,8 @@ class RunRecorder(Recorder):
         self.moves_inputs = False
         self.has_improvised = False
         self.error_in_model: BaseException | None = None
+        self.example: ExampleCall | None = None
+        self.outermost: FrameType | None = None
         self.on_user_frame: Function = lambda frame: None
         self._device_mode = DeviceMode(self)
         self._playback: Playback | None = None
@@ -141,13 +146,26 @@ class RunRecorder(Recorder):
             self._start_forward(evaluates=False, surely_validates=False)  # a model that is no module
 
     def _mark_line(self) -> None:
+        """Note the innermost line that is the user's. Where a library runs the whole loop, that is the library's."""
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and is_installed(frame.f_code.co_filename):
+        chosen = None
+        while frame is not None and frame is not self.outermost:
+            if not is_installed(frame.f_code.co_filename):
+                chosen = frame
+                break
+            if chosen is None and not is_trusted(frame) and frame.f_globals.get('__name__') != 'contextlib':
+                chosen = frame
             frame = frame.f_back
-        if frame is not None and (frame.f_code, frame.f_lineno) != self._line:
-            self._line = (frame.f_code, frame.f_lineno)
-            self.log.lines.append((len(self.log.events), line_of(frame, frame.f_lineno)))
-            self.on_user_frame(frame)
+        if chosen is not None and (chosen.f_code, chosen.f_lineno) != self._line:
+            self._line = (chosen.f_code, chosen.f_lineno)
+            self.log.lines.append((len(self.log.events), line_of(chosen, chosen.f_lineno)))
+            self._show_user_frames(chosen)
+
+    def _show_user_frames(self, frame: FrameType | None) -> None:
+        while frame is not None and frame is not self.outermost:
+            if not is_installed(frame.f_code.co_filename):
+                self.on_user_frame(frame)
+            frame = frame.f_back
 
     # ---- Modules ----
 
@@ -169,6 +187,7 @@ class RunRecorder(Recorder):
     def _parameter_registered(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is None or not self.scope.records() or nn.parameter.is_lazy(parameter):
             return
+        self._show_user_frames(sys._getframe())
         with no_torch_function():
             self.host.became_weight(parameter)
             if self.host.is_blank(parameter):
@@ -201,6 +220,15 @@ class RunRecorder(Recorder):
         return wrapper.module(*args, **kwargs)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        example = self.example
+        if example is None or not isinstance(module, example.model_class) or self._backward_depth:
+            return self._call_labelled(original, module, args, kwargs)
+        example.observe(module, args, kwargs)
+        result = self._call_labelled(original, module, args, kwargs)
+        example.count(module)
+        return result
+
+    def _call_labelled(self, original: Function, module: nn.Module, args: Any, kwargs: Any) -> object:
         if self.is_in_loop:
             return self._call_from_loop(original, module, args, kwargs)
         outer = self.module

@@ -14,6 +14,7 @@ from ..cuda.gpus import Gpu
 from ..cuda.replay import AllocatorTrace, Loop
 from ..recording.log import Log, MemoryKind, Operator, Phase, Storage
 from ..result import Profile, table_lines
+from ..step import MemoryProfiler
 
 Part = Literal['setup', 'training', 'validation']
 _HOLDERS_SHOWN = 8
@@ -132,6 +133,7 @@ class RunProfile(Profile):
         peak_part: Where allocated memory peaks: 'setup', 'training' or 'validation'.
         peak_line: The user's line at that moment, as `file:line` with its text.
         peak_by_part: The most allocated bytes in each part that the run had.
+        step_profiler: In a search, one with the inputs and the precision that the run gave the candidate.
     """
 
     def __init__(
@@ -144,6 +146,7 @@ class RunProfile(Profile):
         last_pass: list[Operator],
     ) -> None:
         super().__init__(run, params, title, notes, gpu=gpu)
+        self.step_profiler: MemoryProfiler | None = None
         self._log = run.log
         self._forward = [op for op in last_pass if op.phase is Phase.FORWARD]
         self.flops = sum(op.flops for op in self._forward)

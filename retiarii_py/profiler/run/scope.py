@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -65,6 +66,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.is_open = True
+        self.muted_errors: deque[str] = deque(maxlen=8)  # the last of what the run wrote to `sys.stderr`
         self._main = threading.get_ident()
         self._threads = {threading.current_thread()}
         self._paused: set[int] = set()

@@ -113,7 +113,8 @@ export function drawMemory(trial) {
   const plan = trial.plan
     ? ` Checkpointing brought it down from ${bytes(trial.plan.unplanned_peak_reserved)} reserved, for ${percent(trial.plan.extra_flops)} more work.`
     : '';
-  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${peak.phase}${peak.module ? `, in ${peak.module}` : ''}.${plan}${floor ? ' The axis starts above zero.' : ''}`;
+  const place = [peak.part ?? peak.phase, peak.module && `in ${peak.module}`, peak.line && `at ${peak.line}`];
+  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${place.filter(Boolean).join(', ')}.${plan}${floor ? ' The axis starts above zero.' : ''}`;
   chart(
     'memory',
     [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top],

@@ -1,6 +1,7 @@
 """What the followed code sees, what the result says, and that nothing is left behind."""
 
 import copy
+import functools
 import logging
 import os
 import queue
@@ -260,9 +261,19 @@ def test_torch_and_the_process_are_as_they_were(fails):
 
 
 def test_a_model_that_outlives_the_run_cannot_be_mistaken_for_a_trained_one():
-    kept = []
-    profile_run(lambda: kept.extend([train_briefly(), net()]))
-    assert all(model[2].weight.is_meta for model in kept)
+    kept = queue.SimpleQueue()
+    profile_run(lambda: kept.put([train_briefly(), net()]))
+    assert [model[2].weight.is_meta for model in kept.get()] == [True, True]
+
+
+@functools.cache
+def cached_teacher():
+    return net()
+
+
+def test_a_model_that_the_run_caches_is_built_again():
+    profile_run(lambda: cached_teacher().cuda())
+    assert cached_teacher()[2].weight.std() > 0
 
 
 def test_a_prefetching_thread_works_and_is_noted():

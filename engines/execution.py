@@ -9,21 +9,20 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._util.frames import describe_error
+from .._util.switches import seed_everything
 from ..cost.factory import CandidateFactory
 from ..errors import InvalidMutation, MetricError, StoreError
 from ..evaluator.reporting import RunningTrial, TrialPruned, read_metric, running
 from ..mutators import SearchSpace
-from ..space.decision import Sample
 from ..space.fixing import fixed_arch
-from ..trial import MeasuredPeaks, PlanJson
+from ..trial import MeasuredPeaks
 from .base import Job, Outcome
-from .switches import seed_everything
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 # Looked for in the text of an error, which is all that arrives from a rank or a loader's worker.

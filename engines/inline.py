@@ -12,11 +12,11 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 
 from .._util.state import preserved_random_state
+from .._util.switches import preserved_globals
 from ..errors import StoreError
 from ..mutators import SearchSpace
 from .base import Emit, Engine, Finished, Intermediate, Job, Notice, Setup, Started, timed_out
 from .execution import Abandoned, release_gpu_memory, run_trial, running_trial
-from .switches import preserved_globals
 
 turn = threading.RLock()  # a trial owns the process's seeds and streams, so searches in other threads wait
 _HAS_ALARM = hasattr(signal, 'SIGALRM')

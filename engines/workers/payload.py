@@ -26,8 +26,8 @@ from typing import IO, Any, TypeAlias
 
 import cloudpickle
 
+from ..._util.switches import read_switches, set_switches
 from ...errors import WorkerError
-from ..switches import read_switches, set_switches
 from .culprit import describe_culprit
 from .handles import LoggerSettings, Reduction, reduce_handle
 from .sources import PinnedSources

@@ -22,10 +22,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ..._util.frames import describe_error
+from ..._util.switches import preserved_globals
 from ...errors import WorkerError
 from ..base import Intermediate, Job, Outcome
 from ..execution import failure, release_gpu_memory, run_trial, running_trial
-from ..switches import preserved_globals
 from .children import Relay
 from .forking import Inheritance
 from .handles import flush_at_the_end, flush_handles, open_files

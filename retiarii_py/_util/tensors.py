@@ -171,12 +171,17 @@ def _attributes(item: object, objects: bool) -> dict[str, object] | None:
     cls = type(item)
     if cls.__new__ is not object.__new__ or isinstance(item, torch.nn.Module):
         return None
-    if not (dataclasses.is_dataclass(cls) or _wraps_its_entries(item) or (objects and not callable(item))):
+    if not (dataclasses.is_dataclass(cls) or _wraps_its_entries(item) or (objects and _is_data(item))):
         return None
     if not hasattr(item, '__dict__') and not hasattr(cls, '__slots__'):
         return None
     slots = {name: getattr(item, name) for name in _slot_names(cls) if hasattr(item, name)}
     return {**getattr(item, '__dict__', {}), **slots}
+
+
+def _is_data(item: object) -> bool:
+    """A callable is code, unless it can be moved to a device, as a graph of PyTorch Geometric can."""
+    return not callable(item) or hasattr(type(item), 'to')
 
 
 def _slot_names(cls: type) -> Iterator[str]:

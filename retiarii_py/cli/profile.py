@@ -53,7 +53,10 @@ def _keyword(text: str) -> tuple[str, object]:
 def register(subparsers: Subparsers) -> None:
     """Add the command."""
     parser = subparsers.add_parser(
-        'profile', help="predict a model's GPU memory and time, without a GPU", description=__doc__, epilog='For a whole training script: retiarii profile [--gpu GPU] [--limit SIZE] [--json] SCRIPT.py [ARGS]'
+        'profile',
+        help="predict a model's GPU memory and time, without a GPU",
+        description=__doc__,
+        epilog='For a whole training script: retiarii profile [--gpu GPU] [--limit SIZE] [--json] SCRIPT.py [ARGS]',
     )
     parser.add_argument(
         'model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file'

@@ -35,7 +35,10 @@ def register(subparsers: Subparsers) -> None:
         help="predict each candidate's memory for a batch such as 64x3x32x32; repeat it for more arguments of forward",
     )
     parser.add_argument(
-        '--memory-limit', type=parse_size, metavar='SIZE', help='reject the candidates that need more than, say, 8GiB; without --input, the evaluator itself is followed'
+        '--memory-limit',
+        type=parse_size,
+        metavar='SIZE',
+        help='reject the candidates that need more than, say, 8GiB; without --input, the evaluator itself is followed',
     )
     parser.add_argument('--optimizer', choices=OPTIMIZERS, help='for the prediction (default: adam)')
     parser.add_argument('--precision', choices=PRECISIONS, help='for the prediction (default: fp32)')

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .._util.switches import preserved_globals
 from ..engines.base import Job
 from ..engines.execution import evaluate, running_trial
-from ..engines.switches import preserved_globals
 from ..evaluator.reporting import running
 from ..mutators import Mutator
 from ..strategy import GridSearch

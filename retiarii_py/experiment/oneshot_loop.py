@@ -12,8 +12,8 @@ import time
 import torch
 
 from .._util.files import replacing
+from .._util.switches import preserved_globals, seed_everything
 from ..cost.verdict import cost_of
-from ..engines.switches import preserved_globals, seed_everything
 from ..errors import SpaceError
 from ..evaluator.lightning import Lightning
 from ..evaluator.lightning.trainer import setting

@@ -81,4 +81,13 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None
         limits = limits.capped('peak_reserved', largest_gpu)
     max_recomputation = config.max_recomputation if config.over_memory == 'checkpoint' else None
     required = required_of(config)
-    return Scorer(run.space, profiler_of(config, run.space), limits, required, max_recomputation, config.measures, profiles, hardware)
+    return Scorer(
+        run.space,
+        profiler_of(config, run.space),
+        limits,
+        required,
+        max_recomputation,
+        config.measures,
+        profiles,
+        hardware,
+    )

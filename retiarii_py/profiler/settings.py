@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._util.tensors import map_tensors, tensors_in
 from .cuda.gpus import find_gpu
-from .recording.recorder import PRECISIONS
+from .recording.recorder import PRECISIONS, readable_inputs
 
 Loss = Callable[[Any], Tensor]
 Optimizer = str | Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -102,11 +102,14 @@ def check_inputs(inputs: object) -> None:
 
 
 def without_data(inputs: object) -> object:
-    """`inputs` with floating-point tensors on meta, and the rest cut loose from any larger storage."""
+    """`inputs` with the floating-point tensors that are never read on meta, and the rest cut loose from any larger storage."""
     stripped: dict[int, Tensor] = {}
+    readable = readable_inputs(inputs)
 
     def strip(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point() or tensor.is_complex():
+        if id(tensor) in readable:
+            light = tensor.detach().to('cpu', copy=True).requires_grad_(tensor.requires_grad)
+        elif tensor.is_floating_point() or tensor.is_complex():
             light = torch.empty_like(tensor, device='meta').requires_grad_(tensor.requires_grad)
         else:
             light = tensor if tensor.is_meta else tensor.to('cpu', copy=True)

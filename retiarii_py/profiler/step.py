@@ -40,7 +40,7 @@ def profile(
     Args:
         model: A real or meta module. It is left as it was.
         inputs: A tensor, a tuple of arguments or a dict of keyword arguments, real or meta.
-            Floating-point values are never read.
+            Floating-point values are read only from small real tensors other than the first, such as boxes.
         loss: From the model's output to a scalar. By default the output's own `loss`, else the mean of its tensors.
         optimizer: 'sgd' (momentum 0.9), 'adam', 'adamw', or a function from parameters to an optimizer.
         precision: 'fp32', or 'fp16' or 'bf16' for autocast.
@@ -61,6 +61,7 @@ def profile(
     check_inputs(inputs)
     with collector_paused(), device_errors_as_unsupported():
         with Recorder(gpu, precision) as recorder, recorder.borrow(model, training):
+            recorder.guesses = True
             loop, counts = _record(recorder, model, inputs, settings)
         return Profile(loop, counts, _title(model, settings, recorder.gpu.name), recorder.notes, recorder.gpu)
 
@@ -132,7 +133,7 @@ class MemoryProfiler:
 
     Args:
         inputs: As for `profile`, or a function from a sample to inputs, for a space that chooses its batch size or
-            resolution. Floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
+            resolution. Large floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
         **keywords: `loss`, `optimizer`, `precision`, `gpu` and `training`, as for `profile`.
 
     Example:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from retiarii_py import FunctionalEvaluator, WorkerError
+from retiarii_py._util.switches import preserved_globals, read_switches, set_switches
 from retiarii_py._util.torch_compat import breaks_cuda_context, is_out_of_memory
-from retiarii_py.engines.switches import preserved_globals, read_switches, set_switches
 from retiarii_py.engines.workers.handles import flush_handles
 from retiarii_py.engines.workers.payload import Payload, pack_for_worker, unpack
 from retiarii_py.mutators import SearchSpace

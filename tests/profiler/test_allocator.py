@@ -1,9 +1,12 @@
+import itertools
 import random
 
 import pytest
+import torch
 
 from benchmarks.allocator_traces import DATA, replay
-from retiarii_py.profiler.cuda.allocator import CachingAllocator, OutOfMemory
+from retiarii_py.profiler import profile
+from retiarii_py.profiler.cuda.allocator import CachingAllocator, ExpandableAllocator, OutOfMemory
 from retiarii_py.profiler.cuda.replay import Loop
 from retiarii_py.profiler.recording.log import Log, MemoryKind
 from tests.profiler.models import MiB
@@ -85,3 +88,42 @@ def test_blocks_tile_their_segments_and_merge_again(seed):
         allocator.free(block)
     allocator.empty_cache()
     assert (allocator.allocated, allocator.reserved, allocator.segments) == (0, 0, [])
+
+
+def test_expandable_segments_grow_by_pages_and_unmap_their_gaps():
+    allocator = ExpandableAllocator(cap=100 * MiB)
+    first, second, _ = (allocator.malloc(30 * MiB) for _ in range(3))
+    assert (allocator.allocated, allocator.reserved) == (90 * MiB, 100 * MiB)
+    allocator.free(first)
+    allocator.free(second)
+    assert allocator.malloc(55 * MiB).address == 0  # separate segments could not have been joined
+    with pytest.raises(OutOfMemory):
+        allocator.malloc(20 * MiB)
+
+
+def test_expandable_segments_stay_consistent_under_random_use():
+    rng = random.Random(0)
+    allocator = ExpandableAllocator()
+    live = []
+    for _ in range(2000):
+        if live and rng.random() < 0.48:
+            allocator.free(live.pop(rng.randrange(len(live))))
+        else:
+            live.append(allocator.malloc(rng.randint(MiB + 1, 90 * MiB)))
+        if rng.random() < 0.1:
+            allocator.empty_cache()
+            pages = {
+                page
+                for b in live
+                for page in range(b.address // (20 * MiB), (b.address + b.size - 1) // (20 * MiB) + 1)
+            }
+            assert allocator.reserved == len(pages) * 20 * MiB
+            spans = sorted((block.address, block.address + block.size) for block in live)
+            assert all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
+            assert allocator.allocated == sum(block.size for block in live)
+
+
+def test_the_environment_turns_expandable_segments_on(monkeypatch):
+    monkeypatch.setenv('PYTORCH_CUDA_ALLOC_CONF', 'garbage_collection_threshold:0.6,expandable_segments:True')
+    result = profile(torch.nn.Linear(3000, 3000, bias=False, device='meta'), torch.empty(1, 3000))
+    assert result.peak_reserved % (20 * MiB) == 2 * MiB  # large pages, and one small one

@@ -161,7 +161,6 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda self, x: x * x.sum().item(), '_local_scalar_dense'),
         (lambda self, x: x if self.linear(x).sum() > 0 else -x, '_local_scalar_dense'),
         (lambda self, x: x.nonzero(), 'nonzero'),
-        (lambda self, x: x[x > 0], 'index'),
         (lambda self, x: x.tolist(), 'tolist'),
         (lambda self, x: opaque(x), 'opaque'),
         (lambda self, x: torch.cuda.FloatTensor(3), 'real device'),

@@ -47,7 +47,20 @@ from .storages import StorageTracker
 from .values import Value
 from .weights import meta_weights
 
+_SMALL_INPUT = 4096  # elements
+_READS_INPUT = 'the model reads the values of a floating-point input, so the figures hold for those that were given'
 PRECISIONS = {'fp32': None, 'fp16': torch.float16, 'bf16': torch.bfloat16}
+
+
+def readable_inputs(inputs: object) -> set[int]:
+    """The ids of the floating-point inputs whose values a model may read: small real ones, such as boxes.
+
+    The first tensor is the data itself, which is often given as `torch.empty`.
+    """
+    others = tensors_in(inputs, objects=False)[1:]
+    return {
+        id(each) for each in others if each.is_floating_point() and not each.is_meta and each.numel() <= _SMALL_INPUT
+    }
 
 
 class Recorder:
@@ -129,13 +142,19 @@ class Recorder:
     def adopt(self, inputs: object) -> Any:
         """`inputs` with every tensor copied to the device. Integers and booleans keep their values.
 
-        So do the tensors of a plain object, such as a config, which the model may read as numbers.
+        So do the tensors of a plain object, such as a config, which the model may read as numbers, and the
+        `readable_inputs`.
         """
         arguments = {id(tensor) for tensor in tensors_in(inputs, objects=False)}
+        readable = readable_inputs(inputs)
 
         def adopt_one(tensor: Tensor) -> Tensor:
             discrete = not (tensor.is_floating_point() or tensor.is_complex())
             twin = self.tracker.twin(tensor, MemoryKind.INPUTS, known=discrete or id(tensor) not in arguments)
+            if id(tensor) in readable:
+                value = Value.copy_of(twin, tensor.detach())
+                value.caveat = _READS_INPUT
+                self.tracker.track(twin, MemoryKind.INPUTS, '').value = value
             if discrete and tensor.is_meta and tensor.dim() > 1:
                 caveat = 'the model reads a mask or token ids given as a meta tensor, which was taken to be all ones'
                 self.tracker.track(twin, MemoryKind.INPUTS, '').value = Value.constant(twin, 1, caveat)

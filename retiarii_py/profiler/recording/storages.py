@@ -164,7 +164,7 @@ class StorageTracker:
         if view is None:
             raise unsupported(
                 operator,
-                'it reads the values of a tensor, and those that depend on weights, floating-point inputs or meta '
+                'it reads the values of a tensor, and those that depend on weights, floating-point data or meta '
                 'inputs are not known. Keep the computation in tensors (torch.where, masked_fill), or use measure()',
             )
         try:

@@ -12,7 +12,7 @@ import torch
 from ..._util.calls import Function
 from ..._util.state import Patch
 from .recorder import RunRecorder
-from .scope import Inert, constructor_for, is_trusted
+from .scope import Inert, Scope, constructor_for, is_trusted
 
 _WITHOUT_EFFECT = (
     *('init', 'synchronize', 'set_device', 'set_device_index', 'set_stream', 'ipc_collect', 'set_rng_state'),
@@ -60,9 +60,9 @@ class PretendedCuda:
             'memory_summary': '',
         }
         wrappers: dict[str, Function] = {
-            'is_available': _for_users(True, False),
-            'device_count': _for_users(1, 0),
-            'current_accelerator': _for_users(torch.device('cuda'), None),
+            'is_available': _for_users(self._scope, True, False),
+            'device_count': _for_users(self._scope, 1, 0),
+            'current_accelerator': _for_users(self._scope, torch.device('cuda'), None),
             'is_bf16_supported': lambda _, including_emulation=True: including_emulation or gpu.capability >= (8, 0),
             'empty_cache': self._empty_cache,
             'memory_stats': self._statistics,
@@ -127,10 +127,13 @@ class PretendedCuda:
         self._recorder.playback.allocator.empty_cache()
 
 
-def _for_users(pretended: object, for_torch: object) -> Function:
+def _for_users(scope: Scope, pretended: object, for_torch: object) -> Function:
     """Torch's own code is told that there is no GPU, since it would go on to call the driver."""
 
     def answer(*args: object, **kwargs: object) -> object:
-        return for_torch if is_trusted(sys._getframe(2)) else pretended
+        if is_trusted(sys._getframe(2)):
+            return for_torch
+        scope.gpu_queries += 1
+        return pretended
 
     return answer

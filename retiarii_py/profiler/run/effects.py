@@ -56,6 +56,7 @@ def silenced(scope: Scope) -> Iterator[None]:
             scope.answer(logging.Logger, 'callHandlers'),
             scope.wrap(logging.Logger, 'addHandler', add_handler),
         ]
+        stack.callback(logging.root.setLevel, logging.root.level)
         stack.enter_context(patched(patches))
         yield
 

@@ -17,6 +17,7 @@ from ..._util.caches import CacheWatch, restored_caches
 from ..._util.devices import device_errors_as_unsupported
 from ..._util.frames import user_line
 from ..._util.state import patched
+from ..._util.switches import preserved_globals
 from ..._util.torch_compat import import_compiler
 from ...errors import RetiariiError, UnsupportedOperation
 from ..cuda.gpus import find_gpu
@@ -29,7 +30,7 @@ from .example import ExampleCall
 from .files import Overlay
 from .libraries import Libraries
 from .loops import Loops
-from .outsiders import preserved_settings, reachable_from
+from .outsiders import reachable_from
 from .progress import RunLeft
 from .recorder import RunRecorder
 from .result import RecordedRun, RunProfile
@@ -89,7 +90,9 @@ class RunProfiler:
         self.gpu = gpu
         self._data = DataCache()
 
-    def follow(self, function: Callable[..., object], *args: object, name: str | None = None, model_class: type | None = None) -> RunProfile:
+    def follow(
+        self, function: Callable[..., object], *args: object, name: str | None = None, model_class: type | None = None
+    ) -> RunProfile:
         """What `profile_run` returns for `function(*args)`.
 
         Args:
@@ -131,14 +134,14 @@ def follow(
     recorder = RunRecorder(gpu, scope)
     if model_class is not None:
         recorder.example = ExampleCall(model_class, recorder.tracker, gpu)
-    with BORROWING_LOCK, restored_caches() as caches, contextlib.ExitStack() as stack:
+    with BORROWING_LOCK, preserved_globals(), restored_caches() as caches, contextlib.ExitStack() as stack:
         loops = _intercept(stack, recorder, data)
         recorder.on_user_frame = functools.partial(_watch, caches, loops)
         for value in (function, *reachable_from(function, [*args, *kwargs.values()])):
             recorder.outsiders.touch(value)
             if inspect.isfunction(value) or inspect.ismethod(value):
                 loops.watch_ranges_in(value.__globals__)
-        with recorder, preserved_settings():
+        with recorder:
             if inspect.ismethod(function):  # such as `trainer.fit`, which was bound before it was replaced
                 function = getattr(function.__self__, function.__name__, function)
             recorder.outermost = inspect.currentframe()

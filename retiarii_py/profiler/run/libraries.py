@@ -36,6 +36,13 @@ _TRACKERS = {
 }
 
 
+def _forget(module: ModuleType) -> None:
+    package, _, name = module.__name__.rpartition('.')
+    sys.modules.pop(module.__name__, None)
+    if package in sys.modules:
+        vars(sys.modules[package]).pop(name, None)
+
+
 class Libraries:
     """Applies each library's patches once it is there. An installed library is imported as if nothing were followed."""
 
@@ -46,6 +53,7 @@ class Libraries:
         self._overlay = overlay
         self._data = data
         self._undo = contextlib.ExitStack()
+        self._has_misled_module = False
         self._datasets: set[type] = set()
         self._waiting: dict[str, Callable[[Any], list[Patch]]] = {
             **dict.fromkeys(_TRACKERS, self._tracker),
@@ -71,10 +79,19 @@ class Libraries:
             with self._scope.paused(), without_function_modes(), without_dispatch_modes():
                 original(loader, module)
         else:
-            self._loops.watch_ranges_in(vars(module))
-            original(loader, module)
+            self._import_users(original, loader, module)
         with self._scope.paused():
             self._adapt_new()
+
+    def _import_users(self, original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
+        """A module that has seen the GPU is imported anew after the run, and so are later ones, which may copy it."""
+        storages = self._recorder.log.storages
+        before = (self._scope.gpu_queries, len(storages))
+        self._loops.watch_ranges_in(vars(module))
+        original(loader, module)
+        self._has_misled_module |= before != (self._scope.gpu_queries, len(storages))
+        if self._has_misled_module:
+            self._undo.callback(_forget, module)
 
     def _adapt_new(self) -> None:
         for name in [name for name in self._waiting if name in sys.modules]:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from ..._util.calls import Function
-from ..._util.frames import is_installed, user_line
+from ..._util.frames import is_installed
 from ..._util.tensors import tensors_in
 from ...units import format_bytes
 from ..cuda.allocator import GRAIN, MiB, round_up
+from ..recording.log import MemoryKind, Storage
 from .recorder import RunRecorder
 from .scope import constructor_for
 
@@ -104,22 +105,38 @@ class _Turns:
         growth = self._growth()
         if len(growth) < 2 or min(growth[-2:]) <= 0:
             return False
-        log = recorder.log
-        kept = [each for each in log.storages[self._turns[-3].storages : self._turns[-2].storages] if each.alive]
-        each_turn = sum(round_up(storage.nbytes, GRAIN) for storage in kept)
+        where = f'each turn of the loop at {recorder.log.lines[-1][1]} keeps {format_bytes(growth[-1])} more'
         if remaining is None:
-            recorder.note(f'each turn of the loop at {user_line()} keeps {format_bytes(each_turn)} more, without end')
+            recorder.note(f'{where}. Its length is unknown, so only its first turns are counted')
             return False
-        for storage in kept:
-            if storage not in log.companions:
-                size = round_up(storage.nbytes, GRAIN) * remaining
-                log.companions[storage] = log.allocate(size, storage.kind, storage.module)
-        if each_turn * remaining >= MiB:
-            recorder.note(
-                f'each turn of the loop at {user_line()} keeps {format_bytes(each_turn)} more. That is counted for '
-                f'the {remaining} turns left out, but a later copy of it all, as by torch.cat, is not'
+        if kept := self._survivors(-3):
+            for storage in kept:
+                self._multiply(storage, round_up(storage.nbytes, GRAIN) * remaining)
+            caveat = ', but a later copy of it all, as by torch.cat, is not'
+        elif joined := max(self._survivors(-2), key=lambda storage: storage.nbytes, default=None):
+            # Each turn replaces all that was gathered by a longer copy, and for a moment both exist.
+            self._multiply(joined, growth[-1] * remaining)
+            recorder.log.free(
+                recorder.log.allocate(
+                    joined.nbytes + growth[-1] * (remaining + 1), MemoryKind.TEMPORARIES, joined.module
+                )
             )
-        return bool(kept)
+            caveat = ''
+        else:
+            return False
+        if growth[-1] * remaining >= MiB:
+            recorder.note(f'{where}. That is counted for the {remaining} turns left out{caveat}')
+        return True
+
+    def _survivors(self, turn: int) -> list[Storage]:
+        made = self._recorder.log.storages[self._turns[turn].storages : self._turns[turn + 1].storages]
+        return [storage for storage in made if storage.alive]
+
+    def _multiply(self, storage: Storage, nbytes: int) -> None:
+        """Allocate `nbytes` more for as long as `storage` lives."""
+        log = self._recorder.log
+        if storage not in log.companions:
+            log.companions[storage] = log.allocate(nbytes, storage.kind, storage.module)
 
 
 def _instruction(frame: FrameType, ahead: int = 0) -> str:

@@ -1,12 +1,10 @@
-"""Put back the models, optimizers and schedulers that a run did not make itself, and torch's global settings."""
+"""Put back the models, optimizers and schedulers that a run did not make itself."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import logging
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,12 +20,10 @@ from ..._util.calls import Function
 from ..._util.state import ModuleState
 from ..._util.torch_compat import (
     buffers_of,
-    default_device,
     make_subclass,
     no_torch_dispatch,
     no_torch_function,
     parameters_of,
-    set_default_device,
     swap_tensor_contents,
 )
 from .host import HostTensors
@@ -147,51 +143,3 @@ def set_attributes(value: object, attributes: dict[str, Any]) -> None:
     """Give `value` these attributes and no others."""
     vars(value).clear()
     vars(value).update(attributes)
-
-
-@contextlib.contextmanager
-def preserved_settings() -> Iterator[None]:
-    """Put back what training scripts set for the whole process."""
-    backends = torch.backends
-    flags = [
-        (backends.cudnn, 'enabled'),
-        (backends.cudnn, 'benchmark'),
-        (backends.cudnn, 'deterministic'),
-        (backends.cudnn.conv, 'fp32_precision') if hasattr(backends.cudnn, 'conv') else (backends.cudnn, 'allow_tf32'),
-    ]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    settings: list[tuple[Function, Function]] = [
-        (torch.get_default_dtype, torch.set_default_dtype),
-        (default_device, set_default_device),
-        (torch.get_num_threads, torch.set_num_threads),
-        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        (
-            torch.are_deterministic_algorithms_enabled,
-            lambda _: torch.use_deterministic_algorithms(deterministic, warn_only=warn_only),
-        ),
-        (backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp),
-        (backends.cuda.mem_efficient_sdp_enabled, backends.cuda.enable_mem_efficient_sdp),
-        (backends.cuda.cudnn_sdp_enabled, backends.cuda.enable_cudnn_sdp),
-        (backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp),
-        (os.getcwd, os.chdir),
-        (os.environ.copy, _set_environment),
-        (lambda: logging.root.level, logging.root.setLevel),
-        *((functools.partial(getattr, *flag), functools.partial(setattr, *flag)) for flag in flags),
-    ]
-    with contextlib.ExitStack() as undo:
-        for read, write in settings:
-            undo.callback(_put_back, read, write, read())
-        yield
-
-
-def _put_back(read: Function, write: Function, value: object) -> None:
-    if read() != value:
-        write(value)
-
-
-def _set_environment(variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)

@@ -21,7 +21,7 @@ class RunLeft(BaseException):
     """Ends the user's function when nothing more would be learned from it. `except Exception` lets it through."""
 
 
-class Progress:
+class RunProgress:
     """Counts backward passes and updates, marks the parts of the run in its log, and raises `RunLeft`.
 
     Args:

@@ -29,7 +29,7 @@ from .host import HostTensors
 from .models import Models
 from .operators import GuessingTracker, RunOperatorMode
 from .outsiders import Outsiders
-from .progress import Progress
+from .progress import RunProgress
 from .result import Playback, RunLog
 from .scope import Scope, is_trusted
 
@@ -58,7 +58,7 @@ class RunRecorder(Recorder):
         self.host = HostTensors()
         self.outsiders = Outsiders(self.host)
         self.models = Models(self.tracker)
-        self.progress = Progress(self.log, self._peak)
+        self.progress = RunProgress(self.log, self._peak)
         self.target: str | None = None
         self.moves_inputs = False
         self.has_improvised = False

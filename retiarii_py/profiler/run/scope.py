@@ -66,6 +66,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.is_open = True
+        self.gpu_queries = 0  # how often the user's code has asked whether there is a GPU
         self.muted_errors: deque[str] = deque(maxlen=8)  # the last of what the run wrote to `sys.stderr`
         self._main = threading.get_ident()
         self._threads = {threading.current_thread()}

@@ -123,6 +123,16 @@ def collects_all_predictions(device):
 
 
 @loop
+def concatenates_predictions_as_it_goes(device):
+    model = net(8, outputs=512).to(device)
+    epoch(model, adam(model), device)
+    scores = torch.zeros(0, 512, device=device)
+    with torch.no_grad():
+        for x, _ in batches(device, 8):
+            scores = torch.cat([scores, model(x)])
+
+
+@loop
 def accumulates(device):
     model = net().to(device)
     optimizer = adam(model)

@@ -1,6 +1,7 @@
 """`RunProfiler` in a search, and the command line."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -117,6 +118,6 @@ def test_the_command_follows_a_script_with_its_own_arguments(scripts, capsys):
     assert main(['profile', '--json', '--limit', '1GiB', str(script), '--limit', '50']) == 0
     figures = json.loads(capsys.readouterr().out)
     assert (figures['params'], figures['fits'], figures['peak_part']) == (50_050, True, 'training')
-    assert not list(script.parent.glob('*.pt'))
+    assert not list(script.parent.glob('*.pt')) and 'settings_of_script' not in sys.modules
     assert main(['profile', str(script)]) != 0
     assert 'required: --limit' in capsys.readouterr().err

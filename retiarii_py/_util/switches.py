@@ -37,7 +37,7 @@ def _attribute(owner: object, name: str) -> _Switch:
 def _switches() -> dict[str, _Switch]:
     import torch
 
-    from .._util.torch_compat import set_default_device
+    from .torch_compat import set_default_device
 
     switches = {
         'dtype': _Switch(torch.get_default_dtype, torch.set_default_dtype),

@@ -90,14 +90,18 @@ class RunTarget:
         from ..profiler import on_meta
 
         profiler = self.profile().step_profiler
-        if profiler is None:
-            raise UnsupportedOperation('the evaluator never calls the candidate itself, so its inputs are unknown')
         with on_meta():
             model = self.space.build(self.sample)
-        return ProfileTarget(model, model, profiler)
+        if profiler is not None:
+            return ProfileTarget(model, model, profiler)
+        evaluator = self.space.evaluator_for(self.sample)
+        if not evaluator.knows_its_step:
+            raise UnsupportedOperation('the evaluator never calls the candidate itself, so its inputs are unknown')
+        target = ProfileTarget(model, *evaluator.profile_target(model))
+        return target.on(self.gpu) if self.gpu else target
 
     def plan(self, limit: int) -> Plan:
-        """A plan for the candidate's step within what the rest of the run leaves, with the peaks of the run under it."""
+        """A plan for the candidate's step in what the rest of the run leaves. Its peaks are those of the run."""
         from ..checkpoint import LimitTooLow
 
         run = self.profile()

@@ -102,7 +102,7 @@ def check_inputs(inputs: object) -> None:
 
 
 def without_data(inputs: object) -> object:
-    """`inputs` with the floating-point tensors that are never read on meta, and the rest cut loose from any larger storage."""
+    """`inputs` with unread floating-point tensors on meta, and the rest cut loose from any larger storage."""
     stripped: dict[int, Tensor] = {}
     readable = readable_inputs(inputs)
 

@@ -133,7 +133,7 @@ class MemoryProfiler:
 
     Args:
         inputs: As for `profile`, or a function from a sample to inputs, for a space that chooses its batch size or
-            resolution. Large floating-point inputs are kept as meta tensors, so the profiler is small to send and to store.
+            resolution. Large floating-point inputs are kept as meta tensors, so that it is small to send and store.
         **keywords: `loss`, `optimizer`, `precision`, `gpu` and `training`, as for `profile`.
 
     Example:

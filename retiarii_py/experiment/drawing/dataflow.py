@@ -79,8 +79,12 @@ def _fill_in_from_run(picture: Picture, target: RunTarget, request: PictureReque
     if request.with_timeline:
         picture.timeline = _timeline(target.follow(request.plan) if request.plan else profile)
     if needs_graph:
-        model, _, profiler = target.step()
-        picture.nodes = _graph(model, _example_arguments(profiler), profiler)
+        model, step_module, profiler = target.step()
+        if step_module is model:
+            arguments = _example_arguments(profiler)
+        else:
+            _, arguments = _profile_and_observe(model, step_module, profiler)
+        picture.nodes = _graph(model, arguments, profiler)
 
 
 def _example_arguments(profiler: MemoryProfiler) -> _ForwardArguments:

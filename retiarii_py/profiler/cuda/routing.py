@@ -108,6 +108,21 @@ def _kernel(name: str, key: torch.DispatchKey) -> Function:
     return kernel
 
 
+def _torchvision_kernel(name: str, key: torch.DispatchKey) -> Function:
+    """Under autocast these run in fp32, and give their result in the input's dtype."""
+    is_enabled = torch.is_autocast_enabled
+
+    def widened(value: object) -> object:
+        return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    def kernel(*args: Any) -> object:
+        run = getattr(torch.ops.torchvision, name)
+        with set_dispatch_key_excluded(key, True), no_torch_function():
+            return run(*map(widened, args)).to(args[0].dtype) if is_enabled('cuda') else run(*args)
+
+    return kernel
+
+
 @functools.cache
 def _register() -> tuple[torch.DispatchKey, list[torch.library.Library]]:
     """The dispatch key, and the libraries that keep its kernels registered."""
@@ -117,7 +132,10 @@ def _register() -> tuple[torch.DispatchKey, list[torch.library.Library]]:
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for name in {*_STAND_INS, *autocast.POLICIES}:
         aten.impl(name, _kernel(name, key), _KEY_NAME)
-    return key, [others, aten]
+    vision = torch.library.Library('torchvision', 'IMPL')  # its operators may be defined later, or never
+    for name in ('roi_align', 'deform_conv2d'):
+        vision.impl(name, _torchvision_kernel(name, key), _KEY_NAME)
+    return key, [others, aten, vision]
 
 
 @contextlib.contextmanager

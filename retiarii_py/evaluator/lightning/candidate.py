@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ...errors import MetricError
@@ -67,15 +67,19 @@ class CandidateWatch:
         self._hooks: list[RemovableHandle] = []
 
     def _watch(self, *_: object, **__: object) -> None:
-        """Hook every part, as a step may call `model.encode` or `model.forward` in place of the model itself."""
+        """Listen for every part, as a step may call `model.encode` or `model.forward` in place of the model itself.
+
+        The hook is global, since a checkpointing plan cannot cut a module that has one of its own.
+        """
         if self._has_run:
             return
         self._has_stepped = True
-        parts = [part for part in self._candidate.modules() if not isinstance(part, torch.jit.ScriptModule)]
-        self._hooks = [part.register_forward_pre_hook(self._heard) for part in parts]
+        parts = set(map(id, self._candidate.modules()))
 
-    def _heard(self, module: nn.Module, inputs: object) -> None:
-        self._has_run = True
+        def heard(module: nn.Module, inputs: object) -> None:
+            self._has_run |= id(module) in parts
+
+        self._hooks = [register_module_forward_pre_hook(heard)]
 
     def _unhook(self, *_: object, **__: object) -> None:
         while self._hooks:  # between batches there are none, so copies and checkpoints of the module get none

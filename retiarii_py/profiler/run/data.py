@@ -50,7 +50,8 @@ def _key(value: Any, depth: int = _DEEPEST_ARGUMENT) -> object:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in cls.__subclasses__():
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)
 

@@ -30,7 +30,7 @@ from .example import ExampleCall
 from .files import Overlay
 from .libraries import Libraries
 from .loops import Loops
-from .outsiders import reachable_from
+from .outsiders import globals_of, reachable_from
 from .progress import RunLeft
 from .recorder import RunRecorder
 from .result import RecordedRun, RunProfile
@@ -140,7 +140,7 @@ def follow(
         for value in (function, *reachable_from(function, [*args, *kwargs.values()])):
             recorder.outsiders.touch(value)
             if inspect.isfunction(value) or inspect.ismethod(value):
-                loops.watch_ranges_in(value.__globals__)
+                loops.watch_ranges_in(globals_of(value))
         with recorder:
             if inspect.ismethod(function):  # such as `trainer.fit`, which was bound before it was replaced
                 function = getattr(function.__self__, function.__name__, function)

@@ -29,6 +29,11 @@ from ..._util.torch_compat import (
 from .host import HostTensors
 
 
+def globals_of(function: Any) -> dict[str, Any]:
+    """Those of a function or a method."""
+    return getattr(function, '__globals__', {})
+
+
 def reachable_from(function: Function, arguments: Iterable[object]) -> Iterator[object]:
     """The arguments of a call, and what the function refers to by name, with the items of those that are containers."""
     found = [*arguments]
@@ -40,8 +45,8 @@ def reachable_from(function: Function, arguments: Iterable[object]) -> Iterator[
     if isinstance(function, functools.partial):
         yield from reachable_from(function.func, [*function.args, *function.keywords.values()])
     elif inspect.isfunction(function) or inspect.ismethod(function):
-        names = function.__code__.co_names
-        found += [function.__globals__[name] for name in names if name in function.__globals__]
+        namespace = globals_of(function)
+        found += [namespace[name] for name in function.__code__.co_names if name in namespace]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable that is not assigned yet
                 found.append(cell.cell_contents)

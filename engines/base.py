@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..trial import LOG_FILE, Cost, PlanJson, Status, TrialDetails
+from ..trial import LOG_FILE, Cost, OptimizeMode, PlanJson, Status, TrialDetails
 
 if TYPE_CHECKING:
     from ..cost.hardware import Hardware
@@ -35,6 +35,8 @@ class Job:
     """Whether each intermediate result waits for `Engine.answer`."""
     costs_by_gpu: Mapping[str, Cost] = field(default_factory=dict)
     """If the engine has several kinds of GPU: those that it may run on, each with its cost there."""
+    optimize_mode: OptimizeMode | None = None
+    """The direction that the user gave the strategy, if any."""
 
     @property
     def log(self) -> Path:

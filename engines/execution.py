@@ -35,7 +35,10 @@ class Abandoned(BaseException):
 
 def running_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float], bool]) -> RunningTrial:
     """What `current_trial` returns during `job`. `on_intermediate` takes a result, and says whether to stop."""
-    return RunningTrial(job.id, space.revived(job.sample), job.directory, job.seed, job.run_id, on_intermediate)
+    sample = space.revived(job.sample)
+    return RunningTrial(
+        job.id, sample, job.directory, job.seed, job.run_id, on_intermediate, _optimize_mode=job.optimize_mode
+    )
 
 
 def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from .._util.frames import describe_error
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
     import torch
 
     from ..profiler import MemoryProfiler, RunProfiler
+
+_logger = logging.getLogger(__name__)
+
+_WITNESSES = 10
 
 
 @dataclass(frozen=True)
@@ -93,9 +99,31 @@ class Scorer:
             return Verdict(refusal=f'InvalidMutation: {error}')
         except (Exception, SystemExit) as error:
             in_measure = not self.measures.keys().isdisjoint(names)  # which may have given it the wrong inputs
-            if not in_measure and is_candidates_fault(error, self.space.source.cls):
+            if not in_measure and is_candidates_fault(error, self.space.source.cls) and not self._inputs_are_in_doubt:
                 return Verdict(refusal=describe_error(error))
             return so_far.partly_unknown(_reason(error), refuse=not self.required.isdisjoint(names))
+
+    @cached_property
+    def _inputs_are_in_doubt(self) -> bool:
+        """Whether a few candidates can be built but none takes the example inputs, which may then be the fault."""
+        from .._util.caches import restored_caches
+        from ..profiler import MemoryProfiler
+
+        if not isinstance(self.profiler, MemoryProfiler):
+            return False
+        rng = random.Random(0)
+        samples = [self.space.nearest({}), *(self.space.walk(lambda each: each.draw(rng)) for _ in range(_WITNESSES))]
+        any_is_built = False
+        for sample in samples:
+            try:
+                with restored_caches():
+                    target = self.target(sample)
+                    any_is_built = True
+                    target.profile()
+                return False
+            except Exception:
+                _logger.debug('The candidate %s cannot be profiled either.', sample, exc_info=True)
+        return any_is_built
 
     def _weightless(self, sample: Sample) -> torch.nn.Module:
         from ..profiler import on_meta

@@ -14,7 +14,7 @@ import queue
 import random
 import time
 from collections import deque
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from ..cost.hardware import costs_by_gpu
 from ..cost.verdict import Filters, Verdict
@@ -46,10 +46,9 @@ def search(run: ActiveRun) -> Ending:
             loop = _Loop(run, progress, resources)
             try:
                 ending = loop.run()
-            except StoreError:
+            except Exception:
                 resources.close()
-                with suppress(StoreError):  # the store may take no more
-                    loop.collect_last_results()
+                loop.save_what_finished()
                 raise
         loop.collect_last_results()
         loop.settle_unfinished()
@@ -258,6 +257,7 @@ class _Loop:
             plan=trial.checkpoint_plan,
             timeout=self._trial_timeout(),
             awaits_answers=self._pacing.answers,
+            optimize_mode=self._run.strategy.optimize_mode if self._run.strategy._has_direction else None,
         )
         self._engine.submit(job)
 
@@ -366,6 +366,14 @@ class _Loop:
             if isinstance(event, Started | Intermediate | Finished):
                 self._handle(event)
         self._commit()
+
+    def save_what_finished(self) -> None:
+        """As `collect_last_results`, when the run has failed. What failed it may fail again, and must not hide it."""
+        for _ in range(self._run.events.qsize() + 1):
+            try:
+                return self.collect_last_results()
+            except Exception:
+                _logger.debug('A last result could not be kept.', exc_info=True)
 
     def settle_unfinished(self) -> None:
         """Count the trials that wait, and mark those that were running when the time limit came."""

@@ -155,7 +155,7 @@ def test_one_import_moves_a_nas_experiment_here(scripts):
         exp.run(8081)
         trials = exp.retiarii.trials
         assert sorted(trial.metric for trial in trials) == [1, 2, 3, 4]
-        assert trials[0].metrics['pid'] == trials[1].metrics['pid'] != os.getpid()
+        assert len({trials[0].metrics['pid'], trials[1].metrics['pid'], os.getpid()}) == 3
         assert [sample['width'] for sample in exp.export_top_models(4, formatter='dict')] == [4, 3, 2, 1]
         exp.retiarii.report('report.html')
     """)

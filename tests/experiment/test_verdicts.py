@@ -32,6 +32,7 @@ UNSCORABLE = [
     (ReadsValues, PROFILER),
     (NeedsARealDevice, PROFILER),
     (Sized, MemoryProfiler(torch.empty(4, 2), loss=broken_loss)),
+    (Sized, MemoryProfiler(torch.empty(4, 7))),
     (Sized, MemoryProfiler(lambda sample: sample['absent'])),
 ]
 

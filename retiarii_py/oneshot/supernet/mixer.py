@@ -33,6 +33,9 @@ class Mixer:
         adaptive_widths: The hooks of the layers whose input width differs from path to path.
     """
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({'drawn': DrawnLabels(self)}, **state)  # the first release drew no labels
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.blueprint: Blueprint = vars(model).get('_blueprint') or Blueprint.of(model)

@@ -32,6 +32,9 @@ class Loop:
     skipped: range = range(0)
     expandable: bool = field(default_factory=wants_expandable_segments)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({'expandable': False}, **state)  # the first release had no such setting
+
     def positions(self) -> list[int]:
         """Where the events of a step are in the log."""
         return [*range(self.skipped.start), *range(self.skipped.stop, len(self.log.events))]

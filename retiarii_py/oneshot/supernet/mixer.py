@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
+from functools import cached_property
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -29,7 +30,6 @@ class Mixer:
         decisions: Every decision of the space, by label.
         selection: What `apply` has set. The changed modules read it in each call.
         drawn: The labels of which a step runs one option, even where they are given weights.
-        sized_layers: The forward passes of the layers that have choices among their arguments.
         adaptive_widths: The hooks of the layers whose input width differs from path to path.
     """
 
@@ -46,7 +46,6 @@ class Mixer:
         """The input choices that may be any subset, where the model cannot go on with none."""
         self._mixed: set[str] = set()
         self.adaptive_widths: list[AdaptiveWidth] = []
-        self.sized_layers: list[SizedLayer] = []
         for decision in self.decisions.values():
             if decision.kind == 'parameter' and decision.size > 1:
                 raise cannot_share([decision.label], 'a ModelParameterChoice changes what the constructor builds')
@@ -95,12 +94,17 @@ class Mixer:
         elif constructor_call(module):
             layer = SizedLayer(module, self.selection, has_loose_ends)
             fields['forward'] = layer
-            self.sized_layers.append(layer)
             self._mixed.update(layer.decisions)
         elif has_loose_ends or isinstance(module, LazyModuleMixin):
             adaptive_width = make_adaptive(module)
             if adaptive_width:
                 self.adaptive_widths.append(adaptive_width)
+
+    @cached_property
+    def sized_layers(self) -> list[SizedLayer]:
+        """The forward passes of the layers that have choices among their arguments."""
+        forwards = [vars(module).get('forward') for module in self.model.modules()]
+        return [forward for forward in forwards if isinstance(forward, SizedLayer)]
 
     def widest(self) -> Path:
         """A path with the largest of every number."""

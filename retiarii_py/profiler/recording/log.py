@@ -14,6 +14,7 @@ GUESSED = (
     'the model picks elements by values that depend on its weights. Those were taken to be random numbers between 0 '
     'and 1, so tokens spread evenly over experts, `x > 0` holds everywhere, and no box is suppressed'
 )
+UNCOMPILED = 'torch.compile is not modelled, so the figures are those of the uncompiled model'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
 
 

@@ -40,7 +40,7 @@ from ..cuda.gpus import Gpu, find_gpu
 from ..cuda.routing import as_on_cuda
 from .dispatch import OperatorMode
 from .isolation import BORROWING_LOCK, eager, own_randomness
-from .log import Log, MemoryKind, Operator, Phase, Storage
+from .log import UNCOMPILED, Log, MemoryKind, Operator, Phase, Storage
 from .memo import plain_call
 from .placement import PlacementMode
 from .storages import StorageTracker
@@ -131,7 +131,7 @@ class Recorder:
                 stack.enter_context(meta_weights(modules, self.tracker))
             for path, module in modules:
                 if vars(module).get(CALL_OVERRIDE) or COMPILED_CHILD in children_of(module):
-                    self.note('torch.compile is not modelled, so the figures are those of the uncompiled model')
+                    self.note(UNCOMPILED)
                 vars(module)[CALL_OVERRIDE] = self._labelled(path, plain_call_of(module))
                 if isinstance(module, torch.jit.ScriptModule):
                     stack.callback(setattr, module, 'training', module.training)

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from ..._util.calls import Args, Function, Kwargs
 from ..._util.devices import CPU, FACTORIES, META, is_device, moved
-from ..._util.torch_compat import can_share_tensor_object, default_device, tree_map_only
+from ..._util.torch_compat import can_share_tensor_object, default_device, no_torch_function, tree_map_only
 from ..recording.log import MemoryKind
 from ..recording.placement import PlacementMode
 from .scope import is_trusted
@@ -65,7 +66,7 @@ class DeviceMode(PlacementMode):
         own: dict[Function, Callable[[Function, Args, Kwargs], object]] = {
             **dict.fromkeys(_ANSWERS, self._ask),
             _Tensor.data.__set__: self._set_data,
-            can_share_tensor_object: lambda func, args, kwargs: True,
+            can_share_tensor_object: lambda func, args, kwargs: not recorder.is_converting_script,
             Tensor.record_stream: lambda func, args, kwargs: None,
             Tensor.data_ptr: self._address,
             Tensor.type_as: lambda func, args, kwargs: self._move(Tensor.to, args, kwargs),
@@ -89,7 +90,8 @@ class DeviceMode(PlacementMode):
         return self.tracker.twin(tensor, MemoryKind.INPUTS, known=True) if tensor.is_cuda else tensor
 
     def _is_on_gpu(self, tensor: Tensor) -> bool:
-        return tensor.is_meta and self.tracker.entry(tensor) is not None
+        with no_torch_function():
+            return tensor.is_meta and self.tracker.entry(tensor) is not None
 
     def _ask(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         if self._is_on_gpu(args[0]) and not is_trusted(_caller()):
@@ -152,6 +154,9 @@ class DeviceMode(PlacementMode):
         return super()._from_data(func, args, {**kwargs, 'device': GPU if target == 'cuda' else CPU})
 
     def _move(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        if is_lazy(args[0]):  # it refuses nearly every question, and `Module.to` needs only its data
+            with no_torch_function():
+                args = (args[0].data, *args[1:])
         destination = _destination(func, args, kwargs)
         target = None if destination is None else self._meaning(destination)
         if target not in ('cuda', 'meta'):
@@ -171,11 +176,12 @@ class DeviceMode(PlacementMode):
     def _set_data(self, func: Function, args: Args, kwargs: Kwargs) -> None:
         """A parameter stays the same object when it moves, so that ties and optimizers hold."""
         tensor, data = args
-        if tensor.is_meta != data.is_meta:
-            self.recorder.outsiders.replace_contents(tensor, data)
-        else:
-            self.recorder.outsiders.before_replacing_data(tensor)
-            func(tensor, data)
+        with no_torch_function():
+            if tensor.is_meta != data.is_meta:
+                self.recorder.outsiders.replace_contents(tensor, data)
+            else:
+                func(tensor, data)
+                self.recorder.outsiders.data_replaced(tensor)
 
     def _format(self, func: Function, args: Args, kwargs: Kwargs) -> str:
         tensor, spec = args

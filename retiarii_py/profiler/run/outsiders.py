@@ -99,6 +99,11 @@ class Outsiders:
         self._undo.callback(ModuleState(modules).restore)
         for module in modules:
             self._seen[module] = True
+            if isinstance(module, torch.jit.ScriptModule):  # it keeps its state outside Python
+                for name, value in (*parameters_of(module).items(), *buffers_of(module).items()):
+                    self._undo.callback(setattr, module, name, value)
+                self._undo.callback(setattr, module, 'training', module.training)
+                continue
             for tensor in (*parameters_of(module).values(), *buffers_of(module).values()):
                 if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
                     self._lend(tensor)
@@ -116,8 +121,8 @@ class Outsiders:
             if storage is not None:
                 self._undo.callback(storage.copy_, storage.clone())
 
-    def before_replacing_data(self, tensor: Tensor) -> None:
-        """`tensor.data` is about to be set, on the side where it is."""
+    def data_replaced(self, tensor: Tensor) -> None:
+        """`tensor.data` has been set, on the side where it was."""
         if not tensor.is_meta and self._host.is_blank(tensor):
             self.made_weight(tensor)
 

@@ -20,7 +20,7 @@ from ..._util.state import Patch, patched
 from ..._util.tensors import map_tensors
 from ..._util.torch_compat import CONVERT_METHOD, RUN_BACKWARD, no_torch_function, without_capture_checks
 from ..cuda.allocator import wants_expandable_segments
-from ..recording.log import GUESSED, RANDOM, MemoryKind, Phase
+from ..recording.log import GUESSED, RANDOM, UNCOMPILED, MemoryKind, Phase
 from ..recording.recorder import Recorder
 from ..updates import meta_as_cuda
 from .device import GPU, DeviceMode
@@ -40,6 +40,7 @@ class RunRecorder(Recorder):
     Attributes:
         target: While a call names a device, whether it means 'cuda' or the real 'meta'.
         moves_inputs: Whether something that is not followed, such as a thread, would have moved a model's inputs.
+        is_converting_script: Whether TorchScript's parameters are being moved, which must be replaced, not changed.
         has_improvised: Whether the code has been given a stand-in for a value, or less data than it asked for.
         error_in_model: The last error that came out of a model, and so is not due to a shortened loop.
         example: Watches how the models of one class are called.
@@ -61,6 +62,7 @@ class RunRecorder(Recorder):
         self.progress = RunProgress(self.log, self._peak)
         self.target: str | None = None
         self.moves_inputs = False
+        self.is_converting_script = False
         self.has_improvised = False
         self.error_in_model: BaseException | None = None
         self.example: ExampleCall | None = None
@@ -103,6 +105,7 @@ class RunRecorder(Recorder):
             wrap(Optimizer, 'zero_grad', self._touch),
             wrap(schedulers.LRScheduler, 'step', self._touch),
             wrap(schedulers.ReduceLROnPlateau, 'step', self._touch),
+            wrap(torch, 'compile', self._compile),
             wrap(torch.autograd, RUN_BACKWARD, self._run_backward),
         ]
 
@@ -195,18 +198,30 @@ class RunRecorder(Recorder):
 
     def _convert(self, original: Function, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if self._is_converting:
-            return original(module, *args, **kwargs)
+            return self._convert_one(original, module, args, kwargs)
         self.outsiders.touch(module)
         self._mark_line()
         start = len(self.log.storages)
         self._is_converting = True
         try:
-            original(module, *args, **kwargs)
+            self._convert_one(original, module, args, kwargs)
         finally:
             self._is_converting = False
         if len(self.log.storages) > start:
             self.models.survey(module)
         return module
+
+    def _convert_one(self, original: Function, module: nn.Module, args: Any, kwargs: Any) -> object:
+        outer = self.is_converting_script
+        self.is_converting_script = isinstance(module, torch.jit.ScriptModule)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self.is_converting_script = outer
+
+    def _compile(self, original: Function, *args: object, **kwargs: object) -> object:
+        self.note(UNCOMPILED)
+        return original(*args, **kwargs)
 
     def _set_mode(self, original: Function, module: nn.Module, mode: bool = True) -> object:
         self.outsiders.touch(module)

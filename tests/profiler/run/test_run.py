@@ -276,6 +276,22 @@ def test_a_model_that_the_run_caches_is_built_again():
     assert cached_teacher()[2].weight.std() > 0
 
 
+@pytest.mark.filterwarnings('ignore:.*torch.jit.script')
+def test_lazy_scripted_and_compiled_models_cost_what_the_plain_one_does():
+    def train(build):
+        model = build().cuda()
+        epoch(model, adam(model), 'cuda')
+
+    plain = profile_run(train, net)
+    scripted = torch.jit.script(net())
+    lazy = profile_run(train, lambda: nn.Sequential(nn.LazyLinear(256), *net()[1:]))
+    compiled = profile_run(train, lambda: torch.compile(net()))
+    for result in (lazy, compiled, profile_run(lambda: train(lambda: scripted))):
+        assert (result.params, result.peak_allocated) == (plain.params, plain.peak_allocated)
+    assert 'torch.compile' in compiled.notes[0]
+    assert scripted(loops.X).device.type == 'cpu'
+
+
 def test_a_prefetching_thread_works_and_is_noted():
     def train():
         model = net().cuda()

@@ -90,8 +90,8 @@ def report_each(rows: Sequence[Row], predicted: np.ndarray, title: Callable[[Row
         report(name, chosen, {'ours': predicted[indices], **peers})
 
 
-def test_timm(experiment: Experiment, worst: int) -> None:
-    rows = experiment.table('timm') + experiment.table('timm-training')
+def report_timm(experiment: Experiment, worst: int) -> None:
+    rows = [row for row in experiment.rows if row.table.startswith('timm')]
     predicted = experiment.predict_by_family(rows)
     print(f'\n{len({row.columns["model"] for row in rows})} timm models of {len({row.group for row in rows})} families')
     report_each(rows, predicted, lambda row: f'{row.table}, family left out, {row.gpu}')
@@ -106,7 +106,7 @@ def test_timm(experiment: Experiment, worst: int) -> None:
         )
 
 
-def test_neusight(experiment: Experiment) -> None:
+def report_neusight(experiment: Experiment) -> None:
     def theirs(rows: Sequence[Row]) -> dict[str, np.ndarray]:
         columns = {'NeuSight': 'neusight_ms', "NeuSight's roofline": 'roofline_ms'}
         return {name: np.array([float(row.columns[key]) / 1000 for row in rows]) for name, key in columns.items()}
@@ -121,7 +121,7 @@ def test_neusight(experiment: Experiment) -> None:
     report(f"NeuSight's steps, {', '.join(UNSEEN_GPUS)} left out", rows, {'ours': predicted, **theirs(rows)})
 
 
-def test_cells(experiment: Experiment) -> None:
+def report_cells(experiment: Experiment) -> None:
     rows = [row for row in experiment.table('nb201') if row.group == 'test' and row.columns['batch'] != '32']
     report_each(
         rows, experiment.predict(rows), lambda row: f'nb201, cell left out, batch {row.columns["batch"]}, {row.gpu}'
@@ -135,9 +135,9 @@ def main() -> None:
     args = parser.parse_args()
     recordings = time_data.Recordings(args.cache)
     experiment = Experiment([row for load in time_data.TABLES.values() for row in load(args.data, recordings)])
-    test_timm(experiment, args.worst)
-    test_neusight(experiment)
-    test_cells(experiment)
+    report_timm(experiment, args.worst)
+    report_neusight(experiment)
+    report_cells(experiment)
 
 
 if __name__ == '__main__':

@@ -33,7 +33,7 @@ OUTPUT = Path(constants.__file__).with_suffix('.csv')
 WEIGHTS = {
     'timm': 1.0,
     'timm-training': 0.5,
-    'nb201': 0.1,
+    'nb201': 0.25,
     'neusight-products': 0.15,
     'neusight-vectors': 0.1,
     'neusight-convolutions': 0.03,

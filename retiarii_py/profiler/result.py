@@ -13,7 +13,7 @@ from .cuda.allocator import OutOfMemory
 from .cuda.gpus import Gpu
 from .cuda.replay import Loop
 from .recording.log import MemoryKind, Operator, Phase, Storage
-from .timing.model import Timing, time_model
+from .timing.model import TimeModel, Timing, time_model
 
 SLACK = 'allocator slack'
 _COLUMNS = {
@@ -65,7 +65,11 @@ class Profile:
         notes: Each assumption or estimate that this model made necessary.
     """
 
-    def __init__(self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str], gpu: Gpu) -> None:
+    _gpu: Gpu | None = None  # one that was pickled before times were predicted has none
+
+    def __init__(
+        self, loop: Loop, params: dict[str, int], title: str, notes: Sequence[str], gpu: Gpu | None = None
+    ) -> None:
         self._gpu = gpu
         self._loop = loop
         self._params = params
@@ -97,10 +101,15 @@ class Profile:
         """The operators whose time is that of a step."""
         return self._loop.operators()
 
+    def _time_model(self) -> TimeModel:
+        if self._gpu is None:
+            raise ValueError('this profile was made without times, by an earlier version: profile the model again')
+        return time_model(self._gpu)
+
     @cached_property
     def timing(self) -> Timing:
         """The step's operators, each with its time."""
-        return time_model(self._gpu).time(self._step_operators())
+        return self._time_model().time(self._step_operators())
 
     @property
     def step_time(self) -> float:
@@ -110,7 +119,7 @@ class Profile:
     @property
     def step_time_range(self) -> tuple[float, float]:
         """The seconds between which `step_time` is likely to be. It is wider the less was measured on this GPU."""
-        spread = time_model(self._gpu).spread(self.timing)
+        spread = self._time_model().spread(self.timing)
         return self.step_time / spread, self.step_time * spread
 
     @property
@@ -126,7 +135,7 @@ class Profile:
     @property
     def time_notes(self) -> tuple[str, ...]:
         """What makes the times less certain, such as a GPU that was never timed."""
-        return tuple(time_model(self._gpu).caveats(self.timing))
+        return tuple(self._time_model().caveats(self.timing)) if self._gpu else ()
 
     def time_by_module(self, depth: int | None = None) -> dict[str, float]:
         """Each module's seconds, forward and backward, in the rows of `by_module`. '' has the optimizer's too."""
@@ -205,7 +214,7 @@ class Profile:
         sections = [self._figures_section(), self._peak_section(), self._time_section(), self._modules_section(depth)]
         if notes := (*self.notes, *self.time_notes):
             sections.append([f'Approximate: {note}.' for note in notes])
-        return '\n\n'.join('\n'.join(lines) for lines in sections)
+        return '\n\n'.join('\n'.join(lines) for lines in sections if lines)
 
     def _figures_section(self) -> list[str]:
         rows = [
@@ -214,8 +223,9 @@ class Profile:
             ('parameters', format_count(self.params)),
             ('forward FLOPs', format_count(self.flops)),
             ('step FLOPs', format_count(self.step_flops)),
-            ('step time', format_seconds(self.step_time)),
         ]
+        if self._gpu:
+            rows.append(('step time', format_seconds(self.step_time)))
         return [self._title, *table_lines(rows)]
 
     def _peak_section(self) -> list[str]:
@@ -226,6 +236,8 @@ class Profile:
         return [f'Live at the peak ({op.phase}, {where})', *table_lines(rows)]
 
     def _time_section(self) -> list[str]:
+        if not self._gpu:
+            return []
         if not self.step_time:
             return ['Time: no kernel runs']
         low, high = map(format_seconds, self.step_time_range)
@@ -242,15 +254,15 @@ class Profile:
             depth = next((each for each in depths if self._count_rows(each) <= _SCREEN_ROWS), 1)
         rows = [['module', 'params', 'FLOPs', 'weights', 'activations', 'at peak', 'time']]
         modules = self.by_module(depth)
-        times = self.time_by_module(depth)
+        times = self.time_by_module(depth) if self._gpu else {}
         for module in {**modules, **times}:
             figures = modules.get(module, dict.fromkeys(_COLUMNS, 0))
             cells = [show(figures[name]) for name, show in _COLUMNS.items()]
             rows.append([module or '(top level)', *cells, format_seconds(times.get(module, 0))])
-        return ['By module', *table_lines(rows)]
+        return ['By module', *table_lines(rows if self._gpu else [row[:-1] for row in rows])]
 
     def _count_rows(self, depth: int) -> int:
-        return len({*self.by_module(depth), *self.time_by_module(depth)})
+        return len({*self.by_module(depth), *(self.time_by_module(depth) if self._gpu else ())})
 
     def __str__(self) -> str:
         return self.summary()

@@ -136,7 +136,9 @@ def test_a_profile_has_its_figures():
     new = objects.make('profile')
     assert (old.params, old.flops) == (80, new.flops)
     assert old.fits('1GiB') and not old.fits(1)
-    assert len(str(old).splitlines()) == len(str(new).splitlines())
+    assert 'Live at the peak' in str(old) and 'By module' in str(old)
+    with pytest.raises(ValueError, match='made without times'):
+        print(old.step_time)
     for name, member in vars(type(old)).items():
         if isinstance(member, property):
             assert type(getattr(old, name)) is type(getattr(new, name))

@@ -27,9 +27,9 @@ _IMAGE_CHANNELS = 4
 
 
 class _Product(NamedTuple):
-    """`count` products of a `rows` by `inner` matrix with an `inner` by `columns` one."""
+    """`batch` products of a `rows` by `inner` matrix with an `inner` by `columns` one."""
 
-    count: int
+    batch: int
     rows: int
     columns: int
     inner: int
@@ -43,7 +43,7 @@ class _Product(NamedTuple):
         short, long = sorted((self.rows, self.columns))
         best = math.inf
         for height, width, speed in _TILES:
-            tiles = self.count * math.ceil(long / height) * math.ceil(short / width)
+            tiles = self.batch * math.ceil(long / height) * math.ceil(short / width)
             for split in _SPLITS:
                 terms = round_up(math.ceil(self.inner / split), 8) + _TILE_OVERHEAD
                 best = min(best, round_up(tiles * split, multiprocessors) * height * width * terms / speed)
@@ -59,7 +59,7 @@ def matrix_product(call: Call, rates: Rates) -> list[Kernel]:
         return [rates.scalar('reduction', call.flops, bytes_of(call))]
     product = _Product(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
     arithmetic = rates.arithmetic(a.dtype, call.tf32)
-    kind = 'batched_product' if product.count > 1 else 'product'
+    kind = 'batched_product' if product.batch > 1 else 'product'
     if arithmetic.unit == 'tensor' and not all(map(_is_aligned, (a, b, call.results[0]))):
         kind = 'unaligned_product'
     return [product.kernel(kind, bytes_of(call), arithmetic, rates)]

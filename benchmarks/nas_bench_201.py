@@ -50,17 +50,24 @@ class Choices(nn.Module):
         self.values = [nn.ValueChoice(candidates, label=label) for label, candidates in choices.items()]
 
 
-def search(space: nn.Module, measure: Callable[[dict[str, Any]], float], searcher: strategy.Strategy) -> list[Trial]:
-    """The trials of one experiment, in which `measure(sample)` stands for training."""
+def search(
+    space: nn.Module,
+    measure: Callable[[dict[str, Any]], float],
+    searcher: strategy.Strategy,
+    trials: int = TRIALS,
+    related: Iterable[Path] = (),
+    **settings: Any,
+) -> list[Trial]:
+    """The trials of one experiment, in which `measure(sample)` stands for training. `settings` go to its config."""
     evaluator = FunctionalEvaluator(lambda model_cls: measure(current_trial().sample))
     experiment = RetiariiExperiment(space, evaluator, strategy=searcher)
+    for run in related:
+        experiment.learn_from(run, related=True)
     with tempfile.TemporaryDirectory() as directory:
-        config = RetiariiExeConfig('inline')
-        config.max_trial_number = TRIALS
+        config = RetiariiExeConfig('inline', max_trial_number=trials, log_level='warning', **settings)
         config.experiment_working_directory = directory
-        config.log_level = 'warning'
         experiment.run(config)
-        if len(experiment.trials) < TRIALS:
+        if len(experiment.trials) < trials:
             raise SystemExit('The search was interrupted.')
         return experiment.trials
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import NormalDist
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,19 @@ from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial
 from .base import Strategy
 from .surrogate.encoding import UNUSED, Rows
+from .surrogate.escapes import is_far, swaps
 from .surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
-from .surrogate.observations import LIKELY, Observations, ranks
+from .surrogate.observations import LIKELY, Observations, warp
+from .surrogate.transfer import TransferProcess
 
 _MAX_MODELLED = 300  # results that the Gaussian process is conditioned on
 _MAX_PENDING = 64  # trials in flight that it takes into account
 _PARENTS = 8  # the best results, from which the search for a candidate starts
 _ELITE = 4  # candidates that go on from one round of that search to the next
 _POOL = 200  # mutants in a round
+_GUIDED_STARTUP = 3  # trials before the model takes over, if other runs guide it
+_SETTLED = 50  # results, before which a search does not count as stalled
+_PATIENCE = 12  # results without a new best, after which it does
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
@@ -41,37 +46,94 @@ class Bayesian(Strategy):
 
     def reset(self) -> None:
         self._observations = Observations(self)
-        self._model = GaussianProcess(self._observations.encoding)
+        self._model = TransferProcess(self._observations.encoding, self._observations.sources)
+        self._far_model = GaussianProcess(self._observations.encoding)
+        """Of the results that are far from the best."""
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        self._observations.steer(results)
+
     def ask(self) -> Sample | None:
         observations = self._observations
-        results = len(observations.rows)
-        if results < self.startup_trials // 2 or results + len(self.pending) < self.startup_trials:
-            return observations.random_sample()
-        scores = observations.scores()
-        if scores.min() == scores.max():
-            return observations.random_sample()
+        if suggested := observations.suggested(_GUIDED_STARTUP):
+            return suggested
         with one_thread():
-            taken = observations.taken()
-            rows, acquisition = self._fit(scores)
-            sample = self._maximize(acquisition, rows, taken)
+            sample = None if self._is_starting() else self._escape() or self._improve()
         return observations.random_sample() if sample is None else sample
 
-    def _fit(self, scores: np.ndarray) -> tuple[Rows, _Acquisition]:
-        """Fit the model. Returns the modelled results, most promising first, and the acquisition function."""
+    def _is_starting(self) -> bool:
+        """Whether there is too little to fit the model to."""
+        scores = self._observations.scores()
+        startup = min(self.startup_trials, _GUIDED_STARTUP) if self._model.guides() else self.startup_trials
+        if len(scores) < startup // 2 or len(scores) + len(self.pending) < startup:
+            return True
+        return bool(scores.min() == scores.max())
+
+    def _improve(self) -> Sample | None:
+        rows, acquisition = self._fit(self._model)
+        return self._maximize(acquisition, rows, self._observations.taken())
+
+    def _escape(self) -> Sample | None:
+        """In a search that has stalled, most proposals look for another optimum, in one of two ways."""
         observations = self._observations
+        scores = observations.scores()
+        since_best = len(scores) - int(scores.argmax())
+        if len(scores) < _SETTLED or since_best < max(_PATIENCE, len(observations.encoding.genes)):
+            return None
+        if observations.losses()[0]:  # a front can grow while the best result stays
+            return None
+        turn = (since_best + len(self.pending)) % 5
+        if turn == 0:
+            return None
+        return self._swap() if turn % 2 else self._leave(observations.rows[scores.argmax()])
+
+    def _swap(self) -> Sample | None:
+        """The most promising rearrangement of one of the best results."""
+        observations = self._observations
+        if not observations.encoding.families():
+            return None
+        rows, acquisition = self._fit(self._model)
+        candidates = observations.unseen(swaps(observations.encoding, rows[:3]), observations.taken())
+        candidates = candidates[observations.log_chance(candidates) >= LIKELY]
+        if not len(candidates):
+            return None
+        sample = observations.encoding.decode(candidates[acquisition(candidates).argmax()])
+        return sample if observations.allows(sample) else None
+
+    def _leave(self, best: Rows) -> Sample | None:
+        """Search on as if there were no candidates near `best`, whose results would draw the model back there."""
+        observations = self._observations
+        encoding = observations.encoding
+        center = encoding.stack([best])[0]
+        far = is_far(encoding, encoding.stack(observations.rows), center)
+        if len(np.unique(observations.scores()[far])) < _GUIDED_STARTUP:
+            return observations.random_sample()
+        rows, acquisition = self._fit(self._far_model, far)
+        return self._maximize(
+            lambda candidates: acquisition(candidates) - 100 * ~is_far(encoding, candidates, center),
+            rows,
+            observations.taken(),
+        )
+
+    def _fit(self, model: GaussianProcess, among: np.ndarray | None = None) -> tuple[Rows, _Acquisition]:
+        """Fit `model` to the results, or to those `among` them. Returns them, best first, and the acquisition."""
+        observations = self._observations
+        scores = observations.scores()
         trade_off = self._trade_off()
-        modelled = self._thinned(np.lexsort((-scores, (trade_off.losses > trade_off.ceilings).any(axis=1))))
+        best_first = np.lexsort((-scores, (trade_off.losses > trade_off.ceilings).any(axis=1)))
+        if among is not None:
+            best_first = best_first[among[best_first]]
+        modelled = self._thinned(best_first)
         rows = observations.encoding.stack([observations.rows[index] for index in modelled])
-        self._model.fit(rows, _warp(scores[modelled]), len(scores))
+        model.fit(rows, warp(scores[modelled]), len(best_first))
         pending = observations.pending()[-_MAX_PENDING:]
         if len(pending):
-            self._model.expect(pending)
+            model.expect(pending)
         trade_off = trade_off._replace(losses=trade_off.losses[modelled])
-        return rows, _Acquisition(self._model, observations, rows, trade_off)
+        return rows, _Acquisition(model, observations, rows, trade_off)
 
     def _trade_off(self) -> _TradeOff:
         """Each proposal works on one stretch of the Pareto front: that below a random value of one objective."""
@@ -95,7 +157,7 @@ class Bayesian(Strategy):
         some = self._observations.encoding.numpy_rng.choice(earlier, _MAX_MODELLED // 6, replace=False)
         return np.concatenate([best, rest[np.union1d(latest, some)]])
 
-    def _maximize(self, acquisition: _Acquisition, rows: Rows, taken: set[int]) -> Sample | None:
+    def _maximize(self, acquisition: Callable[[Rows], np.ndarray], rows: Rows, taken: set[int]) -> Sample | None:
         """Climb the acquisition from the best of `rows`. Only each round's elite is walked, to make it real."""
         encoding = self._observations.encoding
         version = encoding.version
@@ -179,16 +241,3 @@ class _Acquisition:
         # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
         runner_up = _NEGLIGIBLE + np.minimum(mean - incumbent, 0)
         return np.logaddexp(log_improvement(mean, deviation, incumbent), runner_up) + log_chance
-
-
-def _warp(scores: np.ndarray) -> np.ndarray:
-    """Scores as the model sees them: half their rank, and half the logarithm of their gap to the best.
-
-    Both keep a diverged trial from flattening the rest, and the gap keeps what ranks lose: how far ahead a result is.
-    """
-    gaps = scores.max() - scores
-    if not gaps.any():
-        return gaps
-    by_gap = -np.log(gaps + 0.3 * (np.median(gaps) or gaps.mean()))
-    by_rank = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
-    return (by_gap / by_gap.std() + by_rank / by_rank.std()) / 2

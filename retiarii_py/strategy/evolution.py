@@ -87,11 +87,16 @@ class RegularizedEvolution(Strategy):
             self._population.append(None)
             self._born += 1
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        self._observations.steer(results)
+
     def ask(self) -> Sample | Proposal | None:
         observations = self._observations
         begun = self._born + len(self.pending)
         if begun >= self.cycles:
             return None
+        if suggested := observations.suggested():
+            return suggested
         if begun < self.population_size or not any(self._population):
             return observations.random_sample()
         parent, row = self._breed()

@@ -45,8 +45,13 @@ class OptunaStrategy(Strategy):
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        self._observations.steer(results)
+
     def ask(self) -> Sample | None:
         observations = self._observations
+        if suggested := observations.suggested():
+            return suggested
         if len(observations.rows) < self._startup_results():
             return observations.random_sample()
         from optuna.trial import TrialState

@@ -67,9 +67,14 @@ class PolicyBasedRL(Strategy):
             self._results_at_update = results
             self._update_policy()
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        self._observations.steer(results)
+
     def ask(self) -> Sample | None:
         if self._spent + len(self.pending) >= self.max_collect * self.trial_per_collect:
             return None
+        if suggested := self._observations.suggested():
+            return suggested
         if not self._policy:
             return self._observations.random_sample()
         encoding = self._observations.encoding

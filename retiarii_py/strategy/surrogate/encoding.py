@@ -315,6 +315,11 @@ class Encoding:
         self._update_tables()
         return self._genes_summed
 
+    def families(self) -> list[list[int]]:
+        """The columns of each group of genes that have the same values."""
+        self._update_tables()
+        return self._families
+
     def _update_tables(self) -> None:
         if self._tables_version == self.version:
             return

@@ -60,7 +60,7 @@ class GaussianProcess:
     def expect(self, rows: Rows) -> None:
         """Take `rows` to turn out as predicted. That leaves the mean alone and narrows the spread around them."""
         features = self.encoding.features(rows)
-        means = (self.predict(features)[0] - self._shift) / self._scale
+        means = (self.mean(features) - self._shift) / self._scale
         self._condition(np.vstack([self._points, self._scaled(features)]), np.concatenate([self._targets, means]))
 
     def predict(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,6 +70,15 @@ class GaussianProcess:
         prior = self._additive * (points**2).sum(axis=1) + self._interactions + 1
         variance = np.maximum(prior - (covariance @ self._inverse * covariance).sum(axis=1), 1e-10)
         return covariance @ self._coefficients * self._scale + self._shift, variance**0.5 * self._scale
+
+    def mean(self, features: np.ndarray) -> np.ndarray:
+        """The mean alone, which is quicker. It is that of the process itself, without what a subclass adds."""
+        return self._kernel(self._scaled(features), self._points)[0] @ self._coefficients * self._scale + self._shift
+
+    def explained_variance(self) -> float:
+        """The share of the observations' variance that is explained when each is predicted from the others."""
+        errors = self._coefficients / self._inverse.diagonal()
+        return 1 - float(np.mean(errors**2) / self._targets.var()) if self._targets.any() else 0.0
 
     @property
     def noise(self) -> float:

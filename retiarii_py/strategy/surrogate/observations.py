@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
+from statistics import NormalDist
 
 import numpy as np
 
 from ...space.decision import Sample
-from ...trial import Trial, sign_of, was_interrupted
+from ...trial import Trial, is_own, sign_of, was_interrupted
 from ..base import Strategy
 from ..objectives import METRIC, value_of
-from .encoding import Encoding, Rows
+from .earlier import Source, best_samples, source_of, untried_values
+from .encoding import UNUSED, Encoding, Gene, Rows
 from .feasibility import Feasibility
 from .gaussian_process import one_thread
 
 LIKELY = math.log(0.4)
 """The logarithm of the chance of being trained from which a candidate is worth proposing."""
 
+_BEST_TRIED = 5  # candidates of other runs that a search begins with
 _ROUNDS = 10  # of mutation, when a candidate is amended
 _POOL = 96  # mutants in a round
 
@@ -29,6 +33,7 @@ class Observations:
         encoding: Turns samples into rows and back.
         feasibility: Predicts which candidates will be trained.
         rows: The candidates of the trials that have a result, in the order told.
+        sources: The results of other runs that only steer.
     """
 
     def __init__(self, strategy: Strategy) -> None:
@@ -41,6 +46,11 @@ class Observations:
         self._scores: list[float] = []
         self._pruned: list[bool] = []
         self._told: set[int] = set()
+        self.sources: list[Source] = []
+        self._has_inherited = False
+        """Whether another run has given results, as trials or to steer."""
+        self._untried: deque[tuple[Gene, int]] | None = None
+        self._explores_next = False
 
     def tell(self, trial: Trial) -> bool:
         """Record a trial, and say whether it has a result."""
@@ -50,11 +60,53 @@ class Observations:
         score = self._score(trial)
         if trial.status not in ('succeeded', 'pruned') or score is None or math.isnan(score):
             return False
+        self._has_inherited |= not is_own(trial)
         self.rows.append(row)
         self._scores.append(score)
         self._pruned.append(trial.status == 'pruned')
         self._other_values.append([value_of(trial, name) for name in self._others])
         return True
+
+    def steer(self, results: list[tuple[Sample, float]]) -> None:
+        """Record the results of another run."""
+        if finite := [(sample, score) for sample, score in results if not math.isnan(score)]:
+            self.sources.append(source_of(finite, self.encoding))
+            self._has_inherited = True
+
+    def suggested(self, best: int = _BEST_TRIED) -> Sample | None:
+        """A candidate that other runs suggest, if one is due.
+
+        First come their `best` candidates. Then every second proposal tries a value that no result has, such as one
+        that was added to the space, until none is left.
+        """
+        if not self._has_inherited:
+            return None
+        if len(self.rows) < best and (
+            sample := next(filter(self.strategy.is_new, best_samples(self.sources, best)), None)
+        ):
+            return sample
+        self._explores_next = not self._explores_next
+        return self._with_untried_value() if self._explores_next else None
+
+    def _with_untried_value(self) -> Sample | None:
+        """The best result that can take the next untried value, with that value."""
+        if self._untried is not None and not self._untried:
+            return None
+        own = [self.rows[index] for index in np.argsort(-self.scores(), kind='stable')]
+        best_first = self.encoding.stack([*own, *(row for source in self.sources for row in source.rows)])
+        if self._untried is None:
+            self._untried = untried_values(self.encoding, best_first)
+        while self._untried:
+            gene, code = self._untried.popleft()
+            codes = best_first[:, gene.column]
+            if code in codes:
+                continue
+            row = best_first[(codes != UNUSED).argmax()].copy()
+            row[gene.column] = code
+            sample = self.encoding.decode(row)
+            if self.strategy.is_new(sample):
+                return sample
+        return None
 
     def _score(self, trial: Trial) -> float | None:
         if self._first == METRIC:
@@ -171,3 +223,16 @@ def ranks(values: np.ndarray) -> np.ndarray:
     """Each value's quantile among them all, strictly between 0 and 1. Equals share one."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[inverse] / len(values)
+
+
+def warp(scores: np.ndarray) -> np.ndarray:
+    """Scores as a model sees them: half their rank, and half the logarithm of their gap to the best.
+
+    Both keep a diverged trial from flattening the rest, and the gap keeps what ranks lose: how far ahead a result is.
+    """
+    gaps = scores.max() - scores
+    if not gaps.any():
+        return gaps
+    by_gap = -np.log(gaps + 0.3 * (np.median(gaps) or gaps.mean()))
+    by_rank = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
+    return (by_gap / by_gap.std() + by_rank / by_rank.std()) / 2

@@ -8,12 +8,14 @@ up with `_optional`: a torch without it still searches, and fails only where the
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter, methodcaller
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -327,6 +329,29 @@ def import_compiler() -> None:
     import torch._dynamo  # noqa: F401
 
 
+def compiler_decoration(function: FunctionType) -> tuple[Callable[[], Any], object] | None:
+    """For what `torch.compile` or `torch.compiler.disable` returned: a maker of that decorator, and what it was given.
+
+    Both can be pickled, which the function cannot.
+    """
+    if function.__globals__.get('__name__') != 'torch._dynamo.eval_frame':
+        return None
+    decorator = inspect.getclosurevars(function).nonlocals.get('self')
+    decorated = vars(function).get('_torchdynamo_orig_callable')
+    if decorator is None or decorated is None:
+        return None
+    cls, arguments, *state = decorator.__reduce__()
+    keywords = dict(*state)  # torch's own unpickling drops them
+    if getattr(decorator, 'fullgraph', False):
+        keywords['fullgraph'] = True
+    return functools.partial(cls, *arguments, **keywords), decorated
+
+
+def operator_path(value: object) -> str | None:
+    """For an operator or one of its overloads: where `pkgutil.resolve_name` finds it."""
+    return f'torch:ops.{value}' if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
 def _tf32_flags() -> dict[str, Callable[[], bool]]:
     """Torch 2.9 brought new settings, and refuses to read the old ones once a program has used the new."""
     if hasattr(torch._C, '_get_fp32_precision_getter'):
@@ -455,6 +480,11 @@ def is_shape_error(error: BaseException) -> bool:
     words = ('shape', 'size', 'dim', 'channel', 'broadcast', 'divisible')
     is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | AssertionError)
     return is_refusal and any(word in str(error).lower() for word in words)
+
+
+def needs_larger_batch(error: BaseException) -> bool:
+    """Whether batch normalization refused a batch of one."""
+    return _says(error, ('more than 1 value per channel',))
 
 
 def without_capture_checks() -> list[tuple[object, str, object]]:

@@ -6,22 +6,30 @@ device, from a stand-in for the training step or from the machine, and only make
 
 from __future__ import annotations
 
+import linecache
+import re
 import traceback
 
 from .._util.frames import is_users
 from ..errors import UnsupportedOperation
 
-_REFUSED_ARGUMENTS = (ValueError, AssertionError, ZeroDivisionError)
+_REFUSED_ARGUMENTS = (ValueError, AssertionError, ZeroDivisionError)  # not subclasses, such as a `JSONDecodeError`
+# A scorer has no weights and sees no GPU, and on a cluster it may lack the files that trials have.
+_SURROUNDINGS = re.compile(r'meta|cuda|gpu|device|exist|is_?file|is_?dir|not found', re.IGNORECASE)
 
 
 def is_candidates_fault(error: BaseException, model_class: type) -> bool:
     """Whether its constructor refused these choices, or torch found that the shapes in its `forward` do not fit."""
-    from .._util.torch_compat import is_shape_error
+    from .._util.torch_compat import is_shape_error, needs_larger_batch
 
-    if isinstance(error, UnsupportedOperation | NotImplementedError) or 'meta' in str(error).lower():
+    if isinstance(error, UnsupportedOperation | NotImplementedError) or needs_larger_batch(error):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    methods = {frame.f_code.co_name for frame in frames if isinstance(frame.f_locals.get('self'), model_class)}
-    if '__init__' in methods and isinstance(error, _REFUSED_ARGUMENTS):
+    stack = list(traceback.walk_tb(error.__traceback__))
+    last_frame, last_line = stack[-1]
+    users_source = linecache.getline(last_frame.f_code.co_filename, last_line) if is_users(last_frame) else ''
+    if _SURROUNDINGS.search(f'{error} {users_source}'):
+        return False
+    methods = {frame.f_code.co_name for frame, _ in stack if isinstance(frame.f_locals.get('self'), model_class)}
+    if '__init__' in methods and type(error) in _REFUSED_ARGUMENTS:
         return True
-    return bool(methods & {'__init__', 'forward'}) and not is_users(frames[-1]) and is_shape_error(error)
+    return bool(methods & {'__init__', 'forward'}) and not is_users(last_frame) and is_shape_error(error)

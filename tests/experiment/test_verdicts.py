@@ -1,5 +1,7 @@
 """Within the limits, over them, or of unknown cost; and measures as limits."""
 
+import json
+import os
 import time
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import retiarii_py.nn as nn
 from retiarii_py import RetiariiExeConfig, current_trial, model_wrapper
+from retiarii_py.cost.faults import is_candidates_fault
 from retiarii_py.profiler import MemoryProfiler
 from tests.experiment.parts import Sized, search, statuses
 
@@ -54,6 +57,33 @@ def test_under_a_limit_it_is_rejected_until_a_resume_can_tell(make_config, space
     after = experiment.trials
     assert [(each.id, each.sample, each.history) for each in after] == [(t.id, t.sample, t.history) for t in before]
     assert [(trial.status, trial.details) for trial in after] == [('succeeded', {}), ('rejected', {})]
+
+
+def needs_gpus():
+    assert torch.cuda.device_count() > 64
+
+
+def needs_a_file():
+    assert os.path.exists('absent/backbone.pt')
+
+
+def reads_a_half_written_file():
+    json.loads('{')
+
+
+def normalizes_a_batch_of_one():
+    torch.nn.BatchNorm1d(2)(torch.ones(1, 2))
+
+
+@pytest.mark.parametrize('step', [needs_gpus, needs_a_file, reads_a_half_written_file, normalizes_a_batch_of_one])
+def test_what_the_scorer_lacks_is_not_the_candidates_fault(step):
+    class Model:
+        def __init__(self):
+            step()
+
+    with pytest.raises((AssertionError, ValueError)) as raised:
+        Model()
+    assert not is_candidates_fault(raised.value, Model)
 
 
 def test_a_constructor_that_refuses_its_choices_is_rejected_for_good(make_config):

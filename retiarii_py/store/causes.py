@@ -38,7 +38,8 @@ def fault_of_run(directory: Path) -> str | None:
 
 def fault_of_folder(directory: Path) -> str | None:
     """Why no store can be written in the existing `directory`, or `None`."""
-    if shutil.disk_usage(directory).free < _FULL_DISK_BYTES:
+    usage = shutil.disk_usage(directory)
+    if usage.total and usage.free < _FULL_DISK_BYTES:  # some file systems give no sizes, only zeros
         return f'{directory} has no room left. {MAKE_ROOM}'
     try:
         _try_file(directory)

@@ -29,8 +29,8 @@ _logger = logging.getLogger(__name__)
 
 _RESERVE_FILE = 'reserve'
 _RESERVE_BYTES = 256 * 1024
-_READ_WAIT_MILLISECONDS = 120_000
-_WRITE_WAIT_MILLISECONDS = 2_000  # enough for our own readers; after it the spool takes the commit
+_WAIT_MILLISECONDS = 2_000  # for a lock. It is enough for our own readers; after it the spool takes a commit
+_READ_ATTEMPTS = 60
 _TICK_NANOSECONDS = 20_000_000
 _RUN = 0  # the `trial_id` of an attachment that belongs to the whole run
 
@@ -132,9 +132,10 @@ class Store:
         return status.st_mtime_ns, status.st_size, _spooled_bytes(directory), now if just_changed else 0
 
     def _check(self) -> None:
-        with self._reading():
+        with self._reading(), self._db:
             if fault := lack_of_locks(self.directory):  # SQLite would wait for them
                 raise StoreError(fault)
+            self._begin_reading()
             [(application,)] = self._db.execute('PRAGMA application_id')
             [(version,)] = self._db.execute('PRAGMA user_version')
             if application != schema.APPLICATION_ID:
@@ -165,8 +166,7 @@ class Store:
     def _snapshot(self) -> Iterator[sqlite3.Connection]:
         """All that has been committed, as of one moment."""
         with self._db:
-            self._db.execute('BEGIN')
-            self._db.execute('SELECT 1 FROM meta').fetchall()  # takes the lock that keeps the spool from being merged
+            self._begin_reading()  # its lock keeps the spool from being merged
             spooled = read_spool(self.directory)
             if not spooled:
                 yield self._db
@@ -175,6 +175,19 @@ class Store:
                 self._db.backup(copy)
                 _apply(copy, spooled)
                 yield copy
+
+    def _begin_reading(self) -> None:
+        """Begin a transaction that keeps writers out. One long wait in SQLite would be silent, and deaf to signals."""
+        self._db.execute('BEGIN')
+        for attempt in range(1, _READ_ATTEMPTS + 1):
+            try:
+                self._db.execute('SELECT count(*) FROM sqlite_master').fetchall()
+                return
+            except sqlite3.Error as error:
+                if attempt == _READ_ATTEMPTS or not is_locked(error):
+                    raise
+            if attempt == 1:
+                self.notify(f'Waiting to read {self.directory / STORE_FILE}, which another program has locked.')
 
     def _select(self, query: str, *arguments: object) -> list[schema.Row]:
         with self._snapshot() as db:
@@ -272,7 +285,7 @@ class Store:
                 spool.append(writes)  # first, so that the spool is never behind the database
             if self._transact(spool.writes, wait_milliseconds=0):
                 spool.clear()
-        elif not self._transact(writes, _WRITE_WAIT_MILLISECONDS):
+        elif not self._transact(writes, _WAIT_MILLISECONDS):
             spool.append(writes)
             self.notify(
                 f'Another program, such as a database browser, has {self.directory / STORE_FILE} locked. The search '
@@ -292,7 +305,7 @@ class Store:
             return False
         finally:
             self._db.rollback()
-            self._db.execute(f'PRAGMA busy_timeout = {_READ_WAIT_MILLISECONDS}')
+            self._db.execute(f'PRAGMA busy_timeout = {_WAIT_MILLISECONDS}')
         return True
 
     def _free_reserve(self) -> None:
@@ -323,7 +336,7 @@ class Store:
 
 def _connect(uri: str) -> sqlite3.Connection:
     return sqlite3.connect(
-        uri, uri=True, timeout=_READ_WAIT_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False
+        uri, uri=True, timeout=_WAIT_MILLISECONDS / 1000, isolation_level=None, check_same_thread=False
     )
 
 

@@ -21,7 +21,7 @@ def run_folder():
 @pytest.fixture
 def browser(monkeypatch):
     """`browser(statement)` opens the running search's database, and leaves the statement's locks held."""
-    monkeypatch.setattr(store, '_WRITE_WAIT_MILLISECONDS', 10)
+    monkeypatch.setattr(store, '_WAIT_MILLISECONDS', 10)
     held = []
 
     def hold(statement):
@@ -66,6 +66,20 @@ def test_results_outlast_a_lock_that_is_never_released(make_config, browser):
     experiment.resume(experiment.directory, make_config(max_trial_number=5))
     assert [trial.metric for trial in experiment.trials] == [1, 2, 3, 4, 5]
     assert not (experiment.directory / 'run.db-pending').exists()
+
+
+def test_a_read_says_what_it_waits_for(make_config, monkeypatch):
+    monkeypatch.setattr(store, '_WAIT_MILLISECONDS', 10)
+    (experiment := search()).run(make_config(max_trial_number=1))
+    browser = sqlite3.connect(experiment.directory / 'run.db', isolation_level=None)
+    with closing(browser), store.Store(experiment.directory) as reader:
+        browser.execute('BEGIN EXCLUSIVE')
+        with pytest.raises(StoreError, match='another program keeps it locked'):
+            store.Store(experiment.directory)
+        said = []
+        reader.notify = lambda text: (said.append(text), browser.rollback())
+        assert len(reader.trials()) == 1
+    assert len(said) == 1 and 'Waiting to read' in said[0]
 
 
 def test_a_deleted_folder_is_not_called_a_full_disk(make_config):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import difflib
+import dis
 import hashlib
 import inspect
 import re
@@ -15,10 +16,13 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
 from functools import partial
+from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from ..mutators import SearchSpace
 from ..space.expressions import ValueChoiceX
@@ -27,13 +31,19 @@ _DEPTH = 4
 _MOST_ITEMS = 100  # a longer container is data, and only its length is compared
 _LINES_SHOWN = 12
 _SECRET = re.compile(r'(token|secret|password|key)\W*$', re.IGNORECASE)
+_WORD = re.compile(r'[\w.+-]{1,30}')  # such as 'cifar100'. Other text in the code tends to be a path or an address
+
+_Section: TypeAlias = Literal['settings', 'constants']
 
 
 class Recipe(TypedDict):
     """How a run's candidates are trained, as text by name."""
 
     settings: dict[str, str]
+    """The evaluator's arguments."""
     sources: dict[str, str]
+    constants: dict[str, str]
+    """What those functions read from outside: globals, a config's entries, enclosing variables and defaults."""
 
 
 def recipe_of(space: SearchSpace) -> Recipe:
@@ -43,6 +53,8 @@ def recipe_of(space: SearchSpace) -> Recipe:
     for name, value in space.evaluator.trace_kwargs.items():
         reader.read(name, value, _DEPTH)
     reader.read_code(space.source.cls)
+    for name in reader.variables:
+        reader.recipe['constants'].pop(name, None)
     return reader.recipe
 
 
@@ -54,6 +66,10 @@ def differences(before: Recipe, now: Recipe, of_model: bool = True) -> list[str]
     found = []
     for name in before['settings'] | now['settings']:
         old, new = before['settings'].get(name, 'not set'), now['settings'].get(name, 'not set')
+        if old != new:
+            found.append(f'{name} was {old} and is now {new}')
+    for name, old in before['constants'].items():
+        new = now['constants'].get(name, old)
         if old != new:
             found.append(f'{name} was {old} and is now {new}')
     for name, old in before['sources'].items():
@@ -68,18 +84,20 @@ def differences(before: Recipe, now: Recipe, of_model: bool = True) -> list[str]
 
 class _RecipeReader:
     def __init__(self) -> None:
-        self.recipe = Recipe(settings={}, sources={})
+        self.recipe = Recipe(settings={}, sources={}, constants={})
+        self.variables: set[str] = set()
+        """The outer names that the code assigns to, which are therefore no constants."""
         self._seen: set[int] = set()
 
-    def read(self, name: str, value: object, depth: int) -> None:
+    def read(self, name: str, value: object, depth: int, into: _Section = 'settings') -> None:
         """Note a setting, or the settings and the code inside it."""
         if isinstance(value, ValueChoiceX):  # part of the space
             return
         parts = dict(_parts(name, value)) if depth else {}
         if not parts or not isinstance(value, Mapping | list | tuple):
-            self.recipe['settings'][name] = _text(name, value)
+            self.recipe[into][name] = _text(name, value)
         for part_name, part in parts.items():
-            self.read(part_name, part, depth - 1)
+            self.read(part_name, part, depth - 1, into)
         self.read_code(value if isinstance(value, type | FunctionType | MethodType) else type(value))
 
     def read_code(self, value: object) -> None:
@@ -100,20 +118,62 @@ class _RecipeReader:
 
     def _read_function(self, function: FunctionType) -> None:
         if source := _source(function):
-            self.recipe['sources'].setdefault(function.__qualname__, source)
-        names = sorted(set(_names(function.__code__)))
-        for name in names:
-            value = function.__globals__.get(name)
-            if name.isupper() and isinstance(value, int | float):  # a constant, such as EPOCHS
-                self.recipe['settings'][name] = repr(value)
-            elif isinstance(value, Namespace | SimpleNamespace):  # the script's arguments, as far as they are read here
-                for field in (field for field in names if field in vars(value)):
-                    self.read(f'{name}.{field}', vars(value)[field], depth=1)
-            elif isinstance(value, ModuleType) and _is_users(value.__name__):
-                for member in names:
-                    self.read_code(vars(value).get(member))
-            else:
-                self.read_code(value)
+            name = function.__qualname__
+            while name in self.recipe['sources']:  # a namesake in another module, or one more lambda
+                name = f'another {name}'
+            self.recipe['sources'][name] = source
+        instructions = list(_instructions(function.__code__))
+        self.variables.update(each.argval for each in instructions if each.opname == 'STORE_GLOBAL')
+        words = sorted({each.argval for each in instructions if isinstance(each.argval, str)})
+        for name, value in _outer_values(function, instructions):
+            self._read_constant(name, value)
+            self._read_entries(name, value, words)
+
+    def _read_constant(self, name: str, value: object) -> None:
+        is_word = isinstance(value, str) and _WORD.fullmatch(value)
+        is_row = isinstance(value, tuple) and all(isinstance(item, Number) for item in value)
+        if isinstance(value, Number | Enum) or is_word or is_row:
+            self.read(name, value, depth=1, into='constants')
+        else:
+            self.read_code(value)
+
+    def _read_entries(self, name: str, config: object, words: list[str]) -> None:
+        """Note those entries of a dict, an object, a class or a module that a function with these `words` may read."""
+        if isinstance(config, dict):
+            for key in filter(config.__contains__, words):
+                self._read_constant(f'{name}[{key!r}]', config[key])
+                if isinstance(config[key], dict):
+                    self._read_entries(f'{name}[{key!r}]', config[key], [word for word in words if word != key])
+        elif isinstance(config, Namespace | SimpleNamespace):  # the script's arguments, which are all settings
+            for field in filter(vars(config).__contains__, words):
+                self.read(f'{name}.{field}', vars(config)[field], depth=1, into='constants')
+        elif _is_users(_home_of(config)):
+            for field in words:
+                self._read_constant(f'{name}.{field}', inspect.getattr_static(config, field, None))
+
+
+def _outer_values(function: FunctionType, instructions: list[dis.Instruction]) -> Iterator[tuple[str, object]]:
+    """What `function` reads beside its arguments, by name."""
+    for name in sorted({each.argval for each in instructions if each.opname in ('LOAD_GLOBAL', 'LOAD_NAME')}):
+        if not name.startswith('__'):
+            yield name, function.__globals__.get(name)
+    assigned = {each.argval for each in instructions if each.opname == 'STORE_DEREF'}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name not in assigned and name != '__class__':
+            with suppress(ValueError):  # it has no value yet
+                yield name, cell.cell_contents
+    if function.__name__ != '__init__':  # a model's arguments are part of the space
+        code = function.__code__
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        for name, value in [*defaults, *(function.__kwdefaults__ or {}).items()]:
+            yield f"{function.__qualname__}'s default {name}", value
+
+
+def _home_of(value: object) -> str:
+    """The name of a module, or of the one that defines a class or an object's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return (value if isinstance(value, type) else type(value)).__module__
 
 
 def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:
@@ -123,20 +183,40 @@ def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             yield from ((f'{name}[{key!r}]', item) for key, item in items if isinstance(key, str | int))
         return
-    fields: Mapping[str, object] = {}
+    yield from ((f'{name}.{field}', item) for field, item in _fields(value).items())
+
+
+def _fields(value: object) -> Mapping[str, object]:
+    """The attributes that say how an object was set up."""
+    from torch.utils.data import DataLoader
+
     if isinstance(value, partial):
-        fields = {'func': value.func, 'args': value.args, **value.keywords}
-    elif not isinstance(value, type) and hasattr(value, '__dict__'):
-        is_record = isinstance(value, Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)
-        fields = vars(value) if is_record else vars(value).get('trace_kwargs', {})
-    yield from ((f'{name}.{field}', item) for field, item in fields.items())
+        return {'func': value.func, 'args': value.args, **value.keywords}
+    if isinstance(value, type | Enum) or not hasattr(value, '__dict__'):
+        return {}
+    attributes = vars(value)
+    if isinstance(value, Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
+        return attributes
+    if 'trace_kwargs' in attributes:
+        return attributes['trace_kwargs']
+    if isinstance(value, DataLoader):
+        return {'batch_size': value.batch_size, 'dataset': value.dataset}
+    if _is_users(type(value).__module__):  # a config or a data set, whose other attributes may be state
+        attributes = {**vars(type(value)), **attributes}
+        return {field: item for field, item in attributes.items() if isinstance(item, Number | str) and field[0] != '_'}
+    return {}
 
 
 def _text(name: str, value: object) -> str:
+    import numpy
+    import torch
+
     if isinstance(value, str) and _SECRET.search(name):  # runs and reports get shared
         return f'a secret with the digest {hashlib.sha256(value.encode()).hexdigest()[:4]}'
-    if value is None or isinstance(value, int | float | str | PurePath):
+    if value is None or isinstance(value, Number | str | PurePath | Enum | range | torch.dtype):
         return repr(value)[:200]
+    if isinstance(value, numpy.ndarray) or (type(value) is torch.Tensor and not value.is_nested):
+        return f'an array of shape {tuple(value.shape)}'
     if isinstance(value, type | FunctionType | MethodType):
         return value.__name__
     if isinstance(value, list | tuple | Mapping):
@@ -144,12 +224,12 @@ def _text(name: str, value: object) -> str:
     return f'a {type(value).__name__}'
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` and the functions inside it name."""
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of `code` and of the functions inside it."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
 def _source(function: FunctionType) -> str | None:

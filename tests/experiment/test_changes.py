@@ -6,10 +6,18 @@ import sys
 from argparse import Namespace
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from retiarii_py import current_trial, strategy
+from retiarii_py.experiment.changes import differences, recipe_of
 from retiarii_py.store.store import Store
 from tests.experiment.parts import search
+
+
+class Config:
+    def __init__(self, epochs):
+        self.epochs = epochs
 
 
 def train(model_cls, **arguments):
@@ -23,6 +31,9 @@ def train(model_cls, **arguments):
         ({}, {'lr': 0.1}, 'lr was not set and is now 0.1'),
         ({'args': Namespace(lr=1, n=2)}, {'args': Namespace(lr=2, n=2)}, 'args.lr was 1 and is now 2'),
         ({'data': [0] * 500}, {'data': [0] * 600}, 'data was a list of 500 and is now a list of 600'),
+        ({'dtype': torch.half}, {'dtype': torch.float}, 'dtype was torch.float16 and is now torch.float32'),
+        ({'data': DataLoader([1], 8)}, {'data': DataLoader([1], 64)}, 'data.batch_size was 8 and is now 64'),
+        ({'cfg': Config(1)}, {'cfg': Config(50)}, 'cfg.epochs was 1 and is now 50'),
     ],
 )
 def test_changed_arguments_are_shown_and_kept(make_config, capsys, before, now, difference):
@@ -59,6 +70,43 @@ def test_changed_source_is_shown_but_not_changed_comments(make_config, capsys, t
     warning = capsys.readouterr().err
     assert 'EPOCHS was 1 and is now 50' in warning
     assert 'the source of helper has changed:\n    -    return 1\n    +    return 2' in warning
+
+
+def differences_between(script):
+    """Those between a script run with `N = 1` and with `N = 50`."""
+    recipes = []
+    for number in (1, 50):
+        names = {'__name__': '__main__'}
+        exec(script.replace('N', str(number)), names)
+        recipes.append(recipe_of(search(names['train']).space))
+    return differences(*recipes)
+
+
+@pytest.mark.parametrize(
+    ('script', 'name'),
+    [
+        ('epochs = N\ntrain = lambda cls: epochs', 'epochs'),
+        ('cfg = {"fit": {"epochs": N}, "out": N}\ntrain = lambda cls: cfg["fit"]["epochs"]', "cfg['fit']['epochs']"),
+        ('class Cfg: epochs = out = N\ntrain = lambda cls: Cfg.epochs', 'Cfg.epochs'),
+        ('class Cfg: epochs = N\ncfg = Cfg()\ntrain = lambda cls: cfg.epochs', 'cfg.epochs'),
+        ('def train(cls, epochs=N): return epochs', "train's default epochs"),
+        ('train = (lambda epochs: lambda cls: epochs)(N)', 'epochs'),
+    ],
+)
+def test_a_changed_constant_is_found_wherever_the_script_keeps_it(script, name):
+    assert differences_between(script) == [f'{name} was 1 and is now 50']
+
+
+@pytest.mark.parametrize(
+    'script',
+    [
+        'best = N\ndef train(cls):\n    global best\n    best = max(best, 0)',
+        'out = "/tmp/job-N"\ntrain = lambda cls: out',
+        'epoch = N\ntrain = lambda cls: cls.epoch',
+    ],
+)
+def test_variables_and_paths_are_no_constants(script):
+    assert differences_between(script) == []
 
 
 def test_a_strategy_without_a_direction_takes_that_of_the_stored_run(make_config, capsys):

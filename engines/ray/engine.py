@@ -135,7 +135,7 @@ class RayEngine(Engine):
         emit(event)
 
     def _make_host_setup(self) -> HostSetup:
-        payload = ray.put((Payload.of(self.setup.space), local_modules()))
+        payload = ray.put((Payload.of(self.setup.space, shares_files=False), local_modules()))
         token = uuid.uuid4().hex
         (self.setup.directory / TOKEN_FILE).write_text(token)
         environment = dict.fromkeys(THREAD_VARIABLES, str(self._cpus))

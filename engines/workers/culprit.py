@@ -54,7 +54,8 @@ def _parts(reference: _Reference, by_value: Container[str]) -> Iterator[_Referen
     if isinstance(value, type | FunctionType) and value.__module__ not in by_value:
         return
     if isinstance(value, FunctionType):
-        yield from (_Reference(variable, name, value) for name, variable in _variables(value))
+        for name, variable in _variables(value):
+            yield _Reference(variable, name, value)
     for suffix, part in _members(value):
         yield _Reference(part, reference.expression + suffix, reference.function)
 

@@ -13,10 +13,16 @@ import sys
 import threading
 from collections.abc import Collection
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Under the sharing strategy 'file_system', this process of torch's empties /dev/shm two seconds after its last client.
+_CLEANER = 'torch_shm_manag'
+_CLEANER_SECONDS = 5
 
 
 def split_off_guardian(channel: int, lifeline: int, spare_descendants: bool = False) -> None:
@@ -89,9 +95,19 @@ def kill_children(but: Collection[int] = ()) -> None:
     import psutil
 
     while children := [child for child in psutil.Process().children() if child.pid not in but]:
-        for child in children:
+        others = [child for child in children if not _is_cleaner(child)]
+        doomed = others or psutil.wait_procs(children, _CLEANER_SECONDS)[1]
+        for child in doomed:
             with suppress(psutil.Error):
                 child.kill()
-        for child in children:  # their own children come to us, for the next round
+        for child in doomed:  # their own children come to us, for the next round
             with suppress(ChildProcessError):
                 os.waitpid(child.pid, 0)
+
+
+def _is_cleaner(process: psutil.Process) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return process.name().startswith(_CLEANER)
+    return False

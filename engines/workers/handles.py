@@ -58,7 +58,7 @@ def reduce_handle(obj: object) -> Reduction | None:
         # It opens an event file of its own when it is first written to.
         return _writer, (type(obj), {**vars(obj), 'file_writer': None, 'all_writers': None, 'purge_step': None})
     if _is_instance(obj, 'tqdm.std', 'tqdm'):
-        bar = vars(obj)
+        bar: dict[str, Any] = vars(obj)
         options = {name: bar[name] for name in ('iterable', 'desc', 'total', 'unit', 'disable') if name in bar}
         return _progress_bar, ({**options, 'initial': bar['n']},)
     return None

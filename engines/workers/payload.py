@@ -10,7 +10,6 @@ import marshal
 import mmap
 import os
 import pickle
-import pkgutil
 import struct
 import sys
 import tempfile
@@ -18,9 +17,7 @@ import threading
 import uuid
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, TypeAlias
 
@@ -29,9 +26,10 @@ import cloudpickle
 from ..._util.switches import read_switches, set_switches
 from ...errors import WorkerError
 from .culprit import describe_culprit
-from .handles import LoggerSettings, Reduction, reduce_handle
+from .definitions import reduce_decorated, reduce_import
+from .handles import LoggerSettings, reduce_handle
 from .sources import PinnedSources
-from .tensor_transfer import LARGE_BYTES, CudaSettings, reduce_tensor_part
+from .tensor_transfer import LARGE_BYTES, CudaSettings, reduce_memmap, reduce_tensor_part
 
 worker_hooks: list[Callable[[], object]] = []
 """Importable functions that each worker calls before it loads the user's objects."""
@@ -94,8 +92,11 @@ class Payload:
     """The memory of its large tensors and arrays, as NumPy arrays of bytes. These are views, not copies."""
 
     @classmethod
-    def of(cls, value: object) -> Payload:
-        """Pack `value`. Raises `WorkerError`, naming any part of it that cannot be sent."""
+    def of(cls, value: object, shares_files: bool = True) -> Payload:
+        """Pack `value`. Raises `WorkerError`, naming any part of it that cannot be sent.
+
+        Without `shares_files` it is for another machine, and takes the contents of memory-mapped files along.
+        """
         import numpy
 
         buffers = []
@@ -106,12 +107,15 @@ class Payload:
             buffers.append(numpy.frombuffer(buffer.raw(), numpy.uint8))
             return False
 
-        pickled = _WorkerPickler(buffer_callback=stays_in_pickle).packed(value)
+        pickler = _WorkerPickler(buffer_callback=stays_in_pickle)
+        pickler.shares_files = shares_files
+        pickled = pickler.packed(value)
         return cls(Preamble.of_this_process(), pickled, buffers)
 
     def written(self) -> IO[bytes]:
-        """A file without a name for `MappedPayload`. On Linux it is memory, to which no size of /dev/shm applies."""
-        file = open(os.memfd_create('retiarii'), 'w+b') if sys.platform == 'linux' else tempfile.TemporaryFile()  # noqa: SIM115
+        """A file without a name for `MappedPayload`. If it can be, it is memory, free of /dev/shm's size."""
+        has_memory_files = hasattr(os, 'memfd_create')  # only on Linux, and not in all of conda's builds of Python
+        file = open(os.memfd_create('retiarii'), 'w+b') if has_memory_files else tempfile.TemporaryFile()  # noqa: SIM115
 
         def append(data: Any) -> slice:
             start = file.seek(mmap.PAGESIZE - file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
@@ -231,17 +235,21 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, and with it the lines of a traceback
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, functools.cached_property):  # only a class that goes by value leads here
+            return reduce_decorated(obj)
         if isinstance(obj, ModuleType):
-            if not self._goes_by_value(obj.__name__) or type(obj) is not ModuleType:
-                return _reduce_module(obj) or NotImplemented
-        elif isinstance(obj, (type, FunctionType, _CachedFunction)) and self._goes_by_value(obj.__module__):
-            name = getattr(obj, '__qualname__', '')
-            if obj.__module__ == '__main__' and vars(sys.modules['__main__']).get(name) is obj:
-                self.script_names[name] = obj
-            if isinstance(obj, _CachedFunction):
-                cached: Any = obj
-                return _cached_function, (f'{self._token}/{id(obj)}', cached.__wrapped__, cached.cache_parameters())
-        return super().reducer_override(obj)
+            by_value = self._goes_by_value(obj.__name__) and type(obj) is ModuleType
+        else:
+            by_value = isinstance(obj, (type, FunctionType, _CachedFunction)) and self._goes_by_value(obj.__module__)
+        if not by_value:
+            return reduce_import(obj) or super().reducer_override(obj)
+        name = getattr(obj, '__qualname__', '')
+        if vars(sys.modules['__main__']).get(name) is obj and obj.__module__ == '__main__':
+            self.script_names[name] = obj
+        if isinstance(obj, _CachedFunction):
+            cached: Any = obj
+            return _cached_function, (f'{self._token}/{id(obj)}', cached.__wrapped__, cached.cache_parameters())
+        return reduce_decorated(obj) or super().reducer_override(obj)
 
     def _goes_by_value(self, name: str) -> bool:
         if name not in self.by_value:
@@ -251,19 +259,6 @@ class _Pickler(cloudpickle.Pickler):
                 cloudpickle.register_pickle_by_value(module)
                 self.registered.append(module)
         return self.by_value[name]
-
-
-def _reduce_module(module: ModuleType) -> Reduction | None:
-    """By name. cloudpickle does that for no subclass, such as those of `torch.backends.cudnn` and `torch.ops`."""
-    if type(module) is ModuleType:
-        return None
-    for name, each in sys.modules.copy().items():
-        if each is module:
-            return import_module, (name,)
-    with suppress(ImportError, AttributeError, ValueError):  # `torch.ops.aten` is only an attribute of a module
-        if pkgutil.resolve_name(module.__name__) is module:
-            return pkgutil.resolve_name, (module.__name__,)
-    return None
 
 
 class _ChildPickler(_Pickler):
@@ -278,11 +273,13 @@ class _WorkerPickler(_ChildPickler):
 
     known: object = None
     """What the worker has from its template."""
+    shares_files = True
+    """Whether the worker is on this machine."""
 
     def _reduce(self, obj: Any) -> Any:
         if obj is self.known:
             return _template_value, ()
-        return reduce_tensor_part(obj) or super()._reduce(obj)
+        return reduce_tensor_part(obj) or reduce_memmap(obj, self.shares_files) or super()._reduce(obj)
 
 
 def _template_value() -> object:

@@ -6,6 +6,8 @@ waits in host memory until the trial starts. In a scorer it stays there.
 
 from __future__ import annotations
 
+import mmap
+import os
 import pickle
 import weakref
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from .handles import Reduction
 
 if TYPE_CHECKING:
+    import numpy
     import torch
 
 LARGE_BYTES = 1024**2
@@ -40,6 +43,33 @@ def reduce_tensor_part(obj: object) -> Reduction | None:
         memory = torch.empty(0, dtype=torch.uint8, device='cpu').set_(obj).numpy(force=True)
         return _storage, (pickle.PickleBuffer(memory),)  # type: ignore[arg-type]
     return None
+
+
+def reduce_memmap(obj: object, shares_files: bool) -> Reduction | None:
+    """How a worker gets a large `numpy.memmap`, which NumPy would read whole into the pickle. It may exceed memory."""
+    import numpy
+
+    if type(obj) is not numpy.memmap or obj.nbytes < LARGE_BYTES:
+        return None
+    whole = obj
+    while isinstance(whole.base, numpy.memmap):
+        whole = whole.base
+    has_file = isinstance(whole.base, mmap.mmap) and os.path.isfile(whole.filename or '')
+    if not (shares_files and has_file) or whole.mode == 'c':  # in that mode the script's changes are not in the file
+        return numpy.ndarray.view, (numpy.asarray(obj), numpy.memmap)
+    mode = 'r' if whole.mode == 'r' else 'c'
+    mapping = {'filename': whole.filename, 'mode': mode, 'offset': whole.offset, 'shape': whole.nbytes}
+    start = obj.ctypes.data - whole.ctypes.data
+    return _memmap, (mapping, {'shape': obj.shape, 'dtype': obj.dtype, 'offset': start, 'strides': obj.strides})
+
+
+def _memmap(mapping: dict[str, Any], layout: dict[str, Any]) -> numpy.ndarray:
+    import numpy
+
+    file_bytes = numpy.memmap(**mapping)
+    array = numpy.ndarray.__new__(numpy.memmap, buffer=file_bytes, **layout)
+    vars(array).update(vars(file_bytes))  # its `filename` and `flush`
+    return array
 
 
 def _is_large(storage: torch.UntypedStorage) -> bool:

@@ -50,6 +50,7 @@ def _switches() -> dict[str, _Switch]:
         'deterministic': _Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         'matmul': _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         'threads': _Switch(torch.get_num_threads, torch.set_num_threads),
+        'sharing': _Switch(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
         'mkldnn': _attribute(torch.backends.mkldnn, 'enabled'),
     }
     for name in ('enabled', 'benchmark', 'deterministic', 'allow_tf32'):

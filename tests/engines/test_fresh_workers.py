@@ -1,16 +1,20 @@
 """A process of its own for each trial, and the accidents that must not cost a result."""
 
+import glob
 import json
 import multiprocessing
 import os
 import signal
+import sys
 import time
 
 import psutil
+import pytest
 import torch
 
 from retiarii_py import current_trial
 from retiarii_py.engines.local import LocalEngine
+from retiarii_py.engines.switches import preserved_globals
 from retiarii_py.profiler import MemoryProfiler
 from tests.engines.parts import driving, is_gone, wait_until
 from tests.experiment.parts import Sized, search, statuses
@@ -143,6 +147,22 @@ def test_a_killed_guardian_fails_its_trial_and_a_killed_scorer_nothing(make_conf
     experiment.run(make_config('local', profiler=MemoryProfiler(torch.empty(1, 2)), measures={'gpus': sees_gpus}))
     assert statuses(experiment) == ['failed', 'succeeded'] and 'SIGKILL' in experiment.trials[0].error
     assert [trial.measures for trial in experiment.trials] == [{'gpus': 0}] * 2
+
+
+@pytest.mark.skipif(sys.platform != 'linux', reason='it looks into /dev/shm')
+def test_the_sharing_strategy_travels_and_leaves_no_shared_memory(make_config):
+    def train(model_cls):
+        batch = torch.ones(9).share_memory_()
+        (current_trial().directory / 'files').write_text(str(len(glob.glob(f'/dev/shm/torch_{os.getpid()}_*'))))
+        torch.kept_until_the_end = batch
+        return os.getpid()
+
+    with preserved_globals():
+        torch.multiprocessing.set_sharing_strategy('file_system')
+        (experiment := search(train, Sized([1]))).run(make_config('local'))
+    [trial] = experiment.trials
+    assert (trial.directory / 'files').read_text() == '1'
+    assert not glob.glob(f'/dev/shm/torch_{trial.metric:.0f}_*')
 
 
 def test_a_suspended_driver_times_no_trial_out(scripts):

@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import logging
+import os
 import sqlite3
 import threading
 
@@ -29,6 +30,68 @@ def test_subclasses_of_module_go_by_name():
     backends = torch.backends
     modules = [backends, backends.cudnn, backends.cuda, backends.mps, torch.ops, torch.ops.aten, torch._dynamo.config]
     assert all(copy is module for copy, module in zip(sent(modules), modules, strict=True))
+
+
+def test_what_a_script_imports_from_a_library_goes_by_name():
+    from torch.nn.attention import SDPBackend
+
+    imported = [SDPBackend, torch.ops.aten.add, torch.ops.aten.add.Tensor, os.environ]
+    assert all(copy is each for copy, each in zip(sent(imported), imported, strict=True))
+    assert sent(SDPBackend.MATH) == SDPBackend.MATH
+
+
+DECORATED = """
+import functools, torch
+
+@torch.compiler.disable
+def is_compiling():
+    return torch.compiler.is_compiling()
+
+@torch.compile(backend='eager')
+def step(x):
+    return x + torch.compiler.is_compiling() + 10 * is_compiling()
+
+@torch.compile(backend='eager', fullgraph=True)
+def whole(x):
+    return x + is_compiling()
+
+@torch.compile(mode='max-autotune')
+def tuned(x):
+    return x
+
+class Data:
+    @functools.cached_property
+    def items(self):
+        return []
+"""
+
+
+def test_compiled_functions_and_cached_properties_of_a_script_travel():
+    script = {'__name__': '__main__'}
+    exec(DECORATED, script)
+    step, whole, tuned, data = sent([script['step'], script['whole'], script['tuned'], script['Data']()])
+    assert step(torch.zeros(())) == 1 and tuned.__name__ == 'tuned' and data.items is data.items
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        whole(torch.zeros(()))
+
+
+@pytest.mark.parametrize('mode', ['r', 'r+', 'c'])
+@pytest.mark.parametrize('shares_files', [True, False])
+def test_a_memory_mapped_file_is_not_read_into_the_pickle(tmp_path, mode, shares_files):
+    numpy.save(tmp_path / 'tokens.npy', numpy.arange(2**20).reshape(-1, 4))
+    tokens = numpy.load(tmp_path / 'tokens.npy', mmap_mode=mode)
+    if mode != 'r':
+        tokens[0] = -1
+    is_mapped = shares_files and mode != 'c'
+    arrays = [tokens, tokens[::-2, 1:] if is_mapped else tokens[9:]]
+    payload = Payload.of(arrays, shares_files)
+    assert len(payload.pickled) < 5000 and bool(payload.buffers) != is_mapped
+    copies = unpack(payload.pickled, False, [each.copy() for each in payload.buffers])
+    for copy, array in zip(copies * 2, [*arrays, *sent(copies)], strict=True):
+        assert isinstance(copy, numpy.memmap) and numpy.array_equal(copy, array)
+    if mode != 'r':
+        copies[0][0] = 7
+        assert tokens[0, 0] == -1
 
 
 def test_open_files_are_opened_again(tmp_path):
@@ -83,6 +146,13 @@ def test_large_arrays_stay_out_of_the_pickle_and_views_share_one():
     whole, view, parameter, copy, small = unpack(payload.pickled, False, [each.copy() for each in payload.buffers])
     assert whole.equal(tensor) and view.equal(tensor[5::2]) and parameter.requires_grad
     assert (copy == array).all() and small.sum() == 3
+
+
+def test_a_python_without_memfd_writes_a_payload(monkeypatch):
+    monkeypatch.delattr(os, 'memfd_create', raising=False)
+    with Payload.of('the object').written() as file:
+        file.seek(0)
+        assert b'the object' in file.read()
 
 
 def test_a_gpu_that_the_worker_lacks_becomes_its_first():

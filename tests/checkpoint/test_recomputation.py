@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.proxy import TraceError
 from torch.testing import assert_close
 
 from retiarii_py.checkpoint import Plan, RecomputationError, apply_plan
@@ -238,6 +239,22 @@ def test_what_cannot_be_put_back_is_an_error_that_names_the_module(body, last, d
     output = apply_plan(model, Plan(0, 0, 0, (Segment('0', last),), 'modules'))(torch.randn(6, WIDTH, dtype=dtype))
     with pytest.raises(RecomputationError, match=r"^'1' \(Layer\) gave other values"):
         output.sum().backward()
+
+
+def test_a_global_that_each_pass_changes_is_not_frozen_in_a_graph():
+    class Counts(nn.Module):
+        def forward(self, x):
+            return x * hidden_count()
+
+    class SetsOnce(nn.Module):
+        def forward(self, x):
+            HIDDEN['calls'] = -1
+            return x.sin()
+
+    inputs = (torch.ones(6, WIDTH),)
+    with pytest.raises(TraceError, match='changes a variable outside the model'):
+        trace(nn.Sequential(Counts()), inputs, {})
+    assert [step.target for step in Program(trace(nn.Sequential(SetsOnce()), inputs, {})).steps] == ['sin']
 
 
 @pytest.mark.parametrize('over', ['graph', 'modules'])

@@ -22,7 +22,7 @@ from ...profiler.fx.tracer import MetaTracer, thaw
 from ..plan import CallNames, Segment, Span, module_path, nest
 from .recomputation import PassHistory, RepeatablePass
 from .submodules import is_block
-from .trace_key import PLAIN_VALUES
+from .trace_key import PLAIN_VALUES, trace_key
 
 _Values = dict[Node, Any]
 """The live values of a pass."""
@@ -30,6 +30,15 @@ _Values = dict[Node, Any]
 
 def trace(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     """Traces `model.forward` strictly, with one placeholder for each tensor among the arguments."""
+    for _ in range(2):  # a first pass may fill a cache or set a flag, which does no harm
+        before = trace_key(model, args, kwargs)
+        tracer = _trace_once(model, args, kwargs)
+        if trace_key(model, args, kwargs) == before:
+            return tracer
+    raise TraceError('The forward pass changes a variable outside the model, which a graph would freeze.')
+
+
+def _trace_once(model: nn.Module, args: tuple, kwargs: dict) -> MetaTracer:
     leaves, layout = tree_flatten((args, kwargs))
     for leaf in leaves:
         if not isinstance(leaf, (torch.Tensor, *PLAIN_VALUES)):

@@ -85,7 +85,7 @@ class _Check:
     def run(self) -> None:
         with self.model.register_forward_pre_hook(self._note_arguments, with_kwargs=True):
             self._isolated(self.step)
-        with _nothing_hidden(self.model):
+        with _nothing_hidden(self.model), _alpha_dropout_shifting(self.model):
             first = self._paths()[0]
             with _mode(self.model, training=False):
                 reached = self._outputs(first) or {}
@@ -210,6 +210,16 @@ def _nothing_hidden(model: nn.Module) -> Iterator[None]:
     fan_ins = [each.numel() // len(each) if each.dim() else 1 for each in faint]
     values = [0.5 * noise(each.shape).to(each) / fan_in**0.5 for each, fan_in in zip(faint, fan_ins, strict=True)]
     with patched((each, 'data', value) for each, value in zip(faint, values, strict=True)):
+        yield
+
+
+@contextmanager
+def _alpha_dropout_shifting(model: nn.Module) -> Iterator[None]:
+    """Within the block, alpha dropout turns zero into something else as it does in training, but without chance."""
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, (nn.AlphaDropout, nn.FeatureAlphaDropout)) and module.p:
+                hooks.enter_context(module.register_forward_hook(lambda module, args, output: output + 1))
         yield
 
 

@@ -76,6 +76,7 @@ DRAWN = {
         nn.Linear(4, width), nn.Flatten(), nn.Linear(3 * width, 12), nn.Unflatten(1, SHAPE)
     ),
     'sigmoid': lambda width: between(width, nn.Sigmoid()),
+    'alpha dropout': lambda width: between(width, nn.SELU(), nn.AlphaDropout(0.2)),
     'softmax': lambda width: between(width, nn.Softmax(-1)),
     'in one candidate': lambda width: between(width, nn.LayerChoice([nn.ReLU(), nn.Tanh(), nn.Softplus()])),
     'behind zeros': zeroed,

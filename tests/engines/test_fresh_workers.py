@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from retiarii_py import current_trial
+from retiarii_py._util.switches import preserved_globals
 from retiarii_py.engines.local import LocalEngine
-from retiarii_py.engines.switches import preserved_globals
 from retiarii_py.profiler import MemoryProfiler
 from tests.engines.parts import driving, is_gone, wait_until
 from tests.experiment.parts import Sized, search, statuses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -183,14 +184,15 @@ def patches(current: Callable[[], Recorder | None]) -> list[Patch]:
     detect = getattr(transformer, CAUSAL_MASK_DETECTOR)
     fast_path = torch.backends.mha.get_fastpath_enabled
 
-    def is_causal(*args: object, **kwargs: object) -> bool:
-        if (recorder := current()) is None:
-            return detect(*args, **kwargs)
-        try:
-            return detect(*args, **kwargs)
-        except UnsupportedOperation:
-            recorder.note('an attention mask of unknown values was taken not to be causal; pass is_causal= to say')
-            return False
+    def is_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+        recorder = current()
+        if recorder is None or mask is None or is_causal is not None:
+            return detect(mask, is_causal, size)
+        if not mask.is_meta or recorder.tracker.view(mask):  # otherwise the comparison would be guessed
+            with contextlib.suppress(UnsupportedOperation):
+                return detect(mask, is_causal, size)
+        recorder.note('an attention mask of unknown values was taken not to be causal; pass is_causal= to say')
+        return False
 
     return [
         (transformer, CAUSAL_MASK_DETECTOR, is_causal),

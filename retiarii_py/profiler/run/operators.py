@@ -28,6 +28,9 @@ _TO_COPY = PrivateOps.to_copy.default
 class GuessingTracker(StorageTracker):
     """Gives stand-ins for the values that a step's tracker would refuse to read."""
 
+    def notice(self, tensors: list[Tensor]) -> None:
+        """A meta tensor that the run did not put on the GPU is not there, even if one is made in its shape."""
+
     def read(self, tensor: Tensor, operator: object) -> Tensor:
         with without_dispatch_modes(), no_torch_function(), torch.no_grad():
             if not tensor.is_meta:

@@ -292,6 +292,14 @@ def test_lazy_scripted_and_compiled_models_cost_what_the_plain_one_does():
     assert scripted(loops.X).device.type == 'cpu'
 
 
+def test_a_model_built_on_the_meta_device_is_counted_once():
+    with torch.device('meta'):
+        model = net()
+    weights = profile_run(lambda: net().cuda()).peak_allocated
+    assert profile_run(lambda: model.cuda()).peak_allocated == weights
+    assert profile_run(lambda: model.to_empty(device='cuda')).peak_allocated == weights
+
+
 def test_a_prefetching_thread_works_and_is_noted():
     def train():
         model = net().cuda()

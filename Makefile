@@ -58,6 +58,8 @@ OLDEST_TESTS = \
 	tests/test_torch_names.py \
 	tests/profiler \
 	tests/checkpoint \
+	tests/engines/test_payload.py \
+	tests/engines/test_fresh_workers.py::test_every_trial_of_an_ordinary_script_is_like_the_first \
 	tests/experiment/test_earlier_runs.py::test_a_dataframe_has_a_column_for_every_name \
 	tests/experiment/test_search.py \
 	tests/lightning/test_profiling.py \

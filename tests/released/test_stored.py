@@ -140,7 +140,7 @@ def test_a_profile_has_its_figures():
     with pytest.raises(ValueError, match='made without times'):
         print(old.step_time)
     for name, member in vars(type(old)).items():
-        if isinstance(member, property):
+        if isinstance(member, property) and not name.startswith(('step_time', 'time_')):
             assert type(getattr(old, name)) is type(getattr(new, name))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ..errors import RetiariiError
@@ -49,10 +49,13 @@ class Plan:
     """An outer segment precedes those nested in it. Without any, the plan leaves the model as it is."""
     over: Literal['graph', 'modules'] = 'graph'
     """Whether the segments cut the traced graph or group submodules."""
+    extra_time: float | None = field(default=None, compare=False)
+    """The predicted seconds that it adds to a step. They hold for one GPU, so the JSON leaves them out."""
 
     def to_json(self) -> dict[str, Any]:
         """The plan as a dict that `json.dumps` takes."""
-        return {'format': _FORMAT, **asdict(self), 'segments': [asdict(segment) for segment in self.segments]}
+        figures = {name: value for name, value in asdict(self).items() if name != 'extra_time'}
+        return {'format': _FORMAT, **figures, 'segments': [asdict(segment) for segment in self.segments]}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Plan:

@@ -195,6 +195,11 @@ class Scorer:
             return unplanned.refused(f'Checkpointing would add {plan.extra_flops:.0%} of work, over max_recomputation.')
         assert unplanned.cost is not None
         cost = dataclasses.replace(unplanned.cost, peak_allocated=plan.peak_allocated, peak_reserved=plan.peak_reserved)
+        if cost.step_time and plan.extra_time:
+            step_time = cost.step_time + plan.extra_time
+            if refusal := limits.refusal({'step_time': step_time}):
+                return unplanned.refused(f'With checkpointing: {refusal}')
+            cost = dataclasses.replace(cost, step_time=step_time)
         details = unplanned.details.copy()
         details['checkpoint_plan'] = {**plan.to_json(), 'unplanned_peak_reserved': unplanned.cost.peak_reserved}
         return Verdict(cost, details=details)

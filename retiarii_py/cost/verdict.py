@@ -75,7 +75,8 @@ def cost_of(profile: Profile) -> Cost:
 def within_limits(profile: Profile, limits: Limits) -> Verdict:
     """The verdict of `limits` on the costs of a profiled candidate."""
     cost = cost_of(profile)
-    details = TrialDetails(approximations=list(profile.notes)) if profile.notes else TrialDetails()
+    notes = [*profile.notes, *(profile.time_notes if 'step_time' in limits.names else ())]
+    details = TrialDetails(approximations=notes) if notes else TrialDetails()
     values = known_values(cost, details)
     cap = limits.upper.get('peak_reserved')
     if cap is not None:  # the allocator frees its cache at a cap, so `fits` decides this one

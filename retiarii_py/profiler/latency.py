@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import nn
 
 from .._util.state import preserved_random_state
+from .cuda.gpus import find_gpu
 from .measurement import copy_to, inputs_on
 from .settings import Settings, call_model, check_inputs, check_model, without_data
 from .step import profile
+from .timing.model import time_model
 from .timing.stopwatch import median_seconds
 
 
@@ -21,7 +25,7 @@ class Latency:
         precision: 'fp32', or 'fp16' or 'bf16' for autocast.
 
     Example:
-        >>> latency = Latency(torch.empty(64, 4096), gpu='T4', precision='fp16')
+        >>> latency = Latency(torch.empty(64, 4096), gpu='T4')
         >>> latency(nn.Linear(4096, 1000)) < latency(nn.Linear(4096, 4096)) < 0.01
         True
     """
@@ -38,7 +42,11 @@ class Latency:
 
     def __call__(self, model: nn.Module) -> float:
         """The seconds for `model`, which is left as it was."""
-        return profile(model, self.inputs, gpu=self.gpu, precision=self.precision, training=False).step_time
+        result = profile(model, self.inputs, gpu=self.gpu, precision=self.precision, training=False)
+        if not time_model(find_gpu(self.gpu)).scales:  # a calibration is the user's own doing
+            for note in result.time_notes:
+                warnings.warn(f'Latency is approximate: {note}.', stacklevel=1)  # from one line, so shown once
+        return result.step_time
 
     def __repr__(self) -> str:
         return f'Latency({self.inputs!r}, gpu={self.gpu!r}, precision={self.precision!r})'

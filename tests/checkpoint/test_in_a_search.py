@@ -100,3 +100,13 @@ def test_lightning(make_config, own_step):
 
     assert deep.status == 'succeeded' and deep.cost.peak_allocated <= limit
     assert any(counts), 'no layer ran again during backward'
+
+
+def test_the_step_time_of_a_planned_candidate_has_its_recomputation(run):
+    with fixed_arch({'depth': 10}):
+        unplanned = profile(Space(), BATCH).step_time
+    fields = {'memory_limit': int(deep_peak() * 0.8), 'over_memory': 'checkpoint'}
+    _, planned = run(**fields)
+    assert planned.cost.step_time > 1.01 * unplanned
+    _, refused = run(**fields, limits={'step_time': 1.01 * unplanned})
+    assert refused.status == 'rejected'

@@ -152,7 +152,9 @@ def test_empty_tensors_and_steps_without_kernels():
 def test_latency_is_the_time_of_a_forward_pass():
     latency = pickle.loads(pickle.dumps(Latency(torch.zeros(64, 1024), gpu='T4', precision='fp16')))
     assert latency.weightless
-    assert latency(mlp()) == forward(mlp(), meta(64, 1024), gpu='T4', precision='fp16').step_time
+    with pytest.warns(UserWarning, match='timed only at another precision'):
+        seconds = latency(mlp())
+    assert seconds == forward(mlp(), meta(64, 1024), gpu='T4', precision='fp16').step_time
     with pytest.raises(ValueError, match='unknown gpu'):
         Latency(meta(1), gpu='T5')
     with pytest.raises(TypeError, match='inputs must be a tensor'):

@@ -209,7 +209,8 @@ class _Planner:
         """The plan with its figures."""
         extra = (result.step_flops - result.flops) - (self.baseline.step_flops - self.baseline.flops)
         fraction = extra / max(self.baseline.step_flops, 1)
-        return Plan(result.peak_allocated, result.peak_reserved, fraction, segments, over)
+        extra_time = result.step_time - self.baseline.step_time
+        return Plan(result.peak_allocated, result.peak_reserved, fraction, segments, over, extra_time)
 
     @cached_property
     def _frontiers(self) -> list[_Frontier]:
@@ -232,7 +233,7 @@ class _Planner:
         cap = max(limit - limit % _GRAIN, 1)
         plans = [plan for frontier in self._frontiers if (plan := frontier.plan(cap))]
         if self._cost == 'predicted_time' and len(plans) > 1:
-            return min(plans, key=lambda plan: self.profile(plan.segments, plan.over).step_time)
+            return min(plans, key=lambda plan: plan.extra_time or 0.0)
         return min(plans, key=lambda plan: plan.extra_flops, default=None)
 
     def smallest(self, refused: int) -> int:

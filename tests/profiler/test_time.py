@@ -157,6 +157,8 @@ def test_latency_is_the_time_of_a_forward_pass():
     assert seconds == forward(mlp(), meta(64, 1024), gpu='T4', precision='fp16').step_time
     with pytest.raises(ValueError, match='unknown gpu'):
         Latency(meta(1), gpu='T5')
+    with pytest.raises(ValueError, match='one GPU'):
+        Latency(meta(1), gpu='T4,A100')
     with pytest.raises(TypeError, match='inputs must be a tensor'):
         Latency((1, 3, 224, 224), gpu='T4')
 

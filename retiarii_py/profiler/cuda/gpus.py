@@ -221,6 +221,8 @@ def find_gpu(name: str | None) -> Gpu:
         name = DEFAULT
     if not isinstance(name, str):
         raise TypeError(f"gpu must be a name such as 'L40S' or a compute capability such as 'sm_89', not {name!r}")
+    if ',' in name:
+        raise ValueError(f'gpu must name one GPU, not {name!r}')
     if match := re.fullmatch(r'sm_?([6-9]|1\d)(\d)', name.lower()):
         return _by_capability(name, (int(match[1]), int(match[2])))
     if gpu := _by_name(name):

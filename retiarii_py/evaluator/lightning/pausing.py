@@ -6,6 +6,7 @@ import logging
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import pytorch_lightning as pl
@@ -92,13 +93,9 @@ def _restore(trainer: Any, checkpoint: dict[str, Any]) -> None:
         connector.restore_precision_plugin_state()
         connector.restore_optimizers_and_schedulers()
     # The counters alone, since `load_state_dict` would also have the loops take up an epoch in its middle.
-    epoch_loop = trainer.fit_loop.epoch_loop
-    loops = {
-        '': trainer.fit_loop,
-        'epoch_loop.': epoch_loop,
-        'epoch_loop.automatic_optimization.': epoch_loop.automatic_optimization,
-        'epoch_loop.manual_optimization.': epoch_loop.manual_optimization,
-    }
-    for prefix, loop in loops.items():
-        loop._load_from_state_dict(checkpoint['loops']['fit_loop'], prefix)
+    loops = checkpoint['loops']['fit_loop']
+    for path, state in loops.items():
+        if path.endswith('_progress') and 'val_loop' not in path:
+            attrgetter(path)(trainer.fit_loop).load_state_dict(state)
+    trainer.fit_loop.epoch_loop.on_load_checkpoint(loops['epoch_loop.state_dict'])
     trainer.fit_loop.epoch_progress.reset_on_restart()  # it was saved as the next epoch was about to begin

@@ -15,7 +15,7 @@ _FEW_NUMBERS = 16  # of up to this many, each is worth a trial; of more, only a 
 _WIDE_GAP = 0.25  # as a share of a label's numbers
 
 
-class Source(NamedTuple):
+class SourceRun(NamedTuple):
     """The results of another run, best first."""
 
     samples: list[Sample]
@@ -23,15 +23,15 @@ class Source(NamedTuple):
     scores: np.ndarray
 
 
-def source_of(results: list[tuple[Sample, float]], encoding: Encoding) -> Source:
+def source_of(results: list[tuple[Sample, float]], encoding: Encoding) -> SourceRun:
     """What `Strategy.steer` was given, encoded."""
     ranked = sorted(results, key=lambda result: -result[1])
     samples = [sample for sample, _ in ranked]
     scores = np.clip([score for _, score in ranked], -1e300, 1e300)
-    return Source(samples, [encoding.encode(sample) for sample in samples], scores)
+    return SourceRun(samples, [encoding.encode(sample) for sample in samples], scores)
 
 
-def best_samples(sources: list[Source], count: int) -> list[Sample]:
+def best_samples(sources: list[SourceRun], count: int) -> list[Sample]:
     """The best of each source, then the second best of each, and so on."""
     rounds = itertools.zip_longest(*(source.samples[:count] for source in sources))
     return [sample for samples in rounds for sample in samples if sample is not None][:count]

@@ -13,7 +13,7 @@ from ...space.decision import Sample
 from ...trial import Trial, is_own, sign_of, was_interrupted
 from ..base import Strategy
 from ..objectives import METRIC, value_of
-from .earlier import Source, best_samples, source_of, untried_values
+from .earlier import SourceRun, best_samples, source_of, untried_values
 from .encoding import UNUSED, Encoding, Gene, Rows
 from .feasibility import Feasibility
 from .gaussian_process import one_thread
@@ -46,7 +46,7 @@ class Observations:
         self._scores: list[float] = []
         self._pruned: list[bool] = []
         self._told: set[int] = set()
-        self.sources: list[Source] = []
+        self.sources: list[SourceRun] = []
         self._has_inherited = False
         """Whether another run has given results, as trials or to steer."""
         self._untried: deque[tuple[Gene, int]] | None = None

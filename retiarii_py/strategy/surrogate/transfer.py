@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .earlier import Source
+from .earlier import SourceRun
 from .encoding import Encoding, Rows
 from .gaussian_process import GaussianProcess
 from .observations import warp
@@ -22,7 +22,7 @@ class TransferProcess(GaussianProcess):
     The weights are fitted to this run's results, so that of a misleading source falls to zero, or below.
     """
 
-    def __init__(self, encoding: Encoding, sources: list[Source]) -> None:
+    def __init__(self, encoding: Encoding, sources: list[SourceRun]) -> None:
         super().__init__(encoding)
         self._sources = sources
         self._guides: list[GaussianProcess] = []
@@ -38,7 +38,7 @@ class TransferProcess(GaussianProcess):
             self._guides = [model for model in models if model.explained_variance() >= _LEAST_EXPLAINED]
         return self._guides
 
-    def _model_of(self, source: Source) -> GaussianProcess:
+    def _model_of(self, source: SourceRun) -> GaussianProcess:
         """Of too many results, it has the best and an even spread of the rest."""
         chosen = np.arange(len(source.rows))
         if len(chosen) > _ROWS:

@@ -43,6 +43,12 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument('--optimizer', choices=OPTIMIZERS, help='for the prediction (default: adam)')
     parser.add_argument('--precision', choices=PRECISIONS, help='for the prediction (default: fp32)')
     parser.add_argument('--resume', metavar='DIR', help="continue this run of the script's search")
+    parser.add_argument(
+        '--nas',
+        type=int,
+        choices=(2, 3),
+        help="whose nni.nas the script means: NNI 2.10's or the installed NNI 3.0's (default: read from its imports)",
+    )
     parser.add_argument('script', metavar='SCRIPT')
     parser.add_argument('arguments', nargs=argparse.REMAINDER, metavar='ARGS')
     parser.set_defaults(run=lambda args: _run(parser, args))
@@ -61,7 +67,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         profiler = _profiler(args)
     except UsageError as error:
         parser.error(str(error))
-    return run_script(args.script, args.arguments, ScriptOptions(profiler, args.memory_limit, resume))
+    return run_script(args.script, args.arguments, ScriptOptions(profiler, args.memory_limit, resume), args.nas)
 
 
 def _profiler(args: argparse.Namespace) -> MemoryProfiler | None:

@@ -7,7 +7,7 @@ import inspect
 import os
 import secrets
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, runtime_checkable
 
 from .. import experiment
 from ..evaluator import Evaluator
@@ -15,23 +15,27 @@ from ..experiment import RetiariiExeConfig
 from ..mutators import Mutator, SearchSpace
 from ..mutators.sources import WrappedClass
 from ..space import model_wrapper
-from ..space.decision import Sample
+from ..space.decision import Sample, following
 from ..space.scan import decisions_in
 from ..space.structure import is_module
 from ..space.wrapper import is_space
 from ..strategy import Strategy
 from ..trial import OptimizeMode
 from .base_engine import CallableValues
+from .queries import ServerQueries
 
 if TYPE_CHECKING:
     from torch import nn
 
-_RESULTS = 'Read exp.trials, a list with the status, sample and metrics of each trial.'
-_GONE = {
-    **dict.fromkeys(('export_data', 'get_job_metrics', 'get_job_statistics', 'get_status'), _RESULTS),
-    **dict.fromkeys(('get_trial_job', 'list_trial_jobs'), _RESULTS),
-    'start': 'Call run().',
-}
+_CODE = """\
+from retiarii_py import fixed_arch
+from {module} import {name}
+
+
+def _model():
+    with fixed_arch({sample!r}):
+        return {name}({arguments})
+"""
 
 
 @runtime_checkable
@@ -43,7 +47,7 @@ class _OneShotTrainer(Protocol):
     def export(self) -> Sample: ...
 
 
-class RetiariiExperiment(experiment.RetiariiExperiment):
+class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
     """The experiment that `nni.retiarii.experiment.pytorch` gives.
 
     Args:
@@ -53,6 +57,9 @@ class RetiariiExperiment(experiment.RetiariiExperiment):
         strategy: By default `strategy.Bayesian()`.
         trainer: NNI's older name for `evaluator`.
     """
+
+    spells_as_nni: ClassVar[bool] = False
+    """Whether an exported layer is a string, as NNI's was on the run's engine. `retiarii run` sets it."""
 
     config: RetiariiExeConfig | None = None
     _trainer: _OneShotTrainer | None = None
@@ -113,15 +120,36 @@ class RetiariiExperiment(experiment.RetiariiExperiment):
     def export_top_models(
         self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
     ) -> Any:
-        """As `retiarii_py.RetiariiExperiment` does. Of a one-shot trainer, one sample and no list, as in NNI."""
+        """As `retiarii_py.RetiariiExperiment` does. Of a one-shot trainer, one sample and no list, as in NNI.
+
+        `formatter='code'` gives the source of a function `_model`, which imports the space and builds the candidate.
+        """
         if self._trainer is not None:
             return self._trainer.export()
-        return super().export_top_models(top_k, optimize_mode, formatter)
+        if formatter == 'code':
+            return [self._code(sample) for sample in super().export_top_models(top_k, optimize_mode)]
+        exported = super().export_top_models(top_k, optimize_mode, formatter)
+        return list(map(self._as_exported, exported)) if formatter == 'dict' else exported
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _GONE:
-            raise AttributeError(f'RetiariiExperiment.{name} is not supported by retiarii_py. {_GONE[name]}')
-        return super().__getattribute__(name)
+    def _as_exported(self, sample: Sample) -> Sample:
+        if not self.spells_as_nni or self._space is None or not isinstance(self.space.source, WrappedClass):
+            return sample
+        decisions = self.space.source.blueprint_for(following(sample)).decisions
+        layers = [label for label in sample if label in decisions and decisions[label].kind == 'layer']
+        if self.config and self.config.execution_engine == 'base':
+            return {**sample, **{label: f'layerchoice_{label}_{sample[label]}' for label in layers}}
+        return {**sample, **{label: str(sample[label]) for label in layers}}
+
+    def _code(self, sample: Sample) -> str:
+        source = self.space.source
+        if self.space.mutators:
+            raise ValueError("No code is generated for what mutators edit: use formatter='instance'.")
+        arguments = ', '.join(f'{name}={value!r}' for name, value in source.kwargs.items())
+        return _CODE.format(module=source.cls.__module__, name=source.cls.__name__, sample=sample, arguments=arguments)
+
+    def start(self, *arguments: object, **options: object) -> NoReturn:
+        """Gone with NNI's server."""
+        raise TypeError('RetiariiExperiment.start is not supported by retiarii_py. Call run().')
 
 
 def _submits_models_itself(strategy: object) -> bool:

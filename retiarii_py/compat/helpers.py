@@ -50,6 +50,9 @@ def get_mutation_dict(model: Model) -> Sample:
     return model.decided
 
 
-def _unpack_if_only_one(samples: list[_T]) -> _T | list[_T]:
-    """Private in NNI too, but scripts import it."""
+def unpack_if_only_one(samples: list[_T]) -> _T | list[_T]:
+    """The item of a list of one, or else the list."""
     return samples[0] if len(samples) == 1 else samples
+
+
+_unpack_if_only_one = unpack_if_only_one  # its name until NNI 2.8

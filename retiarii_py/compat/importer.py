@@ -1,48 +1,78 @@
-"""Answering imports of `nni.retiarii`."""
+"""Answering imports of `nni.retiarii`, and of the rest of NNI 2."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
 
 from . import trial_api
-from .names import ALL, GONE_MODULES, GONE_NAMES, MODULES
+from .names import ALL, GONE_NAMES, NOT_RETIARII, OTHER_MODULES, OTHER_NAMES, advice_for, homes_of, is_within
+from .nas_version import NasVersion, version_meant_by
+from .refusal import refused
 
-_ROOT = 'nni.retiarii'
 _MIGRATION = 'See docs/migration.md of retiarii-py.'
 
 
-def install() -> None:
+def install(nas: NasVersion | None = None) -> None:
     """Make `nni.retiarii`, `nni.trace` and NNI's trial functions resolve to this package, here and in workers.
 
     NNI need not be installed. If it is, the rest of it works as before. A second call changes nothing.
+
+    Args:
+        nas: Whose `nni.nas` the program means: 2 for that of NNI 2.9 and 2.10, which resolves to this package too, or
+            3 for that of the installed NNI 3.0. By default it is read from the names that the program uses.
     """
+    namespaces = sys._getframe(1).f_globals, vars(sys.modules['__main__'])
+    install_for([Path(each['__file__']) for each in namespaces if each.get('__file__')], nas)
+
+
+def install_for(scripts: Sequence[Path], nas: NasVersion | None) -> None:
+    """`install` for the program that starts in `scripts`."""
     from ..engines.workers.payload import worker_hooks
 
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        return
+    if nas not in (None, 2, 3):
+        raise ValueError(f'nas must be 2, 3 or None, not {nas!r}.')
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder):
+            if nas not in (None, finder.nas):
+                raise RuntimeError(f"nni.nas is NNI {finder.nas}'s already. Pass nas={nas} to the first install().")
+            return
     try:
         nni = importlib.import_module('nni')
     except ImportError:
         nni = sys.modules['nni'] = _stand_in()
+    nni3_folder = Path(nni.__path__[0]) if nni.__version__.startswith('3.') else None
+    if nni3_folder is None:
+        if nas == 3:
+            raise ImportError("NNI 3's nni.nas needs NNI 3.0: pip install 'retiarii-py[nni]'.")
+        nas = 2
+    elif nas is None:
+        nas = 3 if 'nni.nas' in sys.modules else version_meant_by(scripts)
     trial_api.attach(nni)
-    for name in [name for name in sys.modules if _inner_path(name) is not None]:  # those of an installed NNI 2
+    finder = _Finder(nas, nni3_folder)
+    for name in list(filter(finder.replaces, sys.modules)):  # those of an installed NNI
         del sys.modules[name]
-    sys.meta_path.insert(0, _Finder())
-    importlib.import_module(_ROOT)
-    worker_hooks.append(install)
+    sys.meta_path.insert(0, finder)
+    for package in finder.packages:
+        importlib.import_module(package)
+    worker_hooks.append(functools.partial(install, nas))
 
 
 def _stand_in() -> ModuleType:
     """A module `nni` for where NNI is not installed."""
 
-    def missing(name: str) -> NoReturn:
+    def missing(name: str) -> object:
+        if name in OTHER_MODULES:
+            return importlib.import_module(f'nni.{name}')
+        if name in OTHER_NAMES:
+            return vars(nni).setdefault(name, refused('nni', name, NOT_RETIARII))
         raise AttributeError(f'nni.{name} is not part of Retiarii, and NNI is not installed. {_MIGRATION}')
 
     nni = ModuleType('nni', 'The part of NNI that Retiarii scripts use, provided by retiarii_py.')
@@ -62,39 +92,44 @@ def _log_to_console() -> None:
     logger.propagate = False
 
 
-def _is_within(module_name: str, package: str) -> bool:
-    return module_name == package or module_name.startswith(f'{package}.')
-
-
-def _inner_path(module_name: str) -> str | None:
-    """The part of a module's name after `nni.retiarii`, or `None` if it is elsewhere."""
-    return module_name[len(_ROOT) + 1 :] if _is_within(module_name, _ROOT) else None
-
-
-def _gone(name: str, advice: str) -> ImportError:
-    # Not a ModuleNotFoundError, which `from package import module` would replace with a message of its own.
-    return ImportError(f'{name} is not supported by retiarii_py. {advice}')
-
-
 class _Finder(MetaPathFinder, Loader):
-    """Makes the modules that `names.MODULES` lists, and refuses those of `GONE_MODULES` with advice."""
+    """Makes the modules that `names` lists, both those that are supported and those that are gone."""
+
+    def __init__(self, nas: NasVersion, nni3_folder: Path | None) -> None:
+        self.nas = nas
+        self.packages = ('nni.retiarii', 'nni.nas') if nas == 2 else ('nni.retiarii',)
+        self._nni3_folder = nni3_folder
+
+    def replaces(self, name: str) -> bool:
+        """Whether the module `name` is ours even if an installed NNI has one."""
+        return any(is_within(name, package) for package in self.packages)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        inner = _inner_path(fullname)
-        if inner is None:
-            return None
-        if inner in MODULES:
-            return ModuleSpec(fullname, self, is_package=True)
-        gone = [package for package in GONE_MODULES if _is_within(inner, package)]
-        if gone:
-            raise _gone(fullname, GONE_MODULES[max(gone, key=len)])  # the nearest package has the best advice
-        return None
+        if not self.replaces(fullname):
+            is_of_nni2 = self.nas == 2 and any(is_within(fullname, f'nni.{name}') for name in OTHER_MODULES)
+            if not is_of_nni2 or PathFinder.find_spec(fullname, path):
+                return None
+        if is_within(fullname, 'nni.nas.hub'):
+            return ModuleSpec(fullname, _HubAlias(), is_package=True)
+        is_listed = homes_of(fullname) is not None
+        if not is_listed and self._nni3_folder and is_within(fullname, 'nni.retiarii.hub.pytorch'):
+            from .hub import find_in_hub
+
+            return find_in_hub(fullname, self._nni3_folder)
+        return ModuleSpec(fullname, self, is_package=True) if is_listed or advice_for(fullname) else None
 
     def exec_module(self, module: ModuleType) -> None:
         old = _OldModule(module)
         vars(module).update(__getattr__=old.find, __dir__=old.names)
+
+
+class _HubAlias(Loader):
+    """Gives a module of `nni.retiarii.hub` its second name, under `nni.nas.hub`."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(module.__name__.replace('nni.nas', 'nni.retiarii', 1))
 
 
 class _OldModule:
@@ -103,12 +138,11 @@ class _OldModule:
     def __init__(self, module: ModuleType) -> None:
         self._module = module
         self._name = module.__name__
-        self._path = _inner_path(self._name) or ''
 
     def _homes(self) -> Iterator[tuple[str, list[str]]]:
-        """Each of our modules that this one takes names from, with those names."""
-        for relative, names in MODULES[self._path].items():
-            home = f'retiarii_py.{relative}'
+        """Each module that this one takes names from, with those names."""
+        for path, names in (homes_of(self._name) or {}).items():
+            home = path if is_within(path, 'nni') else f'retiarii_py.{path}'
             yield home, _public(home) if names == ALL else names.split()
 
     def names(self) -> list[str]:
@@ -121,15 +155,18 @@ class _OldModule:
             return self.names()
         if name.startswith('__'):  # tools probe for these, which must not import anything
             raise self._no_attribute(name)
-        submodule = f'{self._path}.{name}' if self._path else name
-        if submodule in MODULES:
-            return importlib.import_module(f'{self._name}.{name}')
+        submodule = f'{self._name}.{name}'
+        if homes_of(submodule) is not None:
+            return importlib.import_module(submodule)
         for home, names in self._homes():
             if name in names:
                 return vars(self._module).setdefault(name, getattr(importlib.import_module(home), name))
-        if advice := GONE_NAMES.get(name) or GONE_MODULES.get(submodule):
-            raise _gone(f'{self._name}.{name}', advice)
-        raise self._no_attribute(name)
+        if advice_for(submodule) != advice_for(self._name):  # a module with advice of its own
+            return importlib.import_module(submodule)
+        advice = GONE_NAMES.get(name) or advice_for(self._name)
+        if advice is None or name.startswith('_'):
+            raise self._no_attribute(name)
+        return vars(self._module).setdefault(name, refused(self._name, name, advice))
 
     def _no_attribute(self, name: str) -> AttributeError:
         return AttributeError(f'module {self._name!r} has no attribute {name!r}. {_MIGRATION}')

@@ -15,7 +15,9 @@ from ..experiment import RetiariiExeConfig, RetiariiExperiment
 from ..experiment.config import copy_of
 from ..experiment.saved_config import saved_config
 from ..store.store import Store
-from .importer import install
+from . import experiment as old
+from .importer import install_for
+from .nas_version import NasVersion
 
 if TYPE_CHECKING:
     from ..profiler import MemoryProfiler
@@ -41,8 +43,8 @@ class ScriptOptions:
         return config
 
 
-def run_script(path: str, arguments: Sequence[str], options: ScriptOptions) -> int:
-    """Give this process over to the script, and return its exit code."""
+def run_script(path: str, arguments: Sequence[str], options: ScriptOptions, nas: NasVersion | None = None) -> int:
+    """Give this process over to the script, and return its exit code. `nas` is as for `install`."""
     plain_run = RetiariiExperiment.run
     searches = 0
 
@@ -67,7 +69,11 @@ def run_script(path: str, arguments: Sequence[str], options: ScriptOptions) -> i
     has_options = any(vars(options).values())
     sys.argv[:] = [path, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    install()
+    try:
+        install_for([Path(path).resolve()], nas)
+    except ImportError as error:
+        sys.exit(f'retiarii: {error}')
+    old.RetiariiExperiment.spells_as_nni = True
     RetiariiExperiment.run = run  # type: ignore[method-assign]  # for good: threads and exit hooks may search too
     try:
         runpy.run_path(os.path.abspath(path), run_name='__main__')

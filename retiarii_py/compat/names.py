@@ -1,6 +1,6 @@
-"""Where each name of `nni.retiarii` lives now, or what replaces it.
+"""Where each name of NNI 2 lives now, or what replaces it.
 
-A module's entry maps a module of this package to the names taken from it, or to `ALL` for its whole `__all__`.
+A module's entry maps a module of this package, or another of NNI's, to the names taken from it, or to `ALL` for its whole `__all__`.
 """
 
 from typing import TypeAlias
@@ -10,6 +10,17 @@ Homes: TypeAlias = dict[str, str]
 ALL = '*'
 
 _MUTATORS = {'mutators': 'Mutator Sampler', 'space': 'InvalidMutation'}
+_GRAPH = {'mutators': 'Model ModelStatus Mutation', 'evaluator': 'Evaluator'}
+_UTILS = {
+    'space': 'ContextStack ModelNamespace NoContextError get_current_context',
+    'space.inheritance': 'original_state_dict_hooks',
+}
+_EXECUTION_UTILS = {'compat.helpers': 'get_mutation_dict unpack_if_only_one _unpack_if_only_one'}
+_HUB = {
+    'nni.retiarii.hub.pytorch': 'AmoebaNet AutoformerSpace DARTS ENAS MobileNetV3Space NASNet NDS NasBench101 '
+    'NasBench201 PNAS ProxylessNAS ShuffleNetSpace'
+}
+_HUB_CELLS = {'nn': 'AutoActivation NasBench101Cell NasBench201Cell'}
 _SERIALIZER = {'space': 'model_wrapper trace', 'space.serializer': 'basic_unit serialize serialize_cls'}
 _NN = {'nn': ALL, 'compat.helpers': 'ChoiceOf MaybeChoice ValueChoiceX'}
 _LIGHTNING = {'evaluator.lightning': ALL}
@@ -34,12 +45,17 @@ MODULES: dict[str, Homes] = {
     'evaluator.pytorch': _LIGHTNING,
     'evaluator.pytorch.lightning': _LIGHTNING,
     'execution': {},
-    'execution.utils': {'compat.helpers': 'get_mutation_dict _unpack_if_only_one'},
+    'execution.utils': _EXECUTION_UTILS,
     'experiment': _EXPERIMENT,
     'experiment.config': {'experiment': 'RetiariiExeConfig'},
+    'experiment.config.experiment_config': {'experiment': 'RetiariiExeConfig'},
     'experiment.pytorch': _EXPERIMENT,
     'fixed': {'space': 'fixed_arch no_fixed_arch'},
-    'graph': {'mutators': 'Model ModelStatus Mutation', 'evaluator': 'Evaluator'},
+    'graph': _GRAPH,
+    'hub': _HUB,
+    'hub.pytorch.modules': _HUB_CELLS,
+    **{f'hub.pytorch.modules.{name}': _HUB_CELLS for name in ('autoactivation', 'nasbench101', 'nasbench201')},
+    'hub.pytorch.utils.fixed': {'compat.hub': ALL},
     'mutator': _MUTATORS,
     **dict.fromkeys(('nn', 'nn.pytorch'), _NN),
     **{f'nn.pytorch.{name}': _NN for name in ('api', 'cell', 'component', 'hypermodule', 'nasbench101', 'nn')},
@@ -55,13 +71,51 @@ MODULES: dict[str, Homes] = {
     'serializer': _SERIALIZER,
     'strategy': _STRATEGIES,
     **{f'strategy.{name}': _STRATEGIES for name in _STRATEGY_MODULES},
-    'utils': {
-        'space': 'ContextStack ModelNamespace NoContextError get_current_context',
-        'space.inheritance': 'original_state_dict_hooks',
-    },
+    'utils': _UTILS,
 }
 """By path under `nni.retiarii`."""
 
+
+def _joined(*parts: Homes) -> Homes:
+    modules = dict.fromkeys(module for part in parts for module in part)
+    return {module: ' '.join(part[module] for part in parts if module in part) for module in modules}
+
+
+NAS_MODULES: dict[str, Homes] = {
+    **MODULES,
+    '': _joined(MODULES[''], _UTILS, _EXECUTION_UTILS),
+    'evaluator.evaluator': {'evaluator': 'Evaluator'},
+    **dict.fromkeys(('execution', 'execution.common'), _joined(_GRAPH, _EXECUTION_UTILS)),
+    'execution.common.graph': _GRAPH,
+    'execution.common.utils': _EXECUTION_UTILS,
+    'execution.pytorch': {},
+    **dict.fromkeys(('mutable', 'mutable.mutator'), _MUTATORS),
+    **{f'nn.pytorch.{name}': _NN for name in ('choice', 'layers', 'repeat')},
+    'strategy.hpo': _STRATEGIES,
+    'utils': _joined(_UTILS, _SERIALIZER),
+    'utils.misc': _UTILS,
+    'utils.serializer': _SERIALIZER,
+}
+"""By path under the `nni.nas` of NNI 2.9 and 2.10."""
+
+OTHER_MODULES = (
+    *('algorithms', 'assessor', 'common', 'compression', 'experiment', 'feature_engineering', 'parameter_expressions'),
+    *('recoverable', 'runtime', 'smartparam', 'tools', 'trial', 'tuner', 'typehint', 'utils', 'version'),
+)
+"""The rest of NNI 2. Where an installed NNI lacks one of these or its submodules, it can be imported but not used."""
+OTHER_NAMES = (
+    *('ClassArgsValidator', 'Experiment', 'NoMoreTrialError', 'dump', 'enable_global_logging', 'load'),
+    *('get_default_framework', 'set_default_framework', 'silence_stdout'),
+)
+_OTHER_HOMES: dict[str, Homes] = {
+    'nni.common.serializer': {'compat.trial_api': 'trace'},
+    'nni.trial': {
+        'compat.trial_api': 'get_current_parameter get_experiment_id get_next_parameter get_sequence_id get_trial_id '
+        'report_final_result report_intermediate_result'
+    },
+}
+
+NOT_RETIARII = 'It is a part of NNI outside Retiarii. For a search, use RetiariiExperiment and RetiariiExeConfig.'
 _NO_CODE = (
     'No code is generated: a candidate is your own class, built inside `with fixed_arch(sample):`. '
     'For its graph, use retiarii_py.profiler.fx.symbolic_trace.'
@@ -76,20 +130,35 @@ _NO_TENSORFLOW = 'Only PyTorch is supported: use the module named pytorch beside
 _NO_SUPERMODULES = 'Use the one-shot strategies, such as retiarii_py.strategy.DARTS, which build the supernet.'
 
 GONE_MODULES = {
-    **dict.fromkeys(('codegen', 'converter'), _NO_CODE),
-    **dict.fromkeys(('operation', 'operation_def'), _NO_GRAPH),
+    **dict.fromkeys(('codegen', 'converter', 'debug_configs'), _NO_CODE),
+    **dict.fromkeys(('execution.pytorch.codegen', 'execution.pytorch.converter'), _NO_CODE),
+    **dict.fromkeys(('operation', 'operation_def', 'execution.common.graph_op', 'execution.pytorch.op_def'), _NO_GRAPH),
     **dict.fromkeys(('execution', 'integration', 'integration_api', 'trial_entry', 'strategy.utils'), _NO_ENGINE),
+    **dict.fromkeys(('experiment.config.engine_config', 'strategy._rl_impl'), _NO_ENGINE),
+    'execution.pytorch.cgo': _NO_CGO,
     **dict.fromkeys(('evaluator.pytorch.cgo', 'execution.cgo_engine', 'execution.logical_optimizer'), _NO_CGO),
-    **dict.fromkeys(('evaluator.tensorflow', 'experiment.tensorflow', 'nn.tensorflow'), _NO_TENSORFLOW),
-    'hub': 'Use nni.nas.hub.pytorch of NNI 3.0 (pip install nni==3.0). RetiariiExperiment takes its spaces.',
+    **dict.fromkeys(('evaluator.tensorflow', 'experiment.tensorflow', 'hub.tensorflow', 'nn.tensorflow'), _NO_TENSORFLOW),
+    'hub.pytorch': "The hub's spaces come from NNI 3.0: pip install 'retiarii-py[nni]'.",
+    'benchmarks': 'Look the sample up in a FunctionalEvaluator.',
+    **dict.fromkeys(('pytorch', 'tensorflow'), 'It is the NAS interface of NNI 1. Use nni.retiarii.nn.pytorch.'),
     'nn.pytorch.mutation_utils': 'For a choice of your own, write a module that holds nn.LayerChoice or ValueChoice.',
     'oneshot': _NO_SUPERMODULES,
-    'strategy.local_debug_strategy': "Use debug_mutated_model, or RetiariiExeConfig('inline').",
+    **dict.fromkeys(
+        ('strategy.debug', 'strategy.local_debug_strategy'), "Use debug_mutated_model, or RetiariiExeConfig('inline')."
+    ),
 }
-"""The advice for a path, and for what lies under it and is not in `MODULES`."""
+"""The advice for a path under either package, and for what lies under it and has no home."""
 
 GONE_NAMES = {
-    **dict.fromkeys(('Edge', 'Graph', 'IllegalGraphError', 'Node', 'Operation'), _NO_GRAPH),
+    **dict.fromkeys(('Edge', 'Graph', 'IllegalGraphError', 'Node', 'Operation', 'Cell'), _NO_GRAPH),
+    **dict.fromkeys(
+        (
+            *('DebugEvaluator', 'MetricData', 'STATE_DICT_PY_MAPPING', 'STATE_DICT_PY_MAPPING_PARTIAL', 'import_'),
+            *('get_importable_name', 'get_init_parameters_or_fail', 'get_module_name', 'get_mutation_summary'),
+            *('is_basic_unit', 'is_model_wrapped', 'mutation_dict_to_summary', 'reset_uid', 'uid'),
+        ),
+        "It served NNI's own engines and serializer.",
+    ),
     **dict.fromkeys(
         ('process_inline_mutation', 'process_evaluator_mutations', 'NasBench101Mutator'),
         'Use extract_mutation_from_pt_module(space, evaluator), which gives the mutators of both.',
@@ -98,15 +167,45 @@ GONE_NAMES = {
         (
             *('budget_exhausted', 'get_execution_engine', 'is_stopped_exec', 'list_models'),
             *('query_available_resources', 'set_execution_engine', 'submit_models', 'wait_models'),
+            *('AbstractExecutionEngine', 'AbstractGraphListener', 'DefaultListener', 'RetiariiAdvisor', 'WorkerInfo'),
+            *('get_advisor', 'get_and_register_default_listener', 'init_execution_engine', 'register_advisor'),
+            *('get_experiment_id', 'receive_trial_parameters', 'send_trial'),
         ),
         _NO_ENGINE,
     ),
     **{
         f'{engine}EngineConfig': "Set config.execution_engine to the string 'py' or 'oneshot'."
-        for engine in ('Base', 'Benchmark', 'Cgo', 'Oneshot', 'Py')
+        for engine in ('Base', 'Benchmark', 'Cgo', 'Execution', 'Oneshot', 'Py')
     },
     **{
         f'{method}LightningModule': _NO_SUPERMODULES
         for method in ('Darts', 'Enas', 'GumbelDarts', 'Proxyless', 'RandomSampling')
     },
 }
+
+
+def is_within(module: str, package: str) -> bool:
+    """Whether `module` is `package`, or lies under it."""
+    return module == package or module.startswith(f'{package}.')
+
+
+def homes_of(module: str) -> Homes | None:
+    """Where the names of the module with this full name live, if it is supported."""
+    package, path = _split(module)
+    if package == 'nni.retiarii':
+        return MODULES.get(path)
+    return NAS_MODULES.get(path) if package == 'nni.nas' else _OTHER_HOMES.get(module)
+
+
+def advice_for(module: str) -> str | None:
+    """What replaces the module with this full name, if it is gone or lies under one that is."""
+    package, path = _split(module)
+    if package not in ('nni.retiarii', 'nni.nas'):
+        return NOT_RETIARII
+    gone = [each for each in GONE_MODULES if is_within(path, each)]
+    return GONE_MODULES[max(gone, key=len)] if gone else None  # the nearest package has the best advice
+
+
+def _split(module: str) -> tuple[str, str]:
+    parts = module.split('.')
+    return '.'.join(parts[:2]), '.'.join(parts[2:])

@@ -21,6 +21,7 @@ from ..evaluator import Evaluator
 from ..evaluator.base import Goal, goal_of
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
+from ..space.wrapper import is_space
 from ..store.schema import STORE_FILE
 from ..store.store import Store
 from ..strategy import Strategy
@@ -347,6 +348,8 @@ def _holds_run(directory: str | os.PathLike[str] | None) -> TypeGuard[str | os.P
 
 
 def _is_from_nni(value: object) -> bool:
+    if is_space(value):  # such as those of `nni.retiarii.hub`
+        return False
     return any(cls.__module__.partition('.')[0] == 'nni' for cls in type(value).__mro__)
 
 

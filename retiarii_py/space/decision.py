@@ -153,7 +153,8 @@ class Decision:
             return exact
         value = from_numpy(value)
         if self.kind == 'layer':
-            found = _first(_name(candidate) == _name(value) for candidate in self.candidates)
+            name = _name(value).removeprefix(f'layerchoice_{self.label}_')  # as NNI's 'base' engine exported it
+            found = _first(_name(candidate) == name for candidate in self.candidates)
         elif is_stand_in(value):
             found = self._find_stand_in(value)
         else:

@@ -136,16 +136,22 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
         assert (nni.get_trial_id(), nni.get_current_parameter()) == ('STANDALONE', None)
         nni.report_final_result(1)
 
+        for path in retiarii_py.compat.names.NAS_MODULES:
+            exec(f'from nni.nas.{path} import *'.replace('. ', ' '), {})
+
         for statement, replacement in {
-            'import nni.retiarii.hub.pytorch': 'nni.nas.hub',
-            'from nni.retiarii import converter': 'fixed_arch',
-            'from nni.retiarii.codegen import model_to_pytorch_script': 'fixed_arch',
-            'from nni.retiarii.graph import Node': 'ModuleMutator',
-            'from nni.retiarii.execution import submit_models': 'Strategy',
-            'import nni.retiarii.evaluator.pytorch.cgo.evaluator': "'py' engine",
+            'from nni.retiarii.hub.pytorch import DARTS as gone': 'pip install',
+            'from nni.nas.hub.pytorch.nasnet import NDS as gone': 'pip install',
+            'from nni.retiarii import converter; gone = converter.convert_to_graph': 'fixed_arch',
+            'from nni.retiarii.codegen import model_to_pytorch_script as gone': 'fixed_arch',
+            'from nni.retiarii.graph import Node as gone': 'ModuleMutator',
+            'from nni.retiarii.execution import submit_models as gone': 'Strategy',
+            'from nni.retiarii.evaluator.pytorch.cgo.evaluator import Classification as gone': "'py' engine",
+            'from nni import Experiment as gone': 'RetiariiExperiment',
         }.items():
+            exec(statement)
             with pytest.raises(ImportError, match=replacement):
-                exec(statement)
+                gone()
 
         from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
         with pytest.raises(ValueError, match="'ray'"):

@@ -13,6 +13,7 @@ from ..errors import InvalidMutation, SampleError, SpaceError
 from ..space.blueprint import Blueprint, Picks, without_weights
 from ..space.bulk import KnownBulk
 from ..space.construction import add_decision, missing_label
+from ..space.context import peek
 from ..space.decision import Chooser, Decision, InputDecision, Sample, following
 from ..space.expressions import ValueChoiceX, has_choices, relabelled, resolve
 from ..space.labels import UnscopedLabel
@@ -27,6 +28,9 @@ from .sources import source_of
 
 if TYPE_CHECKING:
     import torch
+
+PRETRAINED = 'pretrained tensors'
+"""The context that holds a dict, in which `build` notes the digest of each tensor that came from a file, by name."""
 
 _logger = logging.getLogger(__name__)
 
@@ -216,7 +220,17 @@ class SearchSpace:
 
     def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         """A new, untrained network for `sample`. `overrides` replace arguments of the space's constructor."""
-        return self._edited(self.source.build(sample, **overrides), sample, self.mutators)
+        pretrained = peek(PRETRAINED)
+        if pretrained is None or overrides:
+            return self._edited(self.source.build(sample, **overrides), sample, self.mutators)
+        from .._util.pretrained import checkpoints_noted, digests_of
+
+        with checkpoints_noted() as from_files:
+            network = self._edited(self.source.build(sample), sample, self.mutators)
+        if from_files:
+            digests = digests_of(network.state_dict())
+            pretrained.update({name: digest for name, digest in digests.items() if digest in from_files})
+        return network
 
     def build_before(self, mutator: ModuleMutator, sample: Mapping[str, object]) -> torch.nn.Module:
         """The network as `mutator` receives it."""

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 class Source:
     """A family of networks with inline choices. It is pickled for workers."""
 
-    cls: type
+    cls: Any
+    """The class of the networks, or the function that returns them."""
     kwargs: Mapping[str, Any]
     blueprint: Blueprint
     """The choices that are known before anything is decided."""
@@ -52,14 +53,15 @@ class Source:
 
 
 class WrappedClass(Source):
-    """A `@model_wrapper` class, called again for each network."""
+    """A `@model_wrapper` class or function, called again for each network."""
 
     def __init__(self, model: Any) -> None:
-        if isinstance(model, type):
+        if not is_module(model):
             self._blueprints = Blueprints(model, (), {})
         else:
             unfixed_build = vars(model).get('_blueprint')  # an instance that was built fixed has none
-            self._blueprints = Blueprints(type(model), model.trace_args, model.trace_kwargs, unfixed_build)
+            space = model.trace_symbol if '_is_model_wrapper' in vars(model) else type(model)
+            self._blueprints = Blueprints(space, model.trace_args, model.trace_kwargs, unfixed_build)
         self.cls = self._blueprints.cls
         self.kwargs = self._blueprints.kwargs
         self.blueprint = self._blueprints.default
@@ -133,7 +135,9 @@ def source_of(model: object, has_mutators: bool) -> Source:
         with hidden(FIXED):
             return WrappedClass(model)
     if not is_module(model):
-        raise SpaceError(f'A search space is an instance of a class with @model_wrapper, not {model!r}.')
+        raise SpaceError(
+            f'A search space is an instance of a class with @model_wrapper, or such a function, not {model!r}.'
+        )
     if not has_mutators or decisions_in(model):
         raise SpaceError(
             f'{type(model).__name__} has no @model_wrapper, so its candidates cannot be built. '

@@ -13,8 +13,8 @@ PRINTS = {
     'resnet_mutators.py': 'report.html',
     'search.py': 'report.html',
 }
-# It needs `retiarii run`, through which tests/compat/test_old_scripts.py starts it.
-RUN_ELSEWHERE = {'nni2_script.py'}
+# tests/compat/test_old_scripts.py starts the first through `retiarii run`, and tests/huggingface has the second.
+RUN_ELSEWHERE = {'nni2_script.py', 'lora_search.py'}
 
 
 @pytest.mark.parametrize('name', sorted({path.name for path in (ROOT / 'examples').glob('*.py')} - RUN_ELSEWHERE))

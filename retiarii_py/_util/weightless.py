@@ -31,6 +31,7 @@ from .devices import (
     writes_first_argument,
 )
 from .frames import first_argument, is_users
+from .pretrained import checkpoints_skipped
 from .state import collector_paused
 from .torch_compat import (
     LOADED_INTO_META,
@@ -214,6 +215,7 @@ def on_meta() -> Iterator[None]:
     Unlike under `torch.device('meta')`, small tensors that a constructor makes stay real, so it can read them.
     Torch's random state is left as it was, and so are tensors that existed before. What a constructor puts into a
     cache (`functools.cache`, a global, a class attribute) is taken out again at the end, if it has no weights.
+    Pretrained models of transformers and timm are built from their configurations, without their checkpoints.
 
     Raises:
         UnsupportedOperation: A constructor needs the values of a weight, or a real GPU.
@@ -234,6 +236,7 @@ def on_meta() -> Iterator[None]:
             watching as caches,
             device_errors_as_unsupported(),
             _quiet_loading(),
+            checkpoints_skipped(),
             _ConstructionMode(caches),
         ):
             yield

@@ -1,6 +1,7 @@
 """Where each name of NNI 2 lives now, or what replaces it.
 
-A module's entry maps a module of this package, or another of NNI's, to the names taken from it, or to `ALL` for its whole `__all__`.
+A module's entry maps a module of this package, or another of NNI's, to the names taken from it, or to `ALL` for its
+whole `__all__`.
 """
 
 from typing import TypeAlias
@@ -137,7 +138,9 @@ GONE_MODULES = {
     **dict.fromkeys(('experiment.config.engine_config', 'strategy._rl_impl'), _NO_ENGINE),
     'execution.pytorch.cgo': _NO_CGO,
     **dict.fromkeys(('evaluator.pytorch.cgo', 'execution.cgo_engine', 'execution.logical_optimizer'), _NO_CGO),
-    **dict.fromkeys(('evaluator.tensorflow', 'experiment.tensorflow', 'hub.tensorflow', 'nn.tensorflow'), _NO_TENSORFLOW),
+    **dict.fromkeys(
+        ('evaluator.tensorflow', 'experiment.tensorflow', 'hub.tensorflow', 'nn.tensorflow'), _NO_TENSORFLOW
+    ),
     'hub.pytorch': "The hub's spaces come from NNI 3.0: pip install 'retiarii-py[nni]'.",
     'benchmarks': 'Look the sample up in a FunctionalEvaluator.',
     **dict.fromkeys(('pytorch', 'tensorflow'), 'It is the NAS interface of NNI 1. Use nni.retiarii.nn.pytorch.'),

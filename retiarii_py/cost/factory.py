@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from ..mutators import SearchSpace
@@ -20,6 +21,7 @@ class CandidateFactory:
         self.sample = sample
         self.plan = plan
         self.__name__ = space.source.cls.__name__
+        self.__signature__ = inspect.Signature()  # Hugging Face's Trainer passes an argument if it sees a parameter
 
     def __call__(self, **overrides: object) -> torch.nn.Module:
         model = self.space.build(self.sample, **overrides)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .base import Evaluator, FunctionalEvaluator
+from .huggingface import HuggingFace
 from .reporting import RunningTrial, current_trial, report_final_result, report_intermediate_result, save_weights
 from .resuming import resumable
 
@@ -15,6 +16,7 @@ __all__ = [
     'DataLoader',
     'Evaluator',
     'FunctionalEvaluator',
+    'HuggingFace',
     'Lightning',
     'LightningModule',
     'Regression',

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import MetricError
+from ..mutators.search_space import PRETRAINED
+from ..space.context import ContextStack
 from ..space.decision import Sample
 from ..trial import WEIGHTS_FILE, OptimizeMode
 
@@ -63,6 +65,8 @@ class RunningTrial:
     _loops: int = field(default=0, repr=False)
     """How many `resumable` loops it has begun."""
     profiling: bool = False
+    _pretrained: dict[str, str] = field(default_factory=dict, repr=False)
+    """The digest of each tensor of the candidate that its constructor took from a file, by name."""
     _optimize_mode: OptimizeMode | None = field(default=None, repr=False)
     """The direction that the user gave the strategy, if any."""
 
@@ -92,7 +96,8 @@ def running(trial: RunningTrial) -> Iterator[None]:
     token = _current.set(trial)
     _running.append(trial)
     try:
-        yield
+        with ContextStack(PRETRAINED, None if trial.profiling else trial._pretrained):
+            yield
     finally:
         _running[:] = [each for each in _running if each is not trial]
         _current.reset(token)
@@ -201,12 +206,16 @@ def report_final_result(metric: object) -> None:
         trial._report_final(result)
 
 
-def save_weights(model: torch.nn.Module | Mapping[str, Any]) -> None:
+def save_weights(model: torch.nn.Module | Mapping[str, Any], whole: bool = False) -> None:
     """Keep trained weights for `export_top_models(formatter='instance')`. Outside a trial, this does nothing.
+
+    Pretrained tensors that the trial has not changed are left out, if they are at least half of the weights. The
+    export loads them again through the space's constructor.
 
     Args:
         model: The trained candidate, or its `state_dict`. It may be compiled, averaged, wrapped for data parallelism
             or held by a Lightning module.
+        whole: Saves every tensor, for when the pretrained files may not last.
 
     Raises:
         StoreError: The file cannot be written, as on a full disk.
@@ -214,6 +223,8 @@ def save_weights(model: torch.nn.Module | Mapping[str, Any]) -> None:
     trial = current_trial()
     if trial is None:
         return
+    from .unchanged import without_unchanged
     from .weights import state_of, write_state
 
-    write_state(state_of(model), trial.directory / WEIGHTS_FILE)
+    state = state_of(model)
+    write_state(state if whole else without_unchanged(state, trial._pretrained), trial.directory / WEIGHTS_FILE)

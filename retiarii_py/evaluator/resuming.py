@@ -58,7 +58,7 @@ def _remaining(steps: Iterable[_Step], objects: Sequence[object]) -> Iterator[_S
         for number, step in itertools.islice(enumerate(steps), done, None):
             # Only here, with another step at hand: what follows the loop may need the last step's variables.
             if number > done:
-                loop.between_steps(number, lambda: [_state_of(each) for each in objects])
+                loop.between_steps(number, lambda: [_state_of(each, trial) for each in objects])
             elif saved is not None:
                 for each, state in zip(objects, saved['state'], strict=True):
                     _restore(each, state)
@@ -163,12 +163,14 @@ def _check_can_be_saved(value: object) -> None:
         )
 
 
-def _state_of(value: Any) -> object:
+def _state_of(value: Any, trial: RunningTrial) -> object:
     import torch
+
+    from .unchanged import without_unchanged
 
     if isinstance(value, torch.nn.Module):
         return {
-            'weights': value.state_dict(),
+            'weights': without_unchanged(value.state_dict(), trial._pretrained),
             'modes': [module.training for module in value.modules()],
             'gradients': [parameter.grad for parameter in value.parameters()],  # they may accumulate over steps
         }
@@ -180,8 +182,10 @@ def _state_of(value: Any) -> object:
 def _restore(value: Any, state: Any) -> None:
     import torch
 
+    from .unchanged import with_unchanged
+
     if isinstance(value, torch.nn.Module):
-        value.load_state_dict(state['weights'])
+        value.load_state_dict(with_unchanged(state['weights'], value))
         for module, training in zip(value.modules(), state['modes'], strict=True):
             module.training = training
         for parameter, gradient in zip(value.parameters(), state['gradients'], strict=True):

@@ -15,11 +15,12 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from .._util.files import replacing
-from .._util.torch_compat import COMPILED_CHILD, WRAPPED_CHILDREN
+from .._util.torch_compat import COMPILED_CHILD
 from ..errors import StoreError
 from ..space.blueprint import without_weights
 from ..space.lightning_checkpoints import is_lightning_module
 from ..space.wrapper import is_space
+from .unchanged import bare_name, with_unchanged
 
 _LONGEST_REASON = 400
 
@@ -70,20 +71,16 @@ def write_state(state: object, file: Path) -> None:
 
 def fitted_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
     """`state` under the names that `model` has, if it is that of one such network inside wrappers. Else as it is."""
-    wanted = {_bare(name): name for name in model.state_dict()}
+    wanted = {bare_name(name): name for name in model.state_dict()}
     if not wanted or state.keys() == set(wanted.values()):
         return state
-    saved = {_bare(str(name)): value for name, value in state.items()}
+    saved = {bare_name(str(name)): value for name, value in state.items()}
     first = next(iter(wanted))
     prefixes = [name.removesuffix(first) for name in saved if name == first or name.endswith(f'.{first}')]
     matches = [prefix for prefix in prefixes if _names_under(prefix, saved) == wanted.keys()]
     if len(matches) != 1:  # of two, such as a student and its teacher, either could be the one that was scored
         return state
     return {name: saved[matches[0] + bare] for bare, name in wanted.items()}
-
-
-def _bare(name: str) -> str:
-    return '.'.join(part for part in name.split('.') if part not in WRAPPED_CHILDREN)
 
 
 def _names_under(prefix: str, state: Mapping[str, Any]) -> set[str]:
@@ -103,7 +100,7 @@ def why_unloadable(file: Path, model_cls: Callable[[], nn.Module]) -> str | None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')  # of copying into meta tensors
-            model.load_state_dict(fitted_state(state, model))
+            model.load_state_dict(fitted_state(with_unchanged(state, model, verify=False), model))
     except Exception as error:  # a module's own loading hook may raise anything
         reason = ' '.join(str(error).partition('\n')[2].split()) or str(error)
         return reason if len(reason) <= _LONGEST_REASON else f'{reason[:_LONGEST_REASON]}...'

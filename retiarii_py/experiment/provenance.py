@@ -142,7 +142,8 @@ def _first_difference(label: str, before: Mapping[str, Any], now: Mapping[str, A
 
 
 def _changed_arguments(store: Store, space: SearchSpace) -> Iterator[str]:
-    parameters = inspect.signature(space.source.cls.__init__).parameters.values()  # type: ignore[misc]
+    cls = space.source.cls
+    parameters = inspect.signature(cls if inspect.isfunction(cls) else cls.__init__).parameters.values()
     defaults = {each.name: to_json(each.default) for each in parameters if is_plain(each.default)}
     before = defaults | store.get('model')['arguments']
     now = defaults | _arguments(space)

@@ -75,7 +75,9 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     """The trial's network on the CPU, with its saved weights, in eval mode."""
     import torch
 
+    from ..evaluator.unchanged import with_unchanged
     from ..evaluator.weights import fitted_state
+    from ..nn.plain import with_torch_modules
 
     file = _weights_file(trial)
     if file is None:
@@ -89,5 +91,5 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     except (RuntimeError, pickle.UnpicklingError) as error:  # the archive's index has no checksum
         raise StoreError(f'{file} is damaged, or holds more than weights: {error}') from error
     model = space.build(trial.sample)
-    model.load_state_dict(fitted_state(weights, model))
-    return model.eval()
+    model.load_state_dict(fitted_state(with_unchanged(weights, model), model))
+    return with_torch_modules(model).eval()

@@ -60,6 +60,11 @@ class Formula(torch.nn.Module):
         if 'beta' in text:
             self.beta = torch.nn.Parameter(torch.ones(()))
 
+    @property
+    def arity(self) -> int:
+        """How many operands it takes."""
+        return 1 if self.text in _UNARY else 2
+
     def forward(self, *operands: Tensor) -> Tensor:
         function = _FUNCTIONS[self.text]
         return function(*operands, self.beta) if 'beta' in self.text else function(*operands)

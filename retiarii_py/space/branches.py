@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Container, Hashable, Mapping
 from contextlib import nullcontext, suppress
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from .._util.state import RandomState
 from ..errors import SpaceError, UndecidedChoiceError
@@ -29,9 +29,9 @@ _V = TypeVar('_V')
 
 
 class Blueprints:
-    """The unfixed builds of one class and its arguments."""
+    """The unfixed builds of one class or function and its arguments."""
 
-    def __init__(self, cls: type, args: Args, kwargs: Mapping[str, object], default: Blueprint | None = None) -> None:
+    def __init__(self, cls: Any, args: Args, kwargs: Mapping[str, object], default: Blueprint | None = None) -> None:
         self.cls = cls
         self.args = args
         self.kwargs = kwargs

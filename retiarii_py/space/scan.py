@@ -76,7 +76,7 @@ class _Scanner:
             return
         if self._is_covered(value, condition):
             return
-        if not self._into_spaces and _is_space(value):
+        if not self._into_spaces and is_space_instance(value):
             return
         self._seen[id(value), condition] = value
         if is_module(value):
@@ -113,8 +113,10 @@ class _Scanner:
         _note(self.found.places, decision.label, path)
 
 
-def _is_space(value: object) -> bool:
-    return getattr(type(value), '_is_model_wrapper', False)
+def is_space_instance(value: object) -> bool:
+    """Whether it is an instance of a class with `@model_wrapper`, or such a function, or what that returned unfixed."""
+    is_marked_itself = (isinstance(value, FunctionType) or is_module(value)) and '_is_model_wrapper' in vars(value)
+    return is_marked_itself or getattr(type(value), '_is_model_wrapper', False)
 
 
 def _note(table: dict[str, list[_T]], label: str, entry: _T) -> None:
@@ -140,7 +142,9 @@ def _module_branches(module: torch.nn.Module) -> Iterator[Branch]:
     for name, child in children_of(module).items():
         yield name, None, child
     skipped = {*MODULE_TABLES, NON_PERSISTENT_BUFFERS, '_blueprint', OWNED}
-    if _is_space(module):  # its arguments are only passed through: what counts is where its constructor put them
+    if is_space_instance(
+        module
+    ):  # its arguments are only passed through: what counts is where its constructor put them
         skipped |= {'trace_args', 'trace_kwargs'}
     for name, attribute in vars(module).items():
         if name not in skipped:

@@ -20,8 +20,8 @@ from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
 from .lightning_checkpoints import SAMPLE_FIELD, is_lightning_module, keep_sample_in_checkpoints
 from .misuse import explaining_misuse
-from .scan import decisions_in
-from .structure import Args, Kwargs, fresh
+from .scan import decisions_in, is_space_instance
+from .structure import Args, Kwargs, fresh, is_module
 from .tracing import remember_call
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ BLUEPRINTS = 'blueprints'
 """The context that lends a fixed build the unfixed builds that its search space has made already."""
 
 _BUILDING = 'module under construction'
-_Class = TypeVar('_Class', bound=type)
+_Space = TypeVar('_Space', bound=Callable[..., Any])
 
 
 class Unbuilt:
@@ -50,13 +50,14 @@ class _ClassItself:
         return owner
 
 
-def model_wrapper(cls: _Class) -> _Class:
-    """Make a module class a search space: scope its automatic labels and remember its arguments.
+def model_wrapper(cls: _Space) -> _Space:
+    """Make a module class, or a function that returns a module, a search space.
 
-    The class is changed in place, so it pickles and `super()` works as before. Its subclasses are spaces too.
+    That scopes its automatic labels and remembers its arguments. A class is changed in place, so it pickles and
+    `super()` works as before. Its subclasses are spaces too. What a function returns keeps its own type.
 
     Args:
-        cls: A subclass of `torch.nn.Module` whose constructor makes choices.
+        cls: A subclass of `torch.nn.Module` whose constructor makes choices, or such a function.
 
     Example:
         >>> from retiarii_py import fixed_arch, nn
@@ -71,8 +72,10 @@ def model_wrapper(cls: _Class) -> _Class:
     """
     import torch
 
+    if inspect.isfunction(cls):
+        return cls if is_space(cls) else _wrap_function(cls)
     if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
-        raise TypeError(f'@model_wrapper goes on a subclass of torch.nn.Module, not on {cls!r}.')
+        raise TypeError(f'@model_wrapper goes on a subclass of torch.nn.Module or on a function, not on {cls!r}.')
     space: Any = cls
     if not is_space(space):
         own_hook = vars(space).get('__init_subclass__')
@@ -90,8 +93,39 @@ def model_wrapper(cls: _Class) -> _Class:
 
 
 def is_space(model: object) -> bool:
-    """Whether `model`, a class or an instance, has `@model_wrapper`."""
-    return getattr(model if isinstance(model, type) else type(model), '_is_model_wrapper', False)
+    """Whether `model`, a class, a function or what either gives unfixed, has `@model_wrapper`."""
+    return getattr(model, '_is_model_wrapper', False) if isinstance(model, type) else is_space_instance(model)
+
+
+def _wrap_function(function: Callable[..., Any]) -> Any:
+    @functools.wraps(function)
+    def space(*args: object, **kwargs: object) -> torch.nn.Module:
+        return _call(space, function, args, kwargs)
+
+    space._is_model_wrapper = True  # type: ignore[attr-defined]
+    return space
+
+
+def _call(space: Callable[..., Any], function: Callable[..., Any], args: Args, kwargs: Kwargs) -> torch.nn.Module:
+    """Run the `function` inside `space`. A candidate is left as it is returned, with no trace of this package."""
+    given_args = fresh(args)
+    given_kwargs = fresh(kwargs)
+
+    def construct() -> torch.nn.Module:
+        with ModelNamespace():
+            call_args, call_kwargs = resolve((args, kwargs), fixed_index) if is_fixed() else (args, kwargs)
+            model = function(*call_args, **call_kwargs)
+        if not is_module(model):
+            raise SpaceError(f'{space.__name__} has @model_wrapper, so it must return a module, not {model!r}.')
+        return model
+
+    if current() is not None:  # a space inside another is a part of that one's construction
+        return construct()
+    model = _build_outermost(space, given_args, given_kwargs, construct)
+    if not is_fixed():
+        remember_call(model, space, None, given_args, given_kwargs)
+        vars(model)['_is_model_wrapper'] = True
+    return model
 
 
 def _wrap_constructor(cls: Any) -> None:
@@ -113,37 +147,47 @@ def _wrap_constructor(cls: Any) -> None:
 def _construct(model: torch.nn.Module, init: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
     """Run `init`, the constructor of a space, in the way that the open contexts ask for."""
     if peek(_BUILDING) is model:  # a subclass calling `super().__init__`
-        return init(model, *args, **kwargs)
+        init(model, *args, **kwargs)
+        return
     # The constructor may edit its arguments, and later builds need them as they were given.
     given_args = fresh(args)
     given_kwargs = fresh(kwargs)
 
-    def construct() -> None:
+    def construct() -> torch.nn.Module:
         with ContextStack(_BUILDING, model), ModelNamespace():
             call_args, call_kwargs = resolve((args, kwargs), fixed_index) if is_fixed() else (args, kwargs)
             init(model, *call_args, **call_kwargs)
         remember_call(model, type(model), init, given_args, given_kwargs)
+        return model
 
     if current() is not None:  # a space inside another is a part of that one's construction
-        return construct()
+        construct()
+        return
+    _build_outermost(type(model), given_args, given_kwargs, construct)
+    if is_fixed() and is_lightning_module(type(model)):
+        vars(model)[SAMPLE_FIELD] = dict(peek(FIXED))
+
+
+def _build_outermost(
+    space: Callable[..., Any], args: Args, kwargs: Kwargs, construct: Callable[[], torch.nn.Module]
+) -> torch.nn.Module:
+    """Run `construct`, which stands for `space(*args, **kwargs)`, unfixed or for the sample that is fixed."""
     sample = peek(FIXED)
     requested = peek(REQUEST)
     blueprints = peek(BLUEPRINTS)
     with hidden(NAMESPACE, REQUEST, BLUEPRINTS):
         if sample is None:
-            _build_unfixed(model, construct, requested or Construction(None))
-        else:
-            blueprints = blueprints or Blueprints(type(model), given_args, given_kwargs)
-            _FixedBuild(sample, blueprints).run(model, construct)
-            note_built(model)
-            if is_lightning_module(type(model)):
-                vars(model)[SAMPLE_FIELD] = dict(sample)
+            return _build_unfixed(construct, requested or Construction(None))
+        model = _FixedBuild(sample, blueprints or Blueprints(space, args, kwargs)).run(construct)
+        note_built(model)
+        return model
 
 
-def _build_unfixed(model: torch.nn.Module, construct: Callable[[], None], construction: Construction) -> None:
+def _build_unfixed(construct: Callable[[], torch.nn.Module], construction: Construction) -> torch.nn.Module:
     with ContextStack(CONSTRUCTION, construction), explaining_misuse(construction.decisions):
-        construct()
+        model = construct()
     vars(model)['_blueprint'] = Blueprint.of(model, construction)
+    return model
 
 
 class _FixedBuild:
@@ -154,10 +198,10 @@ class _FixedBuild:
         self.blueprints = blueprints
         self.construction = Construction(sample, unfixed_reservations=self._reservations)
 
-    def run(self, model: torch.nn.Module, construct: Callable[[], None]) -> None:
+    def run(self, construct: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         with ContextStack(CONSTRUCTION, self.construction):
             try:
-                construct()
+                model = construct()
                 _settle_leftovers(model)
             except SampleError:
                 raise
@@ -171,6 +215,7 @@ class _FixedBuild:
                 f'of its ModelParameterChoices and the other choices undecided, the constructor raises '
                 f'{self._blueprint.failure}'
             )
+        return model
 
     @functools.cached_property
     def _blueprint(self) -> Blueprint | None:

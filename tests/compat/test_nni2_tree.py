@@ -73,7 +73,8 @@ MIXED = """
         assert (best.parameter['mutation'], best.value) == ({'act': spelled}, {'default': 1, 'loss': 2})
         assert [job.status for job in exp.list_trial_jobs()] == ['SUCCEEDED', 'SUCCEEDED', 'FAILED']
         assert exp.get_trial_job(best.trialJobId).finalMetricData[0].data == best.value
-        assert [(each.type, each.data) for each in exp.get_job_metrics()['2']] == [('PERIODICAL', 0.5), ('FINAL', best.value)]
+        reported = [(each.type, each.data) for each in exp.get_job_metrics()['2']]
+        assert reported == [('PERIODICAL', 0.5), ('FINAL', best.value)]
         assert exp.get_job_statistics()[0] == {'trialJobStatus': 'SUCCEEDED', 'trialJobNumber': 2}
         assert exp.get_experiment_profile()['params']['maxTrialNumber'] == 3
         assert exp.get_experiment_metadata(exp.id)['status'] == exp.get_status() == 'DONE'
@@ -113,6 +114,7 @@ def test_the_hub(scripts):
         from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
         from retiarii_py import InvalidMutation
         from retiarii_py.mutators import SearchSpace
+        from retiarii_py.profiler import on_meta
 
         assert DARTS is hub.DARTS
         rng = random.Random(0)
@@ -136,8 +138,10 @@ def test_the_hub(scripts):
             (hub.ShuffleNetSpace, dict(channel_search=True), 224, 1000),
             (hub.AutoformerSpace, dict(search_depth=(1, 2), img_size=32), 32, 1000),
         ]:
-            with fixed_arch(draw(SearchSpace(cls(**arguments)))):
-                assert cls(**arguments)(torch.ones(2, 3, size, size)).shape == (2, classes)
+            with on_meta():
+                space = cls(**arguments)
+            with fixed_arch(draw(SearchSpace(space))):
+                assert cls(**arguments).eval()(torch.ones(1, 3, size, size)).shape == (1, classes)
         published = DARTS.load_searched_model('darts-v2')
         assert sum(weight.numel() for weight in published.parameters()) == 3_349_342
 
@@ -152,7 +156,7 @@ def test_the_hub(scripts):
         data = pl.DataLoader(torch.utils.data.TensorDataset(torch.randn(4, 3, 8, 8), torch.arange(4)), batch_size=4)
         training = pl.Classification(train_dataloaders=data, val_dataloaders=data, max_epochs=1)
         exp = RetiariiExperiment(space, training, [], strategy.DARTS())
-        exp.run(RetiariiExeConfig(execution_engine='oneshot'))
+        exp.run(RetiariiExeConfig(execution_engine='oneshot', max_trial_number=1))
         with fixed_arch(exp.export_top_models()[0]):
             assert DARTS(width=8, num_cells=5, auxiliary_loss=True).eval()(torch.ones(1, 3, 32, 32)).shape == (1, 10)
     """)

@@ -1,0 +1,237 @@
+"""Spaces that load pretrained weights. The checkpoints are tiny ones that the tests save."""
+
+import inspect
+import pickle
+
+import pytest
+import torch
+
+from retiarii_py import (
+    FunctionalEvaluator,
+    RetiariiExperiment,
+    current_trial,
+    fixed_arch,
+    model_wrapper,
+    nn,
+    resumable,
+    save_weights,
+    strategy,
+)
+from retiarii_py.errors import MetricError, SpaceError, StoreError
+from retiarii_py.evaluator import HuggingFace
+from retiarii_py.evaluator.reporting import RunningTrial, TrialPruned, running
+from retiarii_py.mutators import SearchSpace
+from retiarii_py.profiler import on_meta
+from tests.conftest import ROOT
+from tests.programs import assert_searches_worked, run_here
+
+
+@model_wrapper
+def mlp(outputs=2):
+    width = nn.ValueChoice([4, 8])
+    extra = [nn.Tanh()] * nn.ModelParameterChoice([0, 1], label='extra')
+    return torch.nn.Sequential(nn.Linear(3, width), *extra, nn.Linear(width, outputs))
+
+
+@pytest.mark.parametrize(('space', 'outputs'), [(lambda: mlp, 2), (lambda: mlp(5), 5)])
+def test_a_function_is_a_space(make_config, space, outputs):
+    def score(model_cls):
+        model = model_cls()
+        save_weights(model)
+        return len(model) + model[0].out_features
+
+    exp = RetiariiExperiment(space(), FunctionalEvaluator(score), strategy=strategy.GridSearch())
+    exp.run(make_config())
+    assert sorted(trial.metric for trial in exp.trials) == [6, 7, 10, 11]
+    assert exp.export_top_models() == [{'extra': 1, 'model_1': 8}]
+    [best] = exp.export_top_models(formatter='instance')
+    assert type(best) is torch.nn.Sequential and best[-1].out_features == outputs
+    assert b'retiarii' not in pickle.dumps(best)
+    exp.resume(exp.directory)
+
+
+def test_a_function_must_return_a_module():
+    with pytest.raises(SpaceError, match='must return a module'):
+        model_wrapper(lambda: None)()
+
+
+@model_wrapper
+def probe(file):
+    backbone = torch.nn.Linear(32, 32)
+    backbone.load_state_dict(torch.load(file))
+    drawn = torch.nn.Linear(32, 2).requires_grad_(False)
+    return torch.nn.Sequential(backbone, drawn, nn.Linear(2, nn.ValueChoice([1], label='outputs')))
+
+
+@pytest.mark.parametrize(
+    ('changed', 'whole', 'saved'), [('0.bias', False, 5), ('0.weight', False, 6), ('0.bias', True, 6)]
+)
+def test_only_changed_tensors_are_saved(make_config, tmp_path, changed, whole, saved):
+    torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / 'backbone.pt')
+
+    def train(model_cls):
+        model = model_cls()
+        for _ in resumable(range(2), model):
+            model.get_parameter(changed).data[0] += 1
+        save_weights(torch.nn.DataParallel(model).state_dict(), whole=whole)
+        torch.save(model.state_dict(), tmp_path / 'trained.pt')
+        return 1
+
+    exp = RetiariiExperiment(probe(tmp_path / 'backbone.pt'), FunctionalEvaluator(train), strategy=strategy.Random())
+    exp.run(make_config())
+    assert sum(map(torch.is_tensor, torch.load(exp.trials[0].directory / 'weights.pt').values())) == saved
+    [best] = exp.export_top_models(formatter='instance')
+    torch.testing.assert_close(best.state_dict(), torch.load(tmp_path / 'trained.pt'), rtol=0, atol=0)
+    if saved < 6:
+        torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / 'backbone.pt')
+        with pytest.raises(StoreError, match='not those that it was trained with'):
+            exp.export_top_models(formatter='instance')
+
+
+@pytest.fixture
+def bert(tmp_path):
+    transformers = pytest.importorskip('transformers')
+    sizes = {
+        'vocab_size': 600,
+        'hidden_size': 32,
+        'num_hidden_layers': 2,
+        'num_attention_heads': 2,
+        'intermediate_size': 32,
+    }
+    transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).save_pretrained(tmp_path / 'bert')
+    return tmp_path / 'bert'
+
+
+@model_wrapper
+def lora(folder):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    rank = nn.ModelParameterChoice([2, 4], label='rank')
+    return peft.get_peft_model(base, peft.LoraConfig(task_type='SEQ_CLS', r=rank))
+
+
+def make_trainer(model_cls, **settings):
+    import transformers
+
+    data = [{'input_ids': [index, index + 1, 3], 'labels': index % 2} for index in range(8)]
+    defaults = {
+        'per_device_train_batch_size': 2,
+        'learning_rate': 0.01,
+        'save_strategy': 'no',
+        'eval_strategy': 'epoch',
+    }
+    arguments = transformers.TrainingArguments(use_cpu=True, disable_tqdm=True, **defaults | settings)
+    return transformers.Trainer(model_init=model_cls, args=arguments, train_dataset=data, eval_dataset=data)
+
+
+def described(model):
+    return {name: (each.shape, each.dtype, each.requires_grad) for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize('options', [{}, {'dtype': torch.bfloat16, 'num_hidden_layers': 1, 'num_labels': 5}])
+def test_a_weightless_build_reads_no_checkpoint_and_is_silent(bert, capfd, options):
+    from transformers import AutoModelForSequenceClassification, BertForMaskedLM
+
+    for cls in AutoModelForSequenceClassification, BertForMaskedLM:
+        real = cls.from_pretrained(bert, **options)
+        (bert / 'model.safetensors').rename(bert / 'away')
+        capfd.readouterr()
+        with on_meta():
+            weightless = cls.from_pretrained(bert, **options)
+        assert capfd.readouterr() == ('', '')
+        assert described(weightless) == described(real) and not weightless.training
+        assert weightless.get_input_embeddings().weight.is_meta
+        (bert / 'away').rename(bert / 'model.safetensors')
+
+
+@pytest.mark.filterwarnings('error::UserWarning')
+def test_timm_loads_nothing_in_a_weightless_build():
+    pytest.importorskip('torchvision')
+    with on_meta():
+        timm = pytest.importorskip('timm')
+        model = timm.create_model('resnet10t', pretrained=True, pretrained_cfg_overlay={'file': 'absent.pt'})
+    assert model.fc.weight.is_meta
+    with pytest.raises(FileNotFoundError):
+        timm.create_model('resnet10t', pretrained=True, pretrained_cfg_overlay={'file': 'absent.pt'})
+
+
+def test_a_lora_search(bert, make_config, tmp_path, monkeypatch):
+    peft = pytest.importorskip('peft')
+    monkeypatch.chdir(tmp_path)
+
+    def seeded_trainer(model_cls):
+        assert not inspect.signature(model_cls).parameters
+        trainers.append((make_trainer(model_cls), current_trial().seed))
+        return trainers[-1][0]
+
+    trainers = []
+    exp = RetiariiExperiment(lora(bert), HuggingFace(seeded_trainer), strategy=strategy.GridSearch())
+    exp.run(make_config())
+    assert exp.optimize_mode == 'minimize' and all(trainer.args.seed == seed for trainer, seed in trainers)
+    trial = min(exp.trials, key=lambda trial: trial.metric)
+    assert len(trial.intermediate_metrics) == 3 and trial.metrics['eval_loss'] == trial.intermediate_metrics[-1]
+    assert (trial.directory / 'weights.pt').stat().st_size < (bert / 'model.safetensors').stat().st_size / 3
+
+    [best] = exp.export_top_models(formatter='instance')
+    assert isinstance(best, peft.PeftModel)
+    trained = trainers[trial.id - 1][0].model
+    torch.testing.assert_close(best.state_dict(), trained.state_dict(), rtol=0, atol=0)  # with its random pooler
+
+
+@pytest.mark.parametrize(
+    'settings',
+    [
+        {},
+        {
+            'eval_strategy': 'steps',
+            'eval_steps': 3,
+            'save_strategy': 'steps',
+            'save_steps': 3,
+            'load_best_model_at_end': True,
+        },
+    ],
+)
+def test_a_paused_trainer_ends_as_one_that_ran_through(bert, tmp_path, monkeypatch, settings):
+    pytest.importorskip('peft')
+    monkeypatch.chdir(tmp_path)
+    space = SearchSpace(lora(bert))
+
+    def attempt(name, stop_after=None):
+        curve = []
+        (tmp_path / name).mkdir(exist_ok=True)
+        trial = RunningTrial(
+            1, {}, tmp_path / name, 7, 'run', lambda value: curve.append(value) or len(curve) == stop_after
+        )
+        with running(trial):
+            result = HuggingFace(make_trainer, **settings).evaluate(lambda: space.build({'rank': 2}))
+        return curve, result['default']
+
+    through = attempt('through')
+    for stop_after in 1, 2:
+        with pytest.raises(TrialPruned):
+            attempt('paused', stop_after)
+    assert attempt('paused') == through
+
+
+def test_a_wrong_metric_is_named(bert, tmp_path, monkeypatch):
+    pytest.importorskip('peft')
+    monkeypatch.chdir(tmp_path)
+    with fixed_arch({'rank': 2}), pytest.raises(MetricError, match="no 'eval_accuracy', only .*eval_loss"):
+        HuggingFace(make_trainer, metric='accuracy').evaluate(lambda: lora(bert))
+
+
+def test_the_example_on_a_real_model(tmp_path, monkeypatch, capfd):
+    pytest.importorskip('peft')
+    transformers = pytest.importorskip('transformers')
+    try:
+        transformers.AutoModel.from_pretrained('sentence-transformers/all-MiniLM-L6-v2')
+    except OSError as error:
+        pytest.skip(f'The pretrained model cannot be downloaded: {error}')
+    run_here(ROOT / 'examples' / 'lora_search.py', tmp_path, monkeypatch)
+    assert_searches_worked(tmp_path)
+    [directory] = (tmp_path / 'retiarii-runs').iterdir()
+    assert all(trial.cost for trial in RetiariiExperiment.load(directory).trials)
+    assert max(file.stat().st_size for file in directory.rglob('weights.pt')) < 10 << 20  # of 90 MiB
+    assert (directory / 'adapter' / 'adapter_model.safetensors').is_file()

@@ -103,15 +103,13 @@ def test_the_flag_overrides_the_rule(scripts):
     assert 'True' in retiarii_run(scripts, '--nas', 3, script)
 
 
-def test_the_hub(scripts):
+def test_the_spaces_of_the_hub_build_their_candidates(scripts):
     pytest.importorskip('nni')
     script = scripts.write("""
         import random, torch
-        import nni.retiarii.evaluator.pytorch as pl
         import nni.retiarii.hub.pytorch as hub
         from nni.nas.hub.pytorch.nasnet import DARTS
-        from nni.retiarii import evaluator, fixed_arch, strategy
-        from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
+        from nni.retiarii import fixed_arch
         from retiarii_py import InvalidMutation
         from retiarii_py.mutators import SearchSpace
         from retiarii_py.profiler import on_meta
@@ -144,6 +142,18 @@ def test_the_hub(scripts):
                 assert cls(**arguments).eval()(torch.ones(1, 3, size, size)).shape == (1, classes)
         published = DARTS.load_searched_model('darts-v2')
         assert sum(weight.numel() for weight in published.parameters()) == 3_349_342
+    """)
+    retiarii_run(scripts, script)
+
+
+def test_a_space_of_the_hub_is_searched(scripts):
+    pytest.importorskip('nni')
+    script = scripts.write("""
+        import torch
+        import nni.retiarii.evaluator.pytorch as pl
+        from nni.retiarii import evaluator, fixed_arch, strategy
+        from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
+        from nni.retiarii.hub.pytorch import DARTS
 
         def score(model_cls):
             return model_cls()(torch.ones(2, 3, 8, 8)).shape[1]

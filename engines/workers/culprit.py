@@ -6,7 +6,7 @@ import dis
 import functools
 import reprlib
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class _Reference(NamedTuple):
 
     value: object
     expression: str
-    function: FunctionType | None = None
+    function: Callable[..., object] | None = None
     """The one in whose body the expression is valid."""
 
 

@@ -59,7 +59,9 @@ def reduce_handle(obj: object) -> Reduction | None:
         return _writer, (type(obj), {**vars(obj), 'file_writer': None, 'all_writers': None, 'purge_step': None})
     if _is_instance(obj, 'tqdm.std', 'tqdm'):
         bar: dict[str, Any] = vars(obj)
-        options = {name: bar[name] for name in ('iterable', 'desc', 'total', 'unit', 'disable') if name in bar}
+        options: dict[str, Any] = {
+            name: bar[name] for name in ('iterable', 'desc', 'total', 'unit', 'disable') if name in bar
+        }
         return _progress_bar, ({**options, 'initial': bar['n']},)
     return None
 

@@ -104,6 +104,9 @@ class FreezeThaw(Scheduler):
             self._note(trial, 'finished').scores = [self.score(trial) or 0.0] * self.max_steps
             self._outlook = None
 
+    def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
+        self._observations.steer(results)
+
     def paused(self, trial: Trial) -> None:
         self._clock.left_worker(trial.id)
         self._note(trial, 'paused')
@@ -165,6 +168,8 @@ class FreezeThaw(Scheduler):
         leader = self._leader()
         if self._must_finish(leader):
             return self._resume(leader)
+        if self._may_start() and (sample := self._observations.suggested()) is not None:
+            return sample
         if self._is_starting() and (sample := self._observations.random_sample()) is not None:
             return sample
         if not self._curves:

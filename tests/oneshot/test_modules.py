@@ -20,7 +20,9 @@ def layers():
 
 def experiment_of(module, method, **settings):
     evaluator = Lightning(module, Trainer(max_epochs=1, logger=False, **settings), **loaders((4,)))
-    return RetiariiExperiment(space_of(layers), evaluator, strategy=getattr(strategy, method)(seed=0, optimize_mode='maximize'))
+    return RetiariiExperiment(
+        space_of(layers), evaluator, strategy=getattr(strategy, method)(seed=0, optimize_mode='maximize')
+    )
 
 
 class Plain(LightningModule):

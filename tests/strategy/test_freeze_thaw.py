@@ -89,3 +89,10 @@ def test_a_pause_must_take_less_than_the_training_around_it(monkeypatch):
         worth.append(clock.is_worth_pausing(2, steps_to_go=9))
         now[0] += 4
     assert worth == [False, False, True, True] and not clock.is_worth_pausing(2, steps_to_go=2)
+
+
+def test_it_starts_from_the_best_of_a_related_run(make_config):
+    (earlier := search()).run(make_config(max_trial_number=4))
+    (experiment := search(seed=1)).learn_from(earlier.directory, related=True)
+    experiment.run(make_config(max_trial_number=1))
+    assert [trial.sample for trial in experiment.trials] == earlier.export_top_models()

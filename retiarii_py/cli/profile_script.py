@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _JSON_FIELDS = (
     *('peak_allocated', 'peak_reserved', 'params', 'flops', 'step_flops', 'step_time', 'breakdown', 'notes'),
-    *('peak_part', 'peak_line', 'peak_by_part'),
+    *('peak_part', 'peak_line', 'peak_by_part', 'time_notes'),
 )
 
 
@@ -47,6 +47,9 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if not os.path.isfile(args.script):
         parser.error(f'there is no file {args.script}')
+
+    if ',' in (args.gpu or ''):
+        parser.error('a script is followed for one --gpu at a time')
 
     from ..profiler import RunProfiler
 

@@ -74,13 +74,13 @@ class DataCache:
             constructing.append(dataset)
             try:
                 with overlay.writing_through():
-                    self._construct(original, dataset, args, kwargs)
+                    self._construct(recorder, original, dataset, args, kwargs)
             finally:
                 constructing.clear()
 
         return [recorder.scope.wrap(cls, '__init__', construct) for cls in classes if cls.__module__[:6] != 'torch.']
 
-    def _construct(self, original: Function, dataset: object, args: Any, kwargs: Any) -> None:
+    def _construct(self, recorder: RunRecorder, original: Function, dataset: object, args: Any, kwargs: Any) -> None:
         try:
             key = (type(dataset), _key([args, kwargs]))
         except _NotComparable:
@@ -89,10 +89,12 @@ class DataCache:
             vars(dataset).update(self._attributes[key])
             return
         state = RandomState()
+        operators = len(recorder.log.operators)
         original(dataset, *args, **kwargs)
         state.restore()  # so that the run goes on alike, whether or not the data set was kept
         with no_torch_function():
             is_on_gpu = any(isinstance(value, Tensor) and value.is_meta for value in vars(dataset).values())
+        is_on_gpu |= len(recorder.log.operators) > operators  # what it computed there is made up
         if key is not None and not is_on_gpu and not isinstance(dataset, IterableDataset):
             self._attributes[key] = dict(vars(dataset))
             if len(self._attributes) > _MOST_KEPT:
@@ -117,6 +119,7 @@ def loading_patches(recorder: RunRecorder, overlay: Overlay) -> list[Patch]:
         """One number that is repeated, which takes no room in the file."""
         if not tensor.is_meta and not recorder.host.is_blank(tensor):
             return tensor
+        recorder.has_improvised = True
         return torch.ones((), dtype=tensor.dtype, device='cpu').expand(tensor.shape)
 
     def save(original: Function, obj: object, *args: object, **kwargs: object) -> None:

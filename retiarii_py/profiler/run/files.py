@@ -5,18 +5,20 @@ from __future__ import annotations
 import builtins
 import contextlib
 import errno
+import functools
 import io
 import os
 import pathlib
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..._util.calls import Function
+from ..._util.devices import unsupported
 from ..._util.state import Patch
 from ..._util.torch_compat import ZIP_WRITER
 from .scope import Scope
@@ -35,18 +37,61 @@ def _same_for_pathlib(patches: list[Patch]) -> list[Patch]:
     ]
 
 
+_FIRST_ARGUMENTS = ('file', 'path', 'src')
+_DESTRUCTIVE_EVENTS = frozenset({'open', 'os.remove', 'os.rmdir', 'os.rename', 'os.truncate', 'shutil.rmtree'})
+_guarding: list[Overlay] = []
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if _guarding and event in _DESTRUCTIVE_EVENTS:
+        _guarding[-1].refuse_damage(event, args)
+
+
+@functools.cache
+def _install_audit_hook() -> None:
+    """Python cannot remove one, so it does nothing between runs."""
+    sys.addaudithook(_audit)
+
+
 class Overlay:
     """Python's file functions, with every change made in `scratch` in place of the file system.
 
-    Devices and the caches of downloads are written for real, and so is anything inside `writing_through`.
+    Devices and new temporary files are written for real. So are the caches of downloads and anything inside
+    `writing_through`, until `has_improvised()`: from then on what the run writes may be made up.
     """
 
-    def __init__(self, scope: Scope, scratch: str) -> None:
+    def __init__(self, scope: Scope, scratch: str, has_improvised: Callable[[], bool]) -> None:
+        self._has_improvised = has_improvised
         self._scope = scope
         self._scratch = scratch
         self._is_bypassed = False
         caches = [os.path.expanduser('~/.cache'), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
-        self._real_folders = [os.path.abspath(folder) for folder in (scratch, '/dev', '/proc', *caches)]
+        self._real_folders = [scratch, '/dev', '/proc']
+        self._caches = [os.path.abspath(folder) for folder in caches]
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Stop the run before it harms a file by a route that the patches miss, such as `from os import remove`."""
+        _install_audit_hook()
+        _guarding.append(self)
+        try:
+            yield
+        finally:
+            _guarding.remove(self)
+
+    def refuse_damage(self, event: str, args: tuple[Any, ...]) -> None:
+        """Raise if an audit event of the run would change a file that exists. The patches' own calls are paused."""
+        if not self._scope.applies() or (event == 'open' and not args[2] & _WRITING_FLAGS):
+            return
+        is_relative_to_descriptor = event in ('os.remove', 'os.rmdir') and args[1] not in (None, -1)
+        exists = os.path.isfile if event == 'open' else os.path.lexists
+        with self._scope.paused():
+            paths = [path for path in args[: 2 if event == 'os.rename' else 1] if self._shadow(path) is not None]
+            paths = [path for path in paths if '__pycache__' not in os.fsdecode(path)]
+            harmed = [path for path in paths if is_relative_to_descriptor or exists(path)]
+            if harmed:
+                reason = f'it would really change {os.fsdecode(harmed[0])}. Call it through its module, as in os.remove'
+                raise unsupported(event, reason)
 
     @contextlib.contextmanager
     def writing_through(self) -> Iterator[None]:
@@ -80,6 +125,8 @@ class Overlay:
         """A patch whose `handler` sees the real file system."""
 
         def wrapper(original: Function, *args: Any, **kwargs: Any) -> object:
+            if not args:
+                args = tuple(kwargs.pop(key) for key in (*_FIRST_ARGUMENTS, 'dst') if key in kwargs)
             if not args or kwargs.get('dir_fd') is not None or kwargs.get('opener'):  # which calls `os.open`
                 return original(*args, **kwargs)
             caller = sys._getframe(2).f_globals.get('__name__')
@@ -97,10 +144,12 @@ class Overlay:
 
     def _shadow(self, path: object) -> str | None:
         """Where the run's version of `path` would be. `None` if it has none, as for a descriptor or a cache."""
-        if self._is_bypassed or not isinstance(path, str | bytes | os.PathLike):
+        is_honest = not self._has_improvised()
+        if (self._is_bypassed and is_honest) or not isinstance(path, str | bytes | os.PathLike):
             return None
         absolute = os.path.abspath(os.fsdecode(path))
-        if any((absolute + os.sep).startswith(folder + os.sep) for folder in self._real_folders):
+        folders = self._real_folders + self._caches if is_honest else self._real_folders
+        if any((absolute + os.sep).startswith(folder + os.sep) for folder in folders):
             return None
         return self._scratch + absolute
 

@@ -155,7 +155,9 @@ def follow(
 def _intercept(stack: contextlib.ExitStack, recorder: RunRecorder, data: DataCache) -> Loops:
     """Put every replacement in place until `stack` closes."""
     scope = recorder.scope
-    overlay = Overlay(scope, stack.enter_context(tempfile.TemporaryDirectory(prefix='retiarii-profile-')))
+    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix='retiarii-profile-'))
+    overlay = Overlay(scope, scratch, lambda: recorder.has_improvised)
+    stack.enter_context(overlay.guarding())
     stack.callback(recorder.outsiders.restore)
     stack.enter_context(silenced(scope))
     loops = Loops(recorder, stack)
@@ -215,6 +217,8 @@ def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
         log.truncate(*progress.end)
         if not progress.has_validated:
             recorder.note(f'the run was left after {progress.passes} backward passes, and had not validated by then')
+    elif progress.has_skipped_training and not progress.has_validated:
+        recorder.note('no validation was seen. Any that comes only at a step or epoch that was left out is not counted')
     trained = progress.passes > 0
     step = log.operators[progress.step] if trained else log.operators
     last_pass = log.operators[progress.last_pass] if trained else log.operators

@@ -70,6 +70,8 @@ class Libraries:
     @contextlib.contextmanager
     def adapted(self) -> Iterator[None]:
         """Keep the patches in place."""
+        with without_dispatch_modes():  # its first use imports modules, and `_import` needs it for every import
+            pass
         with self._undo, patched([self._scope.wrap(SourceFileLoader, 'exec_module', self._import)]):
             self._adapt_new()
             yield

@@ -90,6 +90,13 @@ class _Turns:
             return False
         return growth[-1] <= 0 or growth[-2:] == [growth[-1]] * 2 or len(growth) >= _MOST_TURNS_GROWING
 
+    def inputs_differ(self) -> bool:
+        """Whether the largest tensor from the host differs in size between the last two turns."""
+        storages = self._recorder.log.storages
+        turns = (storages[start.storages : end.storages] for start, end in itertools.pairwise(self._turns[-3:]))
+        sizes = {max((each.nbytes for each in turn if each.kind is MemoryKind.INPUTS), default=0) for turn in turns}
+        return len(sizes - {0}) > 1
+
     def repeats_cheaply_or_not_at_all(self, remaining: int) -> bool:
         """Whether a loop that does not train must be followed: it is short, or its turns differ, as in decoding."""
         before, last, now = self._turns[-3:]
@@ -102,6 +109,7 @@ class _Turns:
         """Leave out `remaining` turns, but allocate what they would have kept. Returns whether there was any."""
         recorder = self._recorder
         recorder.has_improvised = True
+        self._progress.has_skipped_training |= self.trains
         growth = self._growth()
         if len(growth) < 2 or min(growth[-2:]) <= 0:
             return False
@@ -264,6 +272,8 @@ class Loops:
             if number != numbers[-1] and turns.has_shown_all():
                 remaining = len(numbers) - position - 1
                 if turns.updates if turns.trains else not turns.repeats_cheaply_or_not_at_all(remaining):
+                    if turns.inputs_differ():
+                        self.recorder.note('batches differ in size, and only the first few and the last were seen')
                     turns.skip(remaining)
                     yield numbers[-1]
                     return

@@ -113,6 +113,7 @@ class RunOperatorMode(OperatorMode):
         is_state = storage is None or storage.kind in (MemoryKind.WEIGHTS, MemoryKind.STATE)
         too_large = tensor.numel() * tensor.itemsize > values.MAX_BYTES
         if too_large or (is_state and self.tracker.view(tensor) is None):
+            self.recorder.has_improvised = True
             return self.recorder.host.blank_like(torch.empty_like(tensor))
         return self.tracker.read(tensor, 'a copy to the CPU')
 

@@ -33,6 +33,7 @@ class RunProgress:
         updates: Steps of any optimizer so far.
         calls: Calls of a model by the loop so far.
         has_validated: Whether the run has validated after it trained.
+        has_skipped_training: Whether turns of a loop that trains were left out.
         end: The lengths of the log's events and operators when the run was left.
         step: Where in the log's operators the last whole training step is.
         last_pass: The same for the last backward pass, with the forward passes that led to it.
@@ -45,6 +46,8 @@ class RunProgress:
         self.updates = 0
         self.calls = 0
         self.has_validated = False
+        self.has_skipped_training = False
+        self._passes_in_step = 0
         self.end: tuple[int, int] | None = None
         self.step = slice(0, 0)
         self.last_pass = slice(0, 0)
@@ -69,7 +72,7 @@ class RunProgress:
         counts = list(self._updates_of.values())
         if not counts:
             return self.passes >= 3
-        accumulates = self.passes - self._passes_at_update >= 2
+        accumulates = self._passes_in_step >= 2 and self.passes - self._passes_at_update >= 2
         return min(counts) >= (1 if accumulates else 2) or max(counts) >= _IDLE_UPDATES
 
     @property
@@ -135,12 +138,15 @@ class RunProgress:
         """May leave the run."""
         self.updates += 1
         self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
+        passes = self.passes - self._passes_at_update
         self._passes_at_update = self.passes
         now = len(self._log.operators)
         is_whole = optimizer in self._step_starts  # otherwise it may lack what comes before this optimizer's turn
         start = self._step_starts.get(optimizer, self._training_start)
-        if is_whole or now - start > self.step.stop - self.step.start:
+        is_cut_short = len(self._updates_of) == 1 and passes < self._passes_in_step  # by a jump to the last turn
+        if not is_cut_short and (is_whole or now - start > self.step.stop - self.step.start):
             self.step = slice(start, now)
+            self._passes_in_step = passes
         self._step_starts[optimizer] = now
         self._consider_leaving(passes_again=1)
 

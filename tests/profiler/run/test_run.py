@@ -74,7 +74,7 @@ def test_a_loop_like_the_step_of_profile_gets_its_figures():
     assert run.breakdown['optimizer state'] == step.breakdown['optimizer state']
     assert run.by_module()['2']['flops'] == step.by_module()['2']['flops']
     assert run.fits(run.peak_reserved) and not run.fits(run.peak_allocated - 1)
-    assert not run.notes
+    assert len(run.notes) == 1 and 'no validation was seen' in run.notes[0]
 
 
 def test_the_result_says_where_the_peak_lies_and_what_holds_it():
@@ -136,7 +136,7 @@ def test_metrics_on_the_host_get_numbers_of_the_right_kind():
         losses[0] = logits.sum()
         assert f'{logits.mean():.1f}' == '1.0'
 
-    assert not profile_run(train).notes
+    assert not any('random' in note for note in profile_run(train).notes)
 
 
 def test_weights_take_no_memory_on_the_host(tmp_path):
@@ -184,6 +184,39 @@ def test_no_file_changes_and_the_run_finds_what_it_wrote(tmp_path, capsys):
     files = {path.name: path.is_file() and path.read_text() for path in tmp_path.rglob('*')}
     assert files == {'best.pt': 'mine', 'log.txt': 'mine', 'old': False, 'data': 'mine'}
     assert capsys.readouterr().out == '' and not logging.getLogger('a script').handlers
+
+
+@pytest.mark.parametrize('harm', [os.remove, lambda path, rmtree=shutil.rmtree: rmtree(path.parent)])
+def test_a_function_imported_by_name_cannot_harm_a_file(tmp_path, harm):
+    path = tmp_path / 'best.pt'
+    path.write_text('mine')
+    with pytest.raises(UnsupportedOperation, match='would really change'):
+        profile_run(harm, path)
+    profile_run(lambda: (train_briefly(), open(file=path, mode='w').close()))
+    assert path.read_text() == 'mine'
+
+
+def test_a_data_set_saves_its_download_but_no_made_up_features(tmp_path):
+    class Features(Dataset):
+        def __init__(self):
+            (tmp_path / 'download').write_text('data')
+            torch.save(net().cuda()(loops.X.cuda()).detach().cpu(), tmp_path / 'features.pt')
+
+    profile_run(Features)
+    assert [path.name for path in tmp_path.iterdir()] == ['download']
+
+
+@pytest.mark.parametrize('turn', [0, 7])
+def test_a_step_has_all_its_accumulated_passes(turn):
+    def train(every):
+        model = net().cuda()
+        optimizer = adam(model)
+        for index in range(1000):
+            model(loops.X.cuda()).sum().backward()
+            if index % every == turn % every:
+                optimizer.step()
+
+    assert profile_run(train, 8).step_flops == 8 * profile_run(train, 1).step_flops
 
 
 def test_a_tracker_that_the_run_imports_starts_nothing(tmp_path, monkeypatch):

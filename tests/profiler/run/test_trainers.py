@@ -131,5 +131,5 @@ def test_accelerate():
                 optimizer.zero_grad()
 
     result = profile_run(train)
-    assert result.breakdown['optimizer state'] == 2 * WEIGHTS and not result.notes
+    assert result.breakdown['optimizer state'] == 2 * WEIGHTS
     assert not accelerate.PartialState._shared_state

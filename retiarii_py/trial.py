@@ -76,6 +76,13 @@ class Origin(TypedDict):
     trial: int
 
 
+class Pause(TypedDict):
+    """A trial was paused after `step` intermediate results, having trained for `seconds` since it last started."""
+
+    step: int
+    seconds: float
+
+
 class TrialDetails(TypedDict, total=False):
     """The facts that only some trials have. They are stored as JSON."""
 
@@ -100,6 +107,7 @@ class TrialDetails(TypedDict, total=False):
     """On Ray: the machine, and the part of a GPU that was reserved."""
     interrupted: bool
     """The run's limit on time or steps cut it short, so a resume trains it again."""
+    pauses: list[Pause]
     origin: Origin
     """Where it was trained, if `learn_from` took it in."""
     measures: dict[str, float]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..experiment.tables import cause, format_sample, printable
 from ..space.decision import Sample
+from ..space.values import shown
 from ..store.gallery import Gallery
 from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
@@ -35,12 +36,12 @@ def register(subparsers: Subparsers) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from ..report.labels import default_value
+    from ..report.labels import default_value, names_in_a_list
 
     with Store(args.directory) as store:
         trials = store.trials()
         best = best_trials(trials, store.get('optimize_mode'))
-        defaults = {label: default_value(described) for label, described in store.get('space', {}).items()}
+        space = store.get('space', {})
         gallery = Gallery(store)
     by_id = {trial.id: trial for trial in trials}
     if args.trial and args.trial not in by_id:
@@ -48,12 +49,16 @@ def _run(args: argparse.Namespace) -> int:
     if not args.trial and not best:
         return fail('no trial has succeeded, so name one.')
     trial = by_id[args.trial] if args.trial else best[0]
-    for line in _replay_lines(ancestry(trial, by_id), defaults, gallery):
+    defaults = {label: default_value(described) for label, described in space.items()}
+    names = {label: names_in_a_list(described) for label, described in space.items()}
+    for line in _replay_lines(ancestry(trial, by_id), defaults, names, gallery):
         print(printable(line))
     return 0
 
 
-def _replay_lines(lineage: list[Trial], defaults: Sample, gallery: Gallery) -> Iterator[str]:
+def _replay_lines(
+    lineage: list[Trial], defaults: Sample, names: dict[str, list[str]], gallery: Gallery
+) -> Iterator[str]:
     """A paragraph for each trial, from the first ancestor on, with a line for each mutation that it added."""
     decided = dict(defaults)
     cost = gallery.cost(lineage[0], 0)
@@ -65,8 +70,9 @@ def _replay_lines(lineage: list[Trial], defaults: Sample, gallery: Gallery) -> I
         for count, mutation in enumerate(trial.history[inherited:], start=inherited + 1):
             label = mutation.label
             value = trial.sample.get(label, mutation.value)
+            change = _change(decided, label, value, names.get(label, []))
             cost_after = trial.cost if count == len(trial.history) else gallery.cost(trial, count)
-            yield f'{count:4}. {label}: {_change(decided, label, value)}{_difference(cost, cost_after)}'
+            yield f'{count:4}. {label}: {change}{_difference(cost, cost_after)}'
             decided[label] = value
             cost = cost_after
         dropped = [label for label in parent.sample if label not in trial.sample] if parent else []
@@ -78,14 +84,17 @@ def _replay_lines(lineage: list[Trial], defaults: Sample, gallery: Gallery) -> I
     yield f'\nSample: {format_sample(lineage[-1].sample)}'
 
 
-def _change(decided: Sample, label: str, value: object) -> str:
-    from ..report.labels import shown
+def _change(decided: Sample, label: str, value: object, names: list[str]) -> str:
+    """`names` are those of a list's candidates, whose values are their positions."""
+
+    def named(option: object) -> str:
+        return names[option] if names and isinstance(option, int) else shown(option)
 
     if label not in decided:
-        return shown(value)
+        return named(value)
     if repr(decided[label]) == repr(value):  # 1, 1.0 and True are different choices
-        return f'stays {shown(value)}'
-    return f'{shown(decided[label])} -> {shown(value)}'
+        return f'stays {named(value)}'
+    return f'{named(decided[label])} -> {named(value)}'
 
 
 def _difference(before: Cost | None, after: Cost | None) -> str:

@@ -327,6 +327,8 @@ class _Loop:
         scheduler = self._pacing.scheduler
         assert scheduler is not None
         _settle(trial, outcome)
+        stretch = time.time() - trial.started if trial.started else 0.0
+        trial.details.setdefault('pauses', []).append({'step': len(trial.intermediate_metrics), 'seconds': stretch})
         self._paused[trial.id] = trial
         self._log.put(trial)
         self._watch.paused()

@@ -18,6 +18,7 @@ from typing import Any
 from .. import __version__
 from ..errors import SampleError, SpaceError
 from ..mutators import SearchSpace
+from ..mutators.sources import WrappedClass
 from ..space.blueprint import essential_conditions
 from ..space.values import is_plain, to_json
 from ..store.store import Store
@@ -57,7 +58,7 @@ def origin(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) ->
         'seed': int(seed),
         'optimize_mode': strategy.optimize_mode,
         'strategy': type(strategy).__name__,
-        'model': {'class': space.source.cls.__name__, 'arguments': _arguments(space)},
+        'model': {'class': space.source.cls.__name__, 'arguments': _arguments(space), 'complete': _is_complete(space)},
         'space': space.describe(),
         'shapes': space.source.blueprint.shapes,
         'recipe': recipe_of(space),
@@ -68,6 +69,14 @@ def origin(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) ->
 
 def _arguments(space: SearchSpace) -> dict[str, Any]:
     return {name: to_json(value) for name, value in space.source.kwargs.items() if is_plain(value)}
+
+
+def _is_complete(space: SearchSpace) -> bool:
+    """Whether the class and its plain arguments are all that it takes to build a candidate."""
+    source = space.source
+    if space.mutators or type(source) is not WrappedClass:  # the others are not built by `fixed_arch` alone
+        return False
+    return not source._blueprints.args and all(map(is_plain, source.kwargs.values()))
 
 
 def _git_state() -> dict[str, Any] | None:

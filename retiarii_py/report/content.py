@@ -8,35 +8,41 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ..experiment.tables import cause
 from ..space.values import from_json
 from ..store.gallery import ATTACHMENT
 from ..store.lineage import inherited_mutations
-from ..store.lock import is_live
 from ..store.store import Store
-from ..trial import COST_FIELDS, Trial, best_trials, pareto_front
+from ..trial import COST_FIELDS, Trial, best_trials, values_of
 from .importance import importances
 from .labels import Labels
+from .snippet import constructor_call
 
 _Row: TypeAlias = dict[str, object]
 
-_FACTS = ('name', 'created', 'seed', 'optimize_mode', 'strategy', 'model', 'versions', 'git', 'limits', 'ending')
+_FACTS = ('name', 'created', 'seed', 'optimize_mode', 'strategy', 'model', 'versions', 'git', 'ending')
+_TIMED_MEASURES = ('Latency', 'MeasuredLatency')
 
 # The page stays small whatever the run holds: past these totals, curves are thinned and tracebacks lose their middle.
 _CURVE_POINTS = 300_000
 _POINTS_PER_CURVE = 8, 1000
 _FULL_CURVES = 10
 _ERROR_CHARACTERS = 24_000_000
+_CAUSE_CHARACTERS = 400
 
 
-def content_of(directory: Path) -> str:
-    """The run in `directory`, as JSON without a `<`, so that no text in it can end a script element."""
-    live = is_live(directory)
+def content_of(directory: Path, live: bool = False) -> str:
+    """The run in `directory`, as JSON without a `<`, so that no text in it can end a script element.
+
+    `live` says that a search is going on there.
+    """
     with Store(directory) as store:
         trials = store.trials()
         facts = {name: store.get(name) for name in _FACTS}
         changes = store.get('changes', [])
         labels = Labels(store.get('space', {}))
-        budget = store.get('config', {}).get('max_trial_number')
+        config = store.get('config', {})
+        limits = {'limits': store.get('limits', {}), 'lowerLimits': store.get('lower_limits', {})}
         drawings = store.attachment(ATTACHMENT) or {}
         one_shot = store.attachment('oneshot')
         retrained = store.attachments('retrained')
@@ -52,6 +58,7 @@ def content_of(directory: Path) -> str:
         rows[trial.id] = _row(trial, samples[trial.id], mutations, retrained.get(trial.id))
     _add_curves(rows, trials, in_full={trial.id for trial in ranked[:_FULL_CURVES]})
     errors = _share_errors(rows, trials)
+    causes = {rows[trial.id]['error']: cause(trial)[:_CAUSE_CHARACTERS] for trial in trials if trial.error}
     if one_shot:
         one_shot = _one_shot(_finite(one_shot), labels)
     importance = importances(  # last, since the steps above add to the labels
@@ -62,13 +69,17 @@ def content_of(directory: Path) -> str:
 
     content = {
         **_finite(facts),
+        **_finite(limits),
         'folder': store.directory.name,
         'live': live and not facts['ending'],
-        'budget': budget,
+        'budget': config.get('max_trial_number'),
+        'stepBudget': config.get('max_total_steps'),
+        'constructorCall': constructor_call(facts['model'], trials),
+        'measures': _measure_units(trials, config.get('measures') or {}),
         'changes': changes,
         'ranking': [trial.id for trial in ranked],
-        'fronts': [[trial.id for trial in pareto_front(trials, mode, cost)] for cost in COST_FIELDS],
         'errors': errors,
+        'causes': list(causes.values()),
         'trials': list(rows.values()),
         'oneShot': one_shot,
         'labels': labels.table,
@@ -81,6 +92,12 @@ def content_of(directory: Path) -> str:
 def _finite(record: Mapping[str, object]) -> dict[str, Any]:
     """`record` with `None` for NaN and the infinities, which a browser's JSON does not have."""
     return json.loads(json.dumps(record), parse_constant=lambda _: None)
+
+
+def _measure_units(trials: list[Trial], classes: Mapping[str, str]) -> dict[str, str | None]:
+    """The name of each measure, with `'seconds'` if its class says that it is a time."""
+    names = dict.fromkeys(name for trial in trials for name in trial.measures)
+    return {name: 'seconds' if classes.get(name) in _TIMED_MEASURES else None for name in names}
 
 
 def _own_mutations(trial: Trial, trials: Mapping[int, Trial]) -> Iterable[tuple[str, object]]:
@@ -97,13 +114,31 @@ def _row(trial: Trial, sample: list[int], mutations: list[int], retrained: objec
         'parent': trial.parent_id,
         'metric': trial.metric if trial.metric is not None and math.isfinite(trial.metric) else None,
         'cost': trial.cost and [trial.cost[name] for name in COST_FIELDS],
-        'seconds': trial.started and trial.finished and round(trial.finished - trial.started, 3),
+        'seconds': _seconds(trial),
+        'values': _named_values(trial) or None,
         'sample': sample,
         'mutations': None if mutations == sample else mutations,
     }
     if extras := _extras(trial, retrained):
         row.update(_finite(extras))
     return {name: value for name, value in row.items() if value is not None}
+
+
+def _seconds(trial: Trial) -> float | None:
+    """How long it trained, without the time for which it was paused."""
+    pauses = trial.details.get('pauses', [])
+    stretches = [pause['seconds'] for pause in pauses]
+    ends_on_a_pause = pauses and pauses[-1]['step'] == len(trial.intermediate_metrics)
+    never_went_on = ends_on_a_pause and trial.status in ('paused', 'pruned')
+    if trial.started and trial.finished and trial.finished >= trial.started and not never_went_on:
+        stretches.append(trial.finished - trial.started)
+    return round(sum(stretches), 3) if stretches else None
+
+
+def _named_values(trial: Trial) -> dict[str, float]:
+    """The numbers that its `metric` and `cost` do not hold: the step time, measures, and entries of a dict result."""
+    held = ('default', *COST_FIELDS) if trial.cost else ('default',)
+    return {name: value for name, value in values_of(trial).items() if name not in held and math.isfinite(value)}
 
 
 def _extras(trial: Trial, retrained: object) -> _Row:
@@ -115,6 +150,9 @@ def _extras(trial: Trial, retrained: object) -> _Row:
         'measured': trial.details.get('measured'),
         'notes': trial.details.get('approximations'),
         'retrained': retrained,
+        'origin': trial.details.get('origin'),
+        'unknownCost': trial.details.get('unknown_cost'),
+        'pauses': [pause['step'] for pause in trial.details.get('pauses', ())],
     }
     return {name: value for name, value in extras.items() if value}
 

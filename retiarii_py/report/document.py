@@ -9,9 +9,11 @@ import html
 import importlib.util
 import os
 import re
+import time
 from pathlib import Path, PosixPath
 
 from .._util.files import replacing
+from ..store.lock import is_live
 from ..store.schema import STORE_FILE
 from .content import content_of
 
@@ -50,7 +52,8 @@ def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str]
         StoreError: If `directory` holds no run that can be read.
     """
     directory = Path(directory).expanduser().absolute()
-    page = render(content_of(directory))
+    live = is_live(directory)
+    page = render(content_of(directory, live), written=time.time() if live else None)
     target = directory if path is None else Path(path).expanduser().absolute()
     if target.is_dir():
         target /= REPORT_FILE
@@ -67,15 +70,19 @@ def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str]
     return report
 
 
-def render(content: str, version: str | None = None) -> bytes:
-    """The document for `content`. With a `version`, the page asks its server for newer ones."""
+def render(content: str, version: str | None = None, written: float | None = None) -> bytes:
+    """The document for `content`.
+
+    With a `version`, the page asks its server for newer ones. A file of a search that goes on says when it was
+    `written`, in seconds since the epoch.
+    """
     import jinja2
 
     packed = len(content) > _PACK_ABOVE
     if packed:
         content = base64.b64encode(gzip.compress(content.encode(), compresslevel=5, mtime=0)).decode()
     template = jinja2.Template((_SOURCE / 'index.html').read_text('utf-8'), autoescape=True)
-    return template.render(content=content, packed=packed, version=version, **_assets()).encode()
+    return template.render(content=content, packed=packed, version=version, written=written, **_assets()).encode()
 
 
 @functools.cache

@@ -22,12 +22,19 @@ def default_value(described: StoredDecision) -> object:
     return 0 if count == 1 else list(range(1 if count is None else count))
 
 
+def names_in_a_list(described: StoredDecision) -> list[str]:
+    """What to call the candidates of a `LayerChoice` over a list: their classes, numbered where two have the same."""
+    types = described.get('types')
+    if not types or described['candidates'] != list(range(len(types))):
+        return []
+    return [name if types.count(name) == 1 else f'{name} #{place}' for place, name in enumerate(types)]
+
+
 class Labels:
     """Starts from the stored tree of choices, and grows by the labels and options that only trials reveal.
 
     `table` is what the page gets: for each label its `name`, and its `options` as people read them and as Python
-    `literals`. A label of the tree also has its `kind`, `types`, `when`, `places`, `range`, `candidates` and
-    `first` option.
+    `literals`. A label of the tree also has its `kind`, `when`, `places`, `range`, `candidates` and `first` option.
     """
 
     def __init__(self, space: Mapping[str, StoredDecision]) -> None:
@@ -47,13 +54,14 @@ class Labels:
                 self._option_number(number, candidate)
         self.table[number].update(
             kind=described['kind'],
-            types=described.get('types'),
             when=described.get('when'),
             places=described.get('places', [])[:1],
             range=bounds,
             candidates=[range_in_words(bounds)] if bounds else [shown(candidate) for candidate in candidates],
             first=self._option_number(number, default_value(described)),
         )
+        if names := names_in_a_list(described):
+            self.table[number].update(candidates=names, options=list(names))
 
     def number(self, label: str) -> int:
         """The position of `label` in the table."""

@@ -31,7 +31,7 @@ _Request: TypeAlias = socket.socket | tuple[bytes, socket.socket]
 
 _LOOPBACK_HOST = re.compile(r'(localhost|127\.0\.0\.1|\[::1\])(:\d+)?', re.IGNORECASE)  # any port, for a tunnel
 _REST_FACTOR = 20  # the run is read again only after this many times as long as the last reading took
-_LAST_FETCH_SECONDS = 2.5  # a little more than a page waits between requests
+_LAST_FETCH_SECONDS = 5.0  # a page waits 1.5 s between requests, and a busy one longer
 
 
 class _Snapshot(NamedTuple):
@@ -67,13 +67,13 @@ class ReportServer(socketserver.ThreadingTCPServer):
             now = time.monotonic()
             self._last_request_at = now
             stamp = Store.stamp(self._directory)
-            live = is_live(self._directory)
-            resting = live and not self._search_ended and now < self._next_reading_at
+            live = not self._search_ended and is_live(self._directory)
+            resting = live and now < self._next_reading_at
             if (stamp, live) == self._snapshot_stamp or resting:
                 return self._snapshot
 
             cpu_before = time.thread_time()
-            content = content_of(self._directory)
+            content = content_of(self._directory, live)
             self._snapshot = _Snapshot(content, hashlib.sha256(content.encode()).hexdigest()[:16])
             self._snapshot_stamp = stamp, live
             self._next_reading_at = now + _REST_FACTOR * (time.thread_time() - cpu_before)
@@ -161,6 +161,8 @@ def serving(directory: Path, port: int) -> Iterator[str | None]:
         threading.Thread(target=server.serve_forever, args=(0.1,), name='retiarii report', daemon=True).start()
         try:
             yield server.url
-            server.wait_for_last_fetch()
         finally:
-            server.shutdown()
+            try:
+                server.wait_for_last_fetch()  # also after a Ctrl-C or an error
+            finally:
+                server.shutdown()

@@ -48,6 +48,8 @@ class Timeline(TypedDict):
     """Each phase, with the position where it begins."""
     peak: dict[str, object]
     """Its `position`, `allocated` bytes, `phase`, `operator` and `module`."""
+    seconds_by_module: dict[str, float]
+    """The step's predicted time. The first release did not store it."""
 
 
 @dataclass

@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ def unhurried():
     """What gets drawn must not depend on how loaded the machine is."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(schedule, '_STEPS_SECONDS', (200, 200))
+        patch.setattr(schedule, '_OTHERS_SECONDS', (math.inf, math.inf))
         patch.setattr(schedule, '_TRIALS_SECONDS', 200)
         patch.setattr(schedule, '_PICTURE_SECONDS', (200, 200))
         yield
@@ -57,6 +59,14 @@ class Page:
     def type(self, selector, text):
         self.run('arguments[0].focus(); arguments[0].select()', field := self.find(selector))
         field.send_keys(str(text))
+
+    def select(self, selector, text):
+        from selenium.webdriver.support.select import Select
+
+        Select(self.find(selector)).select_by_visible_text(text)
+
+    def shown_ids(self):
+        return list(map(int, self.texts('#trial-table .trial button')))
 
     def until(self, condition):
         from selenium.webdriver.support.wait import WebDriverWait

@@ -2,6 +2,7 @@ import json
 import pickle
 import random
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,23 @@ def test_importance_finds_the_planted_order_and_sees_through_company():
     strong, weak, idle, follower, unused = importances(samples, metrics, 5)
     assert 0.7 < strong < 1 and 0.05 < weak < 0.15 and max(idle, follower) < 0.01 and unused == 0
     assert importances(samples, [1.0] * 300, 5) == importances(samples[:3], metrics[:3], 5) == []
+
+
+@pytest.mark.parametrize('trials', [12, 40, 400])
+def test_importance_of_a_noise_free_sum_is_its_share_of_the_variance(trials):
+    effects = [[0, 1, 2, 3], [0, 0.5, 1], [0, 0.4], [0, 0, 0]]
+    variances = list(map(statistics.pvariance, effects))
+    rng = random.Random(0)
+    picks = [[rng.randrange(len(each)) for each in effects] for _ in range(trials)]
+    samples = [[number for pair in enumerate(pick) for number in pair] for pick in picks]
+    metrics = [sum(each[option] for each, option in zip(effects, pick, strict=True)) for pick in picks]
+    assert importances(samples, metrics, 4) == pytest.approx([each / sum(variances) for each in variances], abs=0.01)
+
+
+def test_importance_finds_little_in_noise():
+    rng = random.Random(0)
+    samples = [[number for label in range(5) for number in (label, rng.randrange(3))] for _ in range(60)]
+    assert sum(importances(samples, [rng.random() for _ in samples], 5)) < 0.15
 
 
 def test_replay_prints_each_mutation_through_the_ancestors(evolved, capsys):

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ from retiarii_py.trial import COST_FIELDS, best_trials, pareto_front
 from tests.report import runs
 from tests.report.runs import drawings_of, frame_of
 
-NAME, PATH, SHAPES, KEPT, FLOPS, PARAMS, INPUTS = 1, 3, 5, 6, 7, 8, 9
+NAME, SETTINGS, PATH, SHAPES, KEPT, FLOPS, PARAMS, INPUTS = 1, 2, 3, 5, 6, 7, 8, 9
 
 
 def test_the_best_the_front_and_their_ancestors_are_drawn_and_no_others(evolved):
@@ -62,6 +63,42 @@ def test_any_trial_is_drawn_on_request(tmp_path):
     assert frame_of(drawings_of(experiment), other)['cost'][2] == other.cost.params
     with pytest.raises(ValueError, match='no trial 99. Its trials are 1 to 8'):
         experiment.report(trials=[99])
+
+
+def test_a_longer_search_has_time_to_draw_every_trial(evolved, copied, make_config, monkeypatch):
+    monkeypatch.setattr(schedule, '_OTHERS_SECONDS', (1, 200))
+    with Store.take(copied.directory) as store:
+        store.put(dataclasses.replace(evolved.trials[0], started=evolved.trials[0].started - 4000))
+        store.commit()
+        store_drawings(store, evolved.space, make_config(profiler=runs.profiler()))
+    stored = drawings_of(copied)
+    assert all(frame_of(stored, trial)['cost'][2] == trial.cost.params for trial in evolved.trials)
+
+
+def test_a_resumed_experiment_adds_a_picture_as_the_page_advises(copied):
+    other = next(trial for trial in copied.trials if str(trial.id) not in drawings_of(copied)['trials'])
+    experiment = RetiariiExperiment(runs.Net(), FunctionalEvaluator(runs.score), strategy=strategy.Random())
+    experiment.resume(copied.directory)
+    experiment.report(trials=[other.id])
+    assert frame_of(drawings_of(copied), other)['nodes']
+
+
+def test_a_transformer_with_a_mask_is_drawn_whole_with_its_settings(tmp_path):
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+            self.act = torch.nn.ReLU()
+
+        def forward(self, x):
+            mask = torch.full((5, 5), -torch.inf, device=x.device).triu(1)
+            return self.act(self.stack(x, mask, is_causal=True))
+
+    fields = {'profiler': MemoryProfiler(torch.empty(2, 5, 8)), 'max_trial_number': 1}
+    experiment = runs.search(tmp_path, Masked(), lambda _: 1, strategy.GridSearch(), [Activation('act')], **fields)
+    nodes = frame_of(drawings_of(experiment), experiment.trials[0])['nodes']
+    (settings,) = (node[SETTINGS] for node in nodes if node[PATH] == 'stack')
+    assert 'num_heads=2' in settings and 'out_features=16' in settings
 
 
 def test_without_inputs_nothing_is_drawn(tmp_path):
@@ -159,7 +196,7 @@ def test_ctrl_c_while_drawing_gets_through_and_the_results_are_kept(make_config,
         experiment.run(make_config(max_trial_number=1, profiler=runs.profiler()))
     assert RetiariiExperiment.load(experiment.directory).export_top_models() == [{'size': 2}]
     assert list(drawings_of(experiment)['trials']['1']['frames']) == ['1']
-    assert experiment.report().is_file()
+    assert RetiariiExperiment.load(experiment.directory).report().is_file()  # the experiment itself would draw on
 
 
 def test_a_worker_of_its_own_draws_the_same(evolved, copied, make_config):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.report_size import make_run
-from retiarii_py import current_trial, fixed_arch, report_intermediate_result, strategy
+from retiarii_py import current_trial, report_intermediate_result, strategy
 from retiarii_py.mutators import replay
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import document, write_report
@@ -19,10 +19,6 @@ from tests.report.runs import MARKUP
 from tests.report.test_drawings import Activation
 
 Keys = pytest.importorskip('selenium.webdriver').Keys
-
-
-def shown_ids(page):
-    return list(map(int, page.texts('#trial-table .trial button')))
 
 
 def test_charts_and_table_hold_the_run(page, copied):
@@ -43,16 +39,16 @@ def test_charts_and_table_hold_the_run(page, copied):
     assert {'forward', 'backward', 'optimizer', 'weights', 'activations'} <= set(page.texts('#memory text'))
     assert page.run("return performance.getEntriesByType('resource').length") == 0
 
-    assert shown_ids(page) == [trial.id for trial in ranked] + rejected
+    assert page.shown_ids() == [trial.id for trial in ranked] + rejected
     page.find('#trial-table [data-key="Parameters"]').send_keys(Keys.ENTER)
-    assert shown_ids(page) == [trial.id for trial in sorted(trials, key=lambda trial: trial.cost.params)]
+    assert page.shown_ids() == [trial.id for trial in sorted(trials, key=lambda trial: trial.cost.params)]
     for query, wanted in {
         'width = 16': lambda trial: trial.sample['width'] == 16,
         'metric>0.5 memory<=40MiB': lambda trial: (trial.metric or 0) > 0.5 and trial.cost.peak_reserved <= 40 * 2**20,
         'over the memory limit': lambda trial: trial.id in rejected,
     }.items():
         page.type('#filter', query)
-        assert sorted(shown_ids(page)) == [trial.id for trial in trials if wanted(trial)]
+        assert sorted(page.shown_ids()) == [trial.id for trial in trials if wanted(trial)]
 
     page.type('#compare-second', ranked[-1].id)
     first, second = ranked[0].sample, ranked[-1].sample
@@ -128,7 +124,7 @@ def test_a_large_network_folds_by_module_and_figures_save(page, tmp_path):
         assert picture.width > 700 and len(picture.convert('L').getcolors()) > 50
 
 
-def test_markup_stays_text_and_the_copied_line_fixes_the_model(page, tmp_path):
+def test_markup_stays_text_and_the_copied_code_fixes_the_model(page, tmp_path):
     def sometimes_fail(model_cls):
         report_intermediate_result(math.nan)
         if current_trial().id % 4 == 0:
@@ -139,22 +135,20 @@ def test_markup_stays_text_and_the_copied_line_fixes_the_model(page, tmp_path):
     fields = {'experiment_name': MARKUP, 'profiler': runs.profiler(), 'max_trial_number': 10}
     experiment = runs.search(tmp_path, runs.MarkedUp(), sometimes_fail, chooser, **fields)
     page.open(experiment.report())
-    assert shown_ids(page)[:4] == [1, 2, 3, 5]
+    assert page.shown_ids()[:4] == [1, 2, 3, 5]
     page.run(
         "for (const id of arguments[0]) document.querySelector(`.trial [data-key='${id}']`).click()", [*range(1, 11)]
     )
     assert page.texts('h1') == [MARKUP] and page.texts('.traceback')[0] == experiment.trials[3].error
     assert any(MARKUP[-25:] in text for text in page.texts('#importance text'))
     assert page.run("return [window.injected, document.querySelectorAll('main img, main a').length]") == [None, 0]
-    for trial_id, line in zip(shown_ids(page), page.texts('.fixed-arch'), strict=True):
-        samples = []
-        scope = {'fixed_arch': lambda sample: samples.append(sample) or fixed_arch(sample), 'Net': runs.MarkedUp}  # noqa: B023
-        exec(f'{line} model = Net()', scope)
-        assert samples == [experiment.trials[trial_id - 1].sample]
+    for trial_id, code in zip(page.shown_ids(), page.texts('.fixed-arch'), strict=True):
+        assert repr(experiment.trials[trial_id - 1].sample) in code
+        exec(code, {'MarkedUp': runs.MarkedUp})
     page.find('[data-key="copy 1"]').click()
     page.until(lambda: page.texts('[data-key="copy 1"]') == ['Copied'])
     page.find('#filter').send_keys(Keys.CONTROL, 'v')
-    assert page.find('#filter').get_property('value').startswith("with fixed_arch({'</script>")
+    assert page.find('#filter').get_property('value').startswith('from retiarii_py import fixed_arch')
 
 
 def test_an_empty_run_shows_its_space(page, tmp_path):
@@ -205,7 +199,7 @@ def test_a_large_run_is_packed_and_a_zoom_brings_back_hidden_dots(page, tmp_path
     page.open(report)
     with Store(run) as store:
         ranked = best_trials(store.trials(), 'maximize')
-    assert page.texts('#shown') == ['1–25 of 2,000'] and shown_ids(page)[0] == ranked[0].id
+    assert page.texts('#shown') == ['1–25 of 2,000'] and page.shown_ids()[0] == ranked[0].id
     assert len(page.trace('by-trial', 'trial')) < len(ranked)
     page.run("Plotly.relayout(document.querySelector('#by-trial .canvas'), {'xaxis.range': [1000, 1020]})")
     zoomed = {trial.id for trial in ranked if 1000 <= trial.id <= 1020}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import logging
 import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ..._util.tensors import map_tensors
 from ..._util.torch_compat import no_torch_function, without_dispatch_modes
@@ -22,8 +24,18 @@ from ...store.gallery import GraphNode, Picture, Timeline
 from ...trial import COST_FIELDS, PlanJson
 from .drawers import PictureRequest
 
+_logger = logging.getLogger(__name__)
+
 _TIMELINE_POINTS = 160
+_MOST_TIMED_MODULES = 16
 _LONGEST_TEXT = 300
+_TRANSFORMERS = (
+    nn.Transformer,
+    nn.TransformerEncoder,
+    nn.TransformerDecoder,
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+)
 _PLAIN_NAMES = {'iadd': 'add', 'imul': 'mul'}
 
 
@@ -141,14 +153,23 @@ def _timeline(profile: Profile) -> Timeline | None:
         kinds={kind: sizes for kind, sizes in kinds.items() if any(sizes)},
         phases=phases,
         peak={name: value for name, value in peak.items() if name not in ('reserved', 'kinds')},
+        seconds_by_module=_seconds_by_module(profile),
     )
+
+
+def _seconds_by_module(profile: Profile) -> dict[str, float]:
+    """As far down the tree of modules as gives a few rows."""
+    deepest = profile.time_by_module()
+    depths = range(max((module.count('.') + 1 for module in deepest), default=1), 1, -1)
+    depth = next((each for each in depths if len(profile.time_by_module(each)) <= _MOST_TIMED_MODULES), 1)
+    return {module: float(f'{seconds:.4g}') for module, seconds in profile.time_by_module(depth).items()}
 
 
 def _graph(model: nn.Module, arguments: _ForwardArguments, profiler: MemoryProfiler) -> list[GraphNode]:
     """The operations that give tensors, in the order in which they run."""
     keywords = profiler.keywords
     model.train(keywords.get('training', True))
-    traced = symbolic_trace(model, *arguments.args, **arguments.kwargs)
+    traced = _traced(model, arguments)
     hardware = {name: keywords[name] for name in ('precision', 'gpu') if name in keywords}
     MetaInfoProp(traced, **hardware).run(*arguments.args, *arguments.kwargs.values())
 
@@ -179,7 +200,35 @@ def _graph(model: nn.Module, arguments: _ForwardArguments, profiler: MemoryProfi
         )
         positions[node] = len(graph)
         graph.append(drawn)
+    _pass_back_from_identities(graph)
     return graph
+
+
+def _traced(model: nn.Module, arguments: _ForwardArguments) -> GraphModule:
+    """The graph, with torch's transformers opened up if they can be: their checks of a mask cannot be traced."""
+    classes = {module: type(module) for module in model.modules() if type(module) in _TRANSFORMERS}
+    try:
+        for module, cls in classes.items():  # the tracer calls torch's own classes as a whole, but enters a subclass
+            module.__class__ = type(cls.__name__, (cls,), {})
+        return symbolic_trace(model, *arguments.args, **arguments.kwargs)
+    except Exception:
+        if not classes:
+            raise
+        _logger.debug('The transformers are drawn as a whole.', exc_info=True)
+    finally:
+        for module, cls in classes.items():
+            module.__class__ = cls
+    return symbolic_trace(model, *arguments.args, **arguments.kwargs)
+
+
+def _pass_back_from_identities(graph: list[GraphNode]) -> None:
+    """What is kept of an `Identity`'s output belongs to the operation that made that tensor."""
+    for position in reversed(range(len(graph))):
+        node = graph[position]
+        if node.name == 'Identity' and node.inputs:
+            source = position - node.inputs[0]
+            graph[source] = graph[source]._replace(kept_bytes=graph[source].kept_bytes + node.kept_bytes)
+            graph[position] = node._replace(kept_bytes=0)
 
 
 def _classes_along(path: str, modules: Mapping[str, nn.Module]) -> list[str]:
@@ -196,12 +245,25 @@ def _caption(node: Node, modules: Mapping[str, nn.Module]) -> tuple[str, str, st
         return 'output', 'output', ''
     if node.op == 'call_module':
         layer = modules[str(node.target)]
-        return 'layer', _layer_name(layer), layer.extra_repr()[:_LONGEST_TEXT]
+        return 'layer', _layer_name(layer), _layer_settings(layer)[:_LONGEST_TEXT]
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda _: '·')  # a dot for each tensor
     constants = [*map(stable_repr, args), *(f'{name}={stable_repr(value)}' for name, value in kwargs.items())]
     settings = ', '.join(constants).replace("'·'", '·')[:_LONGEST_TEXT]
     name = node.target if isinstance(node.target, str) else getattr(node.target, '__name__', node.name)
     return 'function', _PLAIN_NAMES.get(name, name), settings
+
+
+def _layer_settings(layer: nn.Module) -> str:
+    """Those of a layer and of the layers in it, each once."""
+    settings = (each.extra_repr() or _arguments_held(each) for each in layer.modules())
+    return ', '.join(dict.fromkeys(filter(None, settings)))
+
+
+def _arguments_held(layer: nn.Module) -> str:
+    """For a layer that does not describe itself, such as attention: the constructor's arguments that it has kept."""
+    names = inspect.signature(type(layer).__init__).parameters
+    held = {name: vars(layer).get(name) for name in names}
+    return ', '.join(f'{name}={value!r}' for name, value in held.items() if isinstance(value, int | float | str))
 
 
 def _layer_name(layer: nn.Module) -> str:

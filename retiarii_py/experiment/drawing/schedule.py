@@ -15,7 +15,7 @@ from ...mutators import SearchSpace
 from ...store.gallery import Gallery
 from ...store.lineage import ancestry, inherited_mutations, no_such_trial
 from ...store.store import Store
-from ...trial import Trial, best_trials, pareto_front
+from ...trial import Trial, best_trials, is_own, pareto_front
 from ..config import RetiariiExeConfig, seconds
 from .drawers import PictureRequest, open_drawer
 
@@ -29,6 +29,7 @@ _MOST_TRIALS = 400
 _TRIALS_SECONDS = 60.0
 _STEPS_SECONDS = 5.0, 120.0  # between these, the steps get a share of the time that the search took
 _STEPS_SHARE = 0.05
+_OTHERS_SECONDS = 1.0, 120.0  # the other trials get such a share too, unless it is below the first of these
 _PICTURE_SECONDS = 10.0, 30.0  # the least that one picture is given, and the default
 
 _HUNG_OR_CRASHED = (TimeoutError, WorkerDied, WorkerError)
@@ -63,8 +64,8 @@ def store_drawings(
         store: The run, open for writing.
         space: The run's space, with its evaluator.
         config: It gives the example inputs, the platform and the time that one picture may take.
-        trials: Their ids. By default the best and the Pareto front are drawn, within a time budget, and a failure is
-            only logged.
+        trials: Their ids. By default the best and the Pareto front are drawn, and then the others, within a time
+            budget, and a failure is only logged.
         scorers: Those of the search, whose warm process is borrowed.
     """
     if config.profiler is None and not (space.evaluator and space.evaluator.knows_its_step):
@@ -101,7 +102,16 @@ def _rounds_for_the_best(store: Store) -> list[_Round]:
     mode = store.get('optimize_mode')
     wanted = [*best_trials(trials, mode)[:_BEST], *pareto_front(trials, mode)]
     ends, between = _steps_to(wanted, {trial.id: trial for trial in trials}, _MOST_TRIALS)
-    return [_Round(ends, _TRIALS_SECONDS), _Round(between, _time_for_steps(trials))]
+    share = _STEPS_SHARE * _elapsed(trials)
+    least, most = _STEPS_SECONDS
+    rounds = [_Round(ends, _TRIALS_SECONDS), _Round(between, min(max(least, share), most))]
+
+    least, most = _OTHERS_SECONDS
+    if share >= least:
+        everyone = _distinct([*(step.trial for step in ends), *best_trials(trials, mode), *trials])
+        others = [_HistoryStep(trial, len(trial.history)) for trial in everyone[len(ends) : _MOST_TRIALS]]
+        rounds.append(_Round(others, min(share, most)))
+    return rounds
 
 
 def _steps_to(
@@ -128,11 +138,9 @@ def _distinct(trials: Iterable[Trial]) -> list[Trial]:
     return list({trial.id: trial for trial in trials}.values())
 
 
-def _time_for_steps(trials: list[Trial]) -> float:
-    spans = [(trial.started, trial.finished) for trial in trials if trial.started and trial.finished]
-    elapsed = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
-    least, most = _STEPS_SECONDS
-    return min(max(least, _STEPS_SHARE * elapsed), most)
+def _elapsed(trials: list[Trial]) -> float:
+    spans = [(trial.started, trial.finished) for trial in trials if trial.started and trial.finished and is_own(trial)]
+    return max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
 
 
 def _draw(

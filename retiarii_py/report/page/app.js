@@ -2,7 +2,7 @@
 
 import { drawChoices } from './choices.js';
 import { drawComparison } from './compare.js';
-import { button, byId, goTo, isDark, refill } from './dom.js';
+import { button, byId, goTo, isDark, keepingPlace, refill } from './dom.js';
 import { drawLineage } from './lineage.js';
 import { drawProgress } from './progress.js';
 import { drawReplay } from './replay.js';
@@ -21,11 +21,11 @@ const painted = () => new Promise((resolve) => setTimeout(resolve, 30));
 /** A large run is drawn a section at a time, so that its first screen shows early. The body says when each part was. */
 async function drawPage() {
   const isLarge = run.trials.length > MANY_TRIALS;
-  FIRST_SCREEN.forEach(attempt);
+  keepingPlace(() => FIRST_SCREEN.forEach(attempt));
   if (isLarge) await painted();
   document.body.dataset.shownAt ??= performance.now();
   for (const draw of FURTHER_DOWN) {
-    attempt(draw);
+    keepingPlace(() => attempt(draw));
     if (isLarge) await painted();
   }
   const visible = [...document.querySelectorAll('section:not([hidden])')];
@@ -60,22 +60,20 @@ function unpacked(text) {
   return new Response(new Blob([data]).stream().pipeThrough(new DecompressionStream('gzip'))).json();
 }
 
-async function follow(version) {
+async function follow(latest, version) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
     const response = await fetch('run.json', { headers: { 'If-None-Match': version } }).catch(() => undefined);
     const content = response?.status === 200 && (await response.json().catch(() => undefined));
     if (content) {
       version = response.headers.get('ETag');
-      setRun(content);
+      latest = content;
+    }
+    const answers = Boolean(content) || response?.status === 304;
+    if (!answers && !latest.live) return;
+    if (content || run.following !== (answers && latest.live)) {
+      setRun(latest, answers);
       await drawPage();
-    } else if (response?.status === 304) {
-      drawSummary();
-    } else if (run.live) {
-      byId('state').textContent =
-        'The server does not answer, so this may be out of date. retiarii view DIR serves the run again.';
-    } else {
-      return;
     }
   }
 }
@@ -86,6 +84,7 @@ byId('theme').addEventListener('click', () => setTheme(!isDark()));
 setTheme(prefersDark.matches);
 
 const source = byId('run');
-setRun('packed' in source.dataset ? await unpacked(source.textContent) : JSON.parse(source.textContent));
+const stored = 'packed' in source.dataset ? await unpacked(source.textContent) : JSON.parse(source.textContent);
+setRun({ ...stored, written: source.dataset.written }, 'version' in source.dataset);
 drawPage();
-if (source.dataset.version) follow(`"${source.dataset.version}"`);
+if (source.dataset.version) follow(stored, `"${source.dataset.version}"`);

@@ -1,9 +1,10 @@
 // Which choices matter most, and how the options of one compare.
 
 import { byId, colour, groupBy, offer } from './dom.js';
-import { blank, chart, metricAxis } from './figures.js';
+import { blank, chart, dots, metricAxis } from './figures.js';
 import { literally, percent, shortened, tail, whole } from './format.js';
 import { hoverText, optionText, run } from './run.js';
+import { star } from './scatter.js';
 
 const MOST_BARS = 14;
 const MOST_OPTIONS = 24;
@@ -67,15 +68,39 @@ function drawImportance(labels, selected) {
     },
     uirevision: null,
   };
+  const rest = Math.max(0, 1 - run.importance.reduce((sum, share) => sum + share, 0));
   const caution = run.ranked.length < FEW_TRIALS ? ` With ${run.ranked.length} trials this is a rough guide.` : '';
-  const note = `Each choice's own effect, fitted together with the others and scaled down where chance could give it.${caution}`;
+  const note = `Each choice's own effect, fitted together with the others. The remaining ${percent(rest)} is noise, or comes from combinations of choices.${caution}`;
   chart('importance', [bars], layout, { note, height: 320, onclick: (point) => pickLabel(labels[point.y]) });
 }
+
+/** A range that only trials reveal, such as a mutator's in a branch, is known by its many numbers. */
+function isRange(label) {
+  const { range, kind, literals } = run.labels[label];
+  return range || (!kind && literals.length > MOST_OPTIONS && literals.every((text) => Number.isFinite(Number(text))));
+}
+
+function drawRange(label, optionOf) {
+  const { name, range, literals } = run.labels[label];
+  const x = (trial) => (optionOf(trial) === undefined ? undefined : Number(literals[optionOf(trial)]));
+  const trials = run.ranked.filter((trial) => x(trial) !== undefined);
+  const layout = {
+    xaxis: { title: literally(name), ...(range?.log && { type: 'log', exponentformat: 'e', dtick: logTicks(range) }) },
+    yaxis: metricAxis(),
+    showlegend: false,
+    uirevision: label,
+  };
+  const points = dots('trial', trials, x, run.metric.of, { color: colour('accent'), opacity: 0.65 });
+  chart('by-option', [points, star(x, run.metric.of)], layout, { height: 320 });
+}
+
+const logTicks = ({ low, high }) => (high / low >= 100 ? 1 : undefined);
 
 function drawOptions(label) {
   const optionOf = ({ sample }) => sample[sample.findIndex((number, at) => at % 2 === 0 && number === label) + 1 || -1];
   const groups = [...groupBy(run.ranked, optionOf)].filter(([option]) => option !== undefined);
   if (groups.length === 0) return blank('by-option', 'No finished trial uses this choice.');
+  if (isRange(label)) return drawRange(label, optionOf);
   const shown = groups.slice(0, MOST_OPTIONS).sort(([a], [b]) => a - b);
   const boxes = shown.map(([, trials], place) => ({
     type: 'box',

@@ -4,7 +4,7 @@ import { byId, goTo, html, refill } from './dom.js';
 import { NONE, bytes, decimal, duration, percent, signed } from './format.js';
 import { NetworkFigure } from './network.js';
 import { trialPicker } from './picker.js';
-import { ALLOCATED, FLOPS, MEMORY, PARAMS, frameOf, optionText, run, sampleOf, toneOf, trialOf } from './run.js';
+import { frameOf, memoryFront, optionText, run, sampleOf, toneOf } from './run.js';
 
 const comparedFigures = [new NetworkFigure('first-network'), new NetworkFigure('second-network')];
 const firstPicker = trialPicker('compare-first', () => run.best ?? run.trials[0], drawComparison);
@@ -18,7 +18,7 @@ document.addEventListener('compare', ({ detail }) => {
 /** The next on the Pareto front, or else the runner-up. */
 function usualRival() {
   const first = firstPicker.trial();
-  return [trialOf(run.fronts[MEMORY.place].at(-2)), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
+  return [memoryFront().at(-2), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
     (each) => each && each !== first,
   );
 }
@@ -67,21 +67,18 @@ const comparisonRow = (name, cells, last, attributes = {}) =>
 
 function figureRows(trials) {
   const measures = [
-    { name: 'Metric', of: (trial) => trial.metric, write: decimal, sign: run.sign },
-    MEMORY,
+    run.metric,
+    ...run.quantities,
     { name: 'Measured memory', of: (trial) => trial.measured?.peak_reserved, write: bytes },
-    ALLOCATED,
-    PARAMS,
-    FLOPS,
     { name: 'Recomputation', of: (trial) => trial.plan?.extra_flops, write: percent },
     { name: 'Time', of: (trial) => trial.seconds, write: duration },
   ];
-  const rows = measures.map(({ name, of, write, sign }) => {
+  const rows = measures.map(({ name, of, write, sign, isGuessed }) => {
     const values = trials.map(of);
     const change = values[1] - values[0];
-    const verdict = change
-      ? html('span', { class: toneOf(change, sign) }, signed(change, sign ? (gap) => decimal(gap, 3) : write))
-      : '';
+    const amount = signed(change, write === decimal ? (gap) => decimal(gap, 3) : write);
+    const isVisible = change && parseFloat(write(Math.abs(change))) !== 0;
+    const verdict = isVisible ? html('span', { class: !isGuessed && toneOf(change, sign) }, amount) : '';
     return (
       values.some((value) => value !== undefined) &&
       comparisonRow(

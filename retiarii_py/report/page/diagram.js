@@ -1,16 +1,17 @@
 // Boxes and arrows as SVG. Colours and fonts are attributes, so that a saved drawing stands alone.
 
 import { colour, refill, svg } from './dom.js';
-import { FONT } from './figures.js';
 import { PADDING, asFlow, asOutline } from './layout.js';
+import { FONT } from './text.js';
 
 const MARGIN = 14;
+const DASHES = '4 3';
 const SMALLEST_SCALE = 0.7;
 
 /**
  * Draws into `canvas` and scrolls to what is `marked`. A box has two lines of text, `title` and `figure` above
  * `subtitle` and `subfigure`. One that is `open` is a frame around the boxes that name it as their `parent`.
- * Without `arrows` the boxes are an outline: each has one line, and hangs under its `parent`.
+ * What is `removed` is dashed. Without `arrows` the boxes are an outline: each has one line, and hangs under its `parent`.
  */
 export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
   const { places, routes } = arrows ? asFlow(boxes, arrows, canvas.offsetWidth) : asOutline(boxes);
@@ -47,13 +48,13 @@ export function drawDiagram(canvas, boxes, arrows, { description, follow }) {
       { ...size, 'font-family': FONT, role: 'group', 'aria-label': description },
       svg('rect', { x, y, width, height, fill: colour('card') }),
       drawn(true),
-      routes.map(arrows ? drawArrow : drawBranch),
+      routes.map((points, place) => (arrows ? drawArrow(points, arrows[place]) : drawBranch(points))),
       drawn(false),
     ),
   );
   canvas.tabIndex = 0;
 
-  const focus = places[boxes.findIndex((box) => box.marked && !box.open)];
+  const focus = places[boxes.findIndex((box) => (box.marked || box.removed || box.rewired) && !box.open)];
   if (focus && follow) {
     const top = (focus.top - y) * scale;
     if (top < canvas.scrollTop || top > canvas.scrollTop + canvas.clientHeight * 0.7)
@@ -66,7 +67,8 @@ const drawBranch = ([from, to]) =>
   svg('path', { d: `M${from.x} ${from.y}V${to.y}H${to.x}`, fill: 'none', stroke: colour('faint') });
 
 function interactive(box) {
-  const state = { class: box.marked ? 'box marked' : 'box' };
+  const marks = box.open ? [] : [box.marked && 'marked', box.removed && 'removed'].filter(Boolean);
+  const state = { class: ['box', ...marks].join(' ') };
   if (!box.toggle) return state;
   const onkeydown = (event) => {
     if (event.key !== 'Enter' && event.key !== ' ') return;
@@ -106,8 +108,15 @@ function drawFrame(box, { left, top, width, height }) {
   );
 }
 
+/** A box's fill and stroke. */
+function tonesOf({ removed, marked, plain }) {
+  if (removed) return ['card', 'bad'];
+  if (marked) return ['mark-wash', 'mark'];
+  return plain ? ['card', 'faint'] : ['accent-wash', 'accent'];
+}
+
 function drawBox(box, { left, top, width, height }) {
-  const [fill, stroke] = box.marked ? ['mark-wash', 'mark'] : box.plain ? ['card', 'faint'] : ['accent-wash', 'accent'];
+  const [fill, stroke] = tonesOf(box);
   const outline = {
     width,
     height,
@@ -115,6 +124,7 @@ function drawBox(box, { left, top, width, height }) {
     fill: colour(fill),
     stroke: colour(stroke),
     'stroke-width': box.marked ? 1.8 : 0.8,
+    'stroke-dasharray': box.removed && DASHES,
   };
   const text = (words, isRight, y, size, tone, weight) =>
     words &&
@@ -146,7 +156,7 @@ function drawBox(box, { left, top, width, height }) {
         opacity: 0.7,
       }),
     [
-      text(box.title, false, 15, 12, 'ink', 700),
+      text(box.title, false, 15, 12, box.removed ? 'bad' : 'ink', 700),
       text(box.figure, true, 15, 11, box.subtitle === undefined ? 'muted' : 'ink'),
       text(box.subtitle, false, 28, 10.5, 'muted'),
       text(box.subfigure, true, 28, 10.5, box.subfigureMarked ? 'mark' : 'muted', box.subfigureMarked && 700),
@@ -155,23 +165,26 @@ function drawBox(box, { left, top, width, height }) {
 }
 
 /** A smooth line through dagre's points, with a head at the last. */
-function drawArrow(points) {
+function drawArrow(points, { state }) {
+  const tone = colour({ new: 'mark', lost: 'bad' }[state] ?? 'muted');
   const [before, end] = points.slice(-2);
   const middle = (a, b) => `${(a.x + b.x) / 2} ${(a.y + b.y) / 2}`;
   const bends = points.slice(1, -1).map((point, place) => `Q${point.x} ${point.y} ${middle(point, points[place + 2])}`);
   const angle = (Math.atan2(end.y - before.y, end.x - before.x) * 180) / Math.PI;
   return svg(
     'g',
-    {},
+    { class: state && `${state}-link` },
     svg('path', {
       d: `M${points[0].x} ${points[0].y}${bends.join('')}L${end.x} ${end.y}`,
       fill: 'none',
-      stroke: colour('muted'),
+      stroke: tone,
+      'stroke-width': state === 'new' && 2,
+      'stroke-dasharray': state === 'lost' && DASHES,
     }),
     svg('path', {
       d: 'M0 0L-5.5 3V-3Z',
       transform: `translate(${end.x} ${end.y}) rotate(${angle})`,
-      fill: colour('muted'),
+      fill: tone,
     }),
   );
 }

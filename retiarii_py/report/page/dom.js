@@ -21,12 +21,43 @@ export const svg = (tag, attributes = {}, ...children) =>
 export const button = (text, onclick, attributes = {}) =>
   html('button', { type: 'button', onclick, ...attributes }, text);
 
-/** Replaces the children. The keyboard's focus stays on the element with the same `data-key`. */
+/**
+ * Replaces the children, but for those that are there already: they stay untouched, and so keep their scroll position
+ * and selection. The keyboard's focus stays on the element with the same `data-key`.
+ */
 export function refill(parent, ...children) {
-  const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
-  parent.replaceChildren(...present(children));
-  if (key === undefined) return;
+  const focused = document.activeElement;
+  const key = parent.contains(focused) ? focused.dataset.key : undefined;
+  const wanted = present(children);
+  const kept = new Set(wanted);
+  for (const child of [...parent.childNodes]) if (!kept.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else if (next) next.before(child);
+    else parent.append(child);
+  }
+  if (key === undefined || document.activeElement === focused) return;
   [...parent.querySelectorAll('[data-key]')].find((each) => each.dataset.key === key)?.focus({ preventScroll: true });
+}
+
+/** The child of `parent` that was made for `signature`, or else a new one from `make`. It is for `refill`. */
+export function reused(parent, signature, make) {
+  const text = JSON.stringify(signature);
+  return [...parent.children].find((child) => child.signature === text) ?? Object.assign(make(), { signature: text });
+}
+
+/** Runs `redraw`, and scrolls so that what the reader is at stays in its place on the screen. */
+export function keepingPlace(redraw) {
+  const topOf = (element) => element.getBoundingClientRect().top;
+  const isOnScreen = (element) => element.getBoundingClientRect().bottom > 0 && topOf(element) < innerHeight;
+  const marks = ['main :focus', '.details, details[open]', 'section'].flatMap((selector) =>
+    [...document.querySelectorAll(selector)].filter(isOnScreen).map((element) => [element, topOf(element)]),
+  );
+  const wasAtTheTop = scrollY === 0;
+  redraw();
+  const [element, top] = marks.find(([each]) => each.isConnected) ?? [];
+  if (element && !wasAtTheTop) scrollBy(0, topOf(element) - top);
 }
 
 /** Gives a `select` its `[value, text]` options, unless it has them: a list that is open must not be replaced. */

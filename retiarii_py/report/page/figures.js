@@ -3,8 +3,9 @@
 import { ask, button, byId, colour, html } from './dom.js';
 import { decimal } from './format.js';
 import { hoverText, metricAt, run, trialOf } from './run.js';
+import { saveFigure, titleOf } from './saving.js';
+import { FONT } from './text.js';
 
-export const FONT = 'Helvetica, Arial, sans-serif';
 export const PALETTE = [
   '#3f83d6',
   '#e8923a',
@@ -17,16 +18,27 @@ export const PALETTE = [
   '#8d99a866',
 ];
 
-const PNG_SCALE = 3;
-const LONGEST_PNG_SIDE = 16000;
+export const STATUS_COLOURS = {
+  succeeded: 'accent',
+  pruned: 'faint',
+  paused: 'wait',
+  failed: 'bad',
+  rejected: 'faint',
+  running: 'good',
+  unfinished: 'faint',
+};
+
 const MOST_DOTS = 500;
 
-/** The figure's canvas, set up for a `kind` of content: 'chart', 'diagram' or 'blank'. */
-export function canvasOf(id, kind, { title, note = '' } = {}) {
+/**
+ * The figure's canvas, set up for a `kind` of content: 'chart', 'diagram' or 'blank'. The `note` is saved with the
+ * figure, and the `hint` is only for the screen.
+ */
+export function canvasOf(id, kind, { title, note = '', hint = '' } = {}) {
   const figure = byId(id);
   if (!figure.querySelector('.canvas')) {
     const saves = ['svg', 'png'].map((format) =>
-      button(format.toUpperCase(), () => save(id, format), {
+      button(format.toUpperCase(), () => saveFigure(id, format, run.name), {
         class: 'quiet',
         title: `Save this figure as ${format.toUpperCase()}`,
       }),
@@ -35,13 +47,14 @@ export function canvasOf(id, kind, { title, note = '' } = {}) {
     figure.append(html('div', { class: 'canvas' }), html('p', { class: 'note' }));
   }
   if (title) figure.querySelector('h3').textContent = title;
-  figure.querySelector('.note').textContent = note;
+  figure.querySelector('.note').textContent = `${note} ${hint}`.trim();
+  figure.querySelector('.note').dataset.lasting = note;
   figure.classList.toggle('blank', kind === 'blank');
   figure.hidden = false;
   const canvas = figure.querySelector('.canvas');
   canvas.classList.toggle('diagram', kind === 'diagram');
   canvas.role = kind === 'chart' ? 'img' : 'group';
-  canvas.ariaLabel = figure.querySelector('h3').textContent;
+  canvas.ariaLabel = titleOf(figure);
   return canvas;
 }
 
@@ -191,29 +204,4 @@ export const dotSize = () => (run.trials.length > 200 ? 5 : 8);
 export function strands(lines, line, more = {}) {
   const points = lines.flatMap((each) => [...each, [null, null]]);
   return { mode: 'lines', x: points.map(([x]) => x), y: points.map(([, y]) => y), line, hoverinfo: 'skip', ...more };
-}
-
-async function save(id, format) {
-  const canvas = byId(id).querySelector('.canvas');
-  const name = `${run.name}-${id}.${format}`.replace(/[^\w.-]+/g, '-');
-  const size = { width: canvas.offsetWidth, height: canvas.offsetHeight, scale: format === 'png' ? PNG_SCALE : 1 };
-  const href = canvas.classList.contains('diagram')
-    ? await diagramImage(canvas.querySelector('svg'), format)
-    : await Plotly.toImage(canvas, { format, ...size });
-  html('a', { href, download: name }).click();
-}
-
-async function diagramImage(drawing, format) {
-  const copy = drawing.cloneNode(true);
-  copy.removeAttribute('style');
-  const vector = URL.createObjectURL(
-    new Blob([new XMLSerializer().serializeToString(copy)], { type: 'image/svg+xml' }),
-  );
-  if (format === 'svg') return vector;
-  const image = html('img', { src: vector });
-  await image.decode();
-  const scale = Math.min(PNG_SCALE, LONGEST_PNG_SIDE / Math.max(image.width, image.height));
-  const pixels = html('canvas', { width: Math.round(image.width * scale), height: Math.round(image.height * scale) });
-  pixels.getContext('2d').drawImage(image, 0, 0, pixels.width, pixels.height);
-  return pixels.toDataURL('image/png');
 }

@@ -1,4 +1,4 @@
-// A stored graph as nested modules: what differs from another graph, and which modules to show open.
+// A stored graph as nested modules, and which modules to show open.
 
 import { run } from './run.js';
 
@@ -6,7 +6,7 @@ const COMFORTABLE = 26; // boxes that opening a whole level of modules may lead 
 const CROWDED = 48; // and those that opening up a change may lead to
 const LONGEST_RUN = 40; // parts of one module; more are split into groups
 
-/** The operations of a frame, in order. `dataflow.py` describes the stored form. */
+/** The operations of a frame, in order. `gallery.py` describes the stored form. */
 export function operationsOf(frame) {
   const seen = new Map();
   const operations = [];
@@ -26,6 +26,8 @@ export function operationsOf(frame) {
       flops,
       params,
       inputs,
+      newInputs: [],
+      lostInputs: [],
     });
   }
   return operations;
@@ -35,20 +37,6 @@ export function operationsOf(frame) {
 function numbered(seen, name) {
   seen.set(name, (seen.get(name) ?? 0) + 1);
   return `${name}#${seen.get(name)}`;
-}
-
-/** Marks what is new, set differently or wired differently than in `others`. Returns how many fewer there are. */
-export function markChanges(operations, others) {
-  const before = new Map(others.map((operation) => [operation.id, operation]));
-  const wiring = (operation) => operation.inputs.map((input) => input.id).join();
-  for (const operation of operations) {
-    const twin = before.get(operation.id);
-    operation.replaced = twin?.settings !== operation.settings;
-    operation.changed =
-      operation.replaced || (wiring(twin) !== wiring(operation) && !operation.inputs.some((input) => input.replaced));
-    operation.reshaped = Boolean(twin) && String(twin.shapes) !== String(operation.shapes);
-  }
-  return Math.max(0, others.length - operations.length);
 }
 
 /** The tree of modules. A module that runs twice appears twice, so folding one never makes a cycle. */
@@ -121,7 +109,9 @@ export function modulesToOpen(root) {
     closed.forEach((module) => open.add(module.id));
     return true;
   };
-  const changed = (modules) => modules.filter((module) => module.operations.some((each) => each.changed));
+  const isTouched = (each) => each.changed || each.removed || each.newInputs.length + each.lostInputs.length > 0;
+  const isPartly = ({ operations }) => operations.some(isTouched) && !operations.every((each) => each.removed);
+  const changed = (modules) => modules.filter(isPartly);
   for (let level = inner([root]); level.length && openWithin(level, COMFORTABLE);) level = inner(level);
   for (let level = changed(inner([root])); level.length && openWithin(level, CROWDED);) level = changed(inner(level));
   return open;

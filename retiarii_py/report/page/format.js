@@ -12,6 +12,14 @@ const written = ({ amount, power, unit }) => amount.toFixed(power ? 2 : 0) + uni
 
 export const byteScale = (amount) => scaled(amount, 1024, [' B', ' KiB', ' MiB', ' GiB', ' TiB']);
 export const countScale = (amount) => scaled(amount, 1000, ['', 'K', 'M', 'G', 'T', 'P']);
+export const timeScale = (seconds) => {
+  const scale = scaled(seconds * 1e6, 1000, [' µs', ' ms', ' s']);
+  return { ...scale, divisor: scale.divisor / 1e6 };
+};
+export const plainScale = () => ({ divisor: 1, unit: '' });
+export const shortTime = (seconds) => written(timeScale(seconds));
+export const moment = (seconds) =>
+  new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'short' });
 export const bytes = (amount) => written(byteScale(amount));
 export const count = (amount) => written(countScale(amount));
 export const whole = (amount) => amount.toLocaleString('en-US');

@@ -1,7 +1,7 @@
 // Where the boxes of a diagram go: as a flow laid out by dagre, or as an outline.
 
-import { groupBy, html } from './dom.js';
-import { FONT } from './figures.js';
+import { groupBy } from './dom.js';
+import { widthOf } from './text.js';
 
 const BOX_HEIGHT = 36;
 const EVEN_WIDTH = 190;
@@ -10,13 +10,6 @@ const INDENT = 24;
 export const PADDING = 9;
 const FRAME_PADDING = 7;
 const FRAME_CAPTION = 16;
-
-const ruler = html('canvas').getContext('2d');
-
-function widthOf(text = '', size, weight = 400) {
-  ruler.font = `${weight} ${size}px ${FONT}`;
-  return ruler.measureText(text).width;
-}
 
 const boxWidth = (box) =>
   2 * PADDING +

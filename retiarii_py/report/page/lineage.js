@@ -1,9 +1,9 @@
 // The tree of who came from whom. A run without parents is arranged by the first mutations that trials share.
 
 import { byId, colour, groupBy, isDark } from './dom.js';
-import { chart, dotSize, dots, strands, wholeTicks } from './figures.js';
+import { STATUS_COLOURS, chart, dotSize, dots, strands, wholeTicks } from './figures.js';
 import { literally, tail } from './format.js';
-import { choiceText, hasCourse, metricAt, parentOf, run } from './run.js';
+import { STATUSES, choiceText, hasCourse, metricAt, parentOf, run } from './run.js';
 
 const MOST_NAMED = 60;
 
@@ -66,8 +66,8 @@ export function drawLineage() {
       showlegend: false,
       cliponaxis: false,
     },
-    ...Object.entries({ rejected: 'faint', failed: 'bad', running: 'good', pruned: 'faint' }).map(([status, color]) =>
-      dots(status, unscored(status), x, y, hollow(color, status === 'rejected' ? 'square' : 'circle')),
+    ...STATUSES.map((status) =>
+      dots(status, unscored(status), x, y, hollow(STATUS_COLOURS[status], status === 'rejected' ? 'square' : 'circle')),
     ),
     dots('', scored, x, y, { size, color: scored.map((trial) => trial.metric), ...scale }, { showlegend: false }),
     !named && trail,
@@ -100,15 +100,17 @@ export function drawLineage() {
     margin: { l: 52, r: 16, t: 8, b: 44 },
     xaxis: { title: evolved ? 'Generation' : 'Mutations applied', showgrid: false, ...wholeTicks(deepest) },
     yaxis: { visible: false, range: [leaves - 0.2 + leaves * 0.02, -0.8 - leaves * 0.02] },
-    annotations: deepest <= 10 ? path.filter((node) => node.change).map((node) => caption(node, deepest)) : [],
+    annotations:
+      lettersPerGeneration(deepest) >= 10
+        ? path.filter((node) => node.change).map((node) => caption(node, deepest))
+        : [],
     showlegend: true,
   };
   chart('tree', traces, layout, {
     height: Math.min(named ? 1500 : 560, Math.max(220, 100 + 23 * leaves)),
     title: evolved ? 'Each trial under its parent' : 'Trials by the mutations that they share',
-    note: evolved
-      ? 'Click a trial to replay it.'
-      : 'No trial has a parent, so branches part where histories first differ. Click a trial to replay it.',
+    note: evolved ? '' : 'No trial has a parent, so branches part where histories first differ.',
+    hint: 'Click a trial to replay it.',
   });
 }
 
@@ -178,13 +180,16 @@ function branch({ parent, depth, row }) {
   ];
 }
 
+/** How long a caption may be, if it is not to run into the next. */
+const lettersPerGeneration = (deepest) => Math.floor((0.7 * (byId('tree').offsetWidth - 150)) / deepest / 6);
+
 const caption = ({ depth, row, change }, deepest) => ({
   x: depth - 0.4,
   y: row,
   yanchor: 'bottom',
   showarrow: false,
   font: { size: 11, color: colour('mark') },
-  text: change.length ? literally(tail(choiceText(change), Math.floor(130 / deepest))) : '',
+  text: change.length ? literally(tail(choiceText(change), lettersPerGeneration(deepest))) : '',
 });
 
 /** The best trials stand out most from the background. The worst tenth share one colour. */

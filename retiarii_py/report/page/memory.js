@@ -1,9 +1,10 @@
-// A trial's predicted memory over one step, by phase and kind.
+// A trial's predicted step: its memory by phase and kind, and its time by module.
 
-import { colour } from './dom.js';
+import { byId, colour } from './dom.js';
 import { PALETTE, blank, chart } from './figures.js';
-import { byteScale, bytes, percent } from './format.js';
-import { run, timelineOf } from './run.js';
+import { byteScale, bytes, literally, percent, shortTime, tail, timeScale } from './format.js';
+import { run, timelineOf, whyNoPicture } from './run.js';
+import { widthOf } from './text.js';
 
 /** From the bottom up: what lasts longest first. */
 const KINDS = {
@@ -16,14 +17,68 @@ const KINDS = {
   temporaries: 3,
 };
 
+const MOST_MODULES = 8;
+const NARROW_FIGURE = 440;
+
+/** The spans whose names fit along `room` pixels without touching, the longer spans first. */
+function labelled(spans, room) {
+  const middle = ({ start, end }) => (room * (start + end)) / 2;
+  const collide = (a, b) => Math.abs(middle(a) - middle(b)) < (widthOf(a.phase, 11) + widthOf(b.phase, 11)) / 2 + 6;
+  const kept = [];
+  for (const span of [...spans].sort((a, b) => b.end - b.start - (a.end - a.start))) {
+    if (span.end - span.start > 0.04 && !kept.some((other) => collide(span, other))) kept.push(span);
+  }
+  return kept.sort((a, b) => a.start - b.start);
+}
+
+export function drawModuleTimes(trial) {
+  const times = Object.entries(timelineOf(trial)?.seconds_by_module ?? {}).sort(([, a], [, b]) => b - a);
+  byId('module-times').hidden = times.length === 0;
+  if (times.length === 0) return;
+  const sum = (entries) => entries.reduce((total, [, seconds]) => total + seconds, 0);
+  const rows = times
+    .slice(0, MOST_MODULES)
+    .map(([module, seconds]) => [module || 'top level, loss, optimizer', seconds]);
+  if (times.length > rows.length) rows.push([`${times.length - rows.length} more`, sum(times.slice(rows.length))]);
+  const { divisor, unit } = timeScale(times[0][1]);
+  const lengths = rows.map(([, seconds]) => seconds / divisor);
+  const bars = {
+    name: 'time',
+    type: 'bar',
+    orientation: 'h',
+    x: lengths,
+    y: [...rows.keys()],
+    text: rows.map(([, seconds]) => percent(seconds / sum(times))),
+    textposition: 'outside',
+    hovertext: rows.map(([, seconds]) => shortTime(seconds)),
+    hoverinfo: 'text',
+    marker: { color: colour('accent') },
+  };
+  const layout = {
+    xaxis: { title: `Predicted time (${unit.trim()})`, range: [0, 1.2 * Math.max(...lengths)], fixedrange: true },
+    yaxis: {
+      tickvals: [...rows.keys()],
+      ticktext: rows.map(([module]) => `${literally(tail(module, 28))} `),
+      range: [rows.length - 0.4, -0.6],
+      showgrid: false,
+      fixedrange: true,
+    },
+    uirevision: null,
+  };
+  const title = `Time by module in a step of trial ${trial.id}`;
+  chart('module-times', [bars], layout, {
+    title,
+    note: `${shortTime(sum(times))} in all.`,
+    height: 60 + 19 * rows.length,
+  });
+}
+
 export function drawMemory(trial) {
   const title = `Memory over a step of trial ${trial.id}`;
   const timeline = timelineOf(trial);
   if (!timeline) {
-    const remedy = run.profiled
-      ? `exp.report(trials=[${trial.id}]) adds it.`
-      : 'It needs a cost, which config.profiler gives.';
-    return blank('memory', `No timeline is stored for this trial. ${remedy}`, title);
+    const reason = trial.unknownCost && !trial.cost ? `Its cost is unknown: ${trial.unknownCost}` : whyNoPicture(trial);
+    return blank('memory', `No timeline is stored for this trial. ${reason}`, title);
   }
   const { position, reserved, kinds, phases, peak } = timeline;
   const highest = Math.max(...reserved, trial.measured?.peak_reserved ?? 0);
@@ -50,7 +105,9 @@ export function drawMemory(trial) {
   const spans = phases
     .map(([phase, start], place) => ({ phase, start, end: phases[place + 1]?.[1] ?? 1 }))
     .filter(({ phase }) => phase !== 'placeholder');
-  const wide = spans.filter(({ start, end }) => end - start > 0.04);
+  const width = byId('memory').offsetWidth;
+  const isNarrow = width < NARROW_FIGURE; // then the key goes above the chart
+  const wide = labelled(spans, width - (isNarrow ? 80 : 240));
   // In a small network the fixed workspaces would squeeze all the rest into a sliver.
   const workspaces = kinds['cuBLAS workspaces']?.[0] ?? 0;
   const floor = workspaces > 0.6 * peak.allocated ? 0.9 * workspaces : 0;
@@ -66,21 +123,24 @@ export function drawMemory(trial) {
     },
     yaxis: { title: unit.trim(), range: [floor / divisor, (ceiling + 0.1 * (ceiling - floor)) / divisor] },
     margin: { l: 56, r: 16, t: 8, b: 28 },
-    legend: { font: { size: 11 }, traceorder: 'reversed', itemsizing: 'constant' },
+    legend: {
+      font: { size: 11 },
+      traceorder: 'reversed',
+      itemsizing: 'constant',
+      ...(isNarrow && { orientation: 'h', x: 0, y: 1, yanchor: 'bottom' }),
+    },
     hovermode: 'x unified',
     uirevision: trial.id,
     shapes: [
-      ...spans
-        .slice(1)
-        .map(({ start }) => ({
-          type: 'line',
-          x0: start,
-          x1: start,
-          yref: 'paper',
-          y0: 0,
-          y1: 1,
-          line: { width: 1, color: colour('muted'), dash: 'dot' },
-        })),
+      ...spans.slice(1).map(({ start }) => ({
+        type: 'line',
+        x0: start,
+        x1: start,
+        yref: 'paper',
+        y0: 0,
+        y1: 1,
+        line: { width: 1, color: colour('muted'), dash: 'dot' },
+      })),
       ...levels.map(([, level, tone]) => ({
         type: 'line',
         x0: 0,
@@ -119,6 +179,6 @@ export function drawMemory(trial) {
     'memory',
     [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top],
     layout,
-    { title, note, height: 310 },
+    { title, note, height: isNarrow ? 370 : 310 },
   );
 }

@@ -1,14 +1,16 @@
 // One network in a figure: as a dataflow graph if one is stored, and otherwise as the tree of its choices.
 
+import { markChanges } from './changes.js';
 import { drawDiagram } from './diagram.js';
 import { groupBy } from './dom.js';
 import { canvasOf } from './figures.js';
-import { isChain, markChanges, modulesOf, modulesToOpen, operationsOf } from './folding.js';
+import { isChain, modulesOf, modulesToOpen, operationsOf } from './folding.js';
 import { bytes, count, plural, shortened, tail } from './format.js';
 import { labelNumber } from './history.js';
-import { optionText, run } from './run.js';
+import { optionText, run, whyNoPicture } from './run.js';
 
 const MOST_UNGROUPED = 18;
+const LONGEST_TITLE = 48;
 
 export class NetworkFigure {
   constructor(id) {
@@ -17,16 +19,17 @@ export class NetworkFigure {
   }
 
   /**
-   * `shown` and `other` each have a `sample` and perhaps a `frame`; what differs from `other` is marked. `view` is
-   * 'folded', 'unfolded' or 'choices'. It scrolls to the first mark, unless the `key` is that of the last drawing.
+   * `shown` and `other` each have a `sample` and perhaps a `frame`; what differs from `other` is marked, and with
+   * `showsRemoved` what only `other` has is drawn too. `view` is 'folded', 'unfolded' or 'choices'. It scrolls to the
+   * first mark, unless the `key` is that of the last drawing.
    */
   draw(request, key) {
     const follow = key !== this.key;
     Object.assign(this, { request, key });
     const { shown, title, view = 'folded' } = request;
     const asGraph = shown.frame?.nodes?.length && view !== 'choices';
-    const { boxes, arrows, note } = asGraph ? this.graph(request) : this.choices(request);
-    const canvas = canvasOf(this.id, 'diagram', { title, note });
+    const { boxes, arrows, note, hint } = asGraph ? this.graph(request) : this.choices(request);
+    const canvas = canvasOf(this.id, 'diagram', { title, note, hint });
     drawDiagram(canvas, boxes, arrows, { description: title, follow });
   }
 
@@ -37,9 +40,10 @@ export class NetworkFigure {
     };
   }
 
-  graph({ shown, other, otherName, view }) {
-    const operations = operationsOf(shown.frame);
-    const fewer = other?.frame?.nodes ? markChanges(operations, operationsOf(other.frame)) : 0;
+  graph({ shown, other, otherName, view, showsRemoved }) {
+    const own = operationsOf(shown.frame);
+    const merged = other?.frame?.nodes && markChanges(own, operationsOf(other.frame));
+    const operations = merged && showsRemoved ? merged : own;
     const root = modulesOf(operations);
     const suggested = modulesToOpen(root);
     const boxes = [];
@@ -61,25 +65,22 @@ export class NetworkFigure {
     const most = boxes.reduce((top, box) => (box.open ? top : Math.max(top, box.kept)), 1);
     for (const box of boxes) box.load = box.kept / most;
 
-    const links = operations.flatMap((operation) =>
-      operation.inputs.map((input) => ({ from: boxOf.get(input), to: boxOf.get(operation) })),
-    );
-    const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()]
-      .map(([link]) => link)
+    const links = linksOf(operations, showsRemoved)
+      .map(({ from, to, state }) => ({ from: boxOf.get(from), to: boxOf.get(to), state }))
       .filter(({ from, to }) => from !== to);
-    const changed = operations.filter((operation) => operation.changed).length;
-    const changes = [changed && `${plural(changed, 'operation')} changed (orange)`, fewer && `${fewer} fewer in all`];
-    const verdict = other?.frame?.nodes
-      ? `Against ${otherName}: ${changes.filter(Boolean).join(', ') || 'the same operations'}. `
-      : '';
+    const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(
+      (alike) => alike.find((link) => link.state === 'new') ?? alike.find((link) => !link.state) ?? alike[0],
+    );
+    const verdict = merged ? `Against ${otherName}: ${verdictOn(merged, showsRemoved)}. ` : '';
     return {
       boxes,
       arrows,
-      note: `${verdict}Boxes show the memory kept for backward and the output's shape. Click a stack to unfold it.`,
+      note: `${verdict}Boxes show the memory kept for backward and the output's shape.`,
+      hint: 'Click a stack to unfold it.',
     };
   }
 
-  choices({ shown, other, touched, view }) {
+  choices({ shown, other, otherName, touched, view, showsRemoved }) {
     const { sample } = shown;
     const isMarked = (label) => label === touched || Boolean(other && other.sample.get(label) !== sample.get(label));
     const guardOf = (label) =>
@@ -122,31 +123,78 @@ export class NetworkFigure {
       }
       if (open) labels.forEach((label) => add(label, id));
     }
-    return { boxes, note: view === 'choices' ? '' : whyNoGraph(shown) };
+    const lacking = [shown, other].find((each) => each && !each.frame?.nodes);
+    const note = boxes.some((box) => box.marked) ? `Orange: chosen anew, or differently from ${otherName}.` : '';
+    const isAsked = view === 'choices' && (showsRemoved || !lacking);
+    return { boxes, note, hint: isAsked ? '' : whyNoGraph(lacking) };
   }
 }
 
+const linksOf = (operations, withLost) =>
+  operations.flatMap((to) => [
+    ...to.inputs.map((from) => ({ from, to, state: to.newInputs.includes(from) ? 'new' : undefined })),
+    ...(withLost ? to.lostInputs : []).map((from) => ({ from, to, state: 'lost' })),
+  ]);
+
+/** What `markChanges` found, in words that are also the picture's key. */
+function verdictOn(operations, showsRemoved) {
+  const present = operations.filter((operation) => !operation.removed);
+  const changed = present.filter((operation) => operation.changed).length;
+  const removed = operations.length - present.length;
+  const added = present.flatMap((operation) => operation.newInputs).length;
+  const cut = present.flatMap((operation) => operation.lostInputs).filter((input) => !input.removed).length;
+  const gone = showsRemoved ? 'removed (dashed)' : 'fewer';
+  const parts = [
+    changed && `${plural(changed, 'operation')} changed (orange)`,
+    removed && `${plural(removed, 'operation')} ${gone}`,
+    added && `${plural(added, 'new link')} (orange)`,
+    cut && `${plural(cut, 'link')} ${gone}`,
+  ].filter(Boolean);
+  if (parts.length) return parts.join(', ');
+  return present.some((operation) => operation.reshaped) ? 'other shapes (orange)' : 'the same operations';
+}
+
+/** A short chain is spelled out, and a stack of like parts says how many they are. */
+function boxTitle(item) {
+  const { parts, operations } = item;
+  if (!parts) return item.name;
+  const present = parts.filter((part) => part.operations.some((operation) => !operation.removed));
+  const names = (present.length ? present : parts).map((part) => part.name);
+  if (names.length > 1 && new Set(names).size === 1) return `${names.length} × ${names[0]}`;
+  const chain = operations.map((operation) => operation.name).join(' › ');
+  return isChain(item) && chain.length <= LONGEST_TITLE ? chain : item.name;
+}
+
 function describe(item) {
-  const { operations, parts, kind, path } = item;
+  const { parts, kind, path } = item;
+  const removed = item.operations.every((operation) => operation.removed);
+  const operations = item.operations.filter((operation) => removed || !operation.removed);
+  const isRewired = (operation) =>
+    [...operation.newInputs, ...operation.lostInputs].some((input) => item.operations.includes(input));
+  const hidesChange = !removed && (operations.length < item.operations.length || operations.some(isRewired));
   const total = (name) => operations.reduce((sum, operation) => sum + operation[name], 0);
   const last = operations.at(-1);
   const shapes = last.shapes.map((shape) => shape.join('×') || 'scalar').join(', ');
-  const title = parts && isChain(item) ? operations.map((operation) => operation.name).join(' › ') : item.name;
   const facts = [
     `${item.name}${item.settings ? `(${item.settings})` : ''}`,
     path,
+    removed && 'removed in this step',
     parts && plural(operations.length, 'operation'),
     `output ${shapes}`,
-    `${bytes(total('kept'))} kept for backward`,
-    `${count(total('params'))} parameters, ${count(total('flops'))} FLOPs`,
+    !removed && `${bytes(total('kept'))} kept for backward`,
+    !removed && `${count(total('params'))} parameters, ${count(total('flops'))} FLOPs`,
   ];
   return {
-    title: shortened(title, 48),
+    title: shortened(boxTitle(item), LONGEST_TITLE),
     figure: total('kept') ? bytes(total('kept')) : '',
-    subtitle: kind === 'input' ? 'input' : tail(path, 36),
+    subtitle: [kind === 'input' ? 'input' : tail(path, 36), item.newSettings && shortened(item.newSettings, 44)]
+      .filter(Boolean)
+      .join(' · '),
     subfigure: shortened(shapes, 30),
     subfigureMarked: last.reshaped,
-    marked: operations.some((operation) => operation.changed),
+    marked: hidesChange || operations.some((operation) => operation.changed),
+    rewired: operations.some((operation) => operation.newInputs.length > 0),
+    removed,
     plain: kind !== undefined && kind !== 'layer',
     kept: total('kept'),
     tooltip: facts.filter(Boolean).join('\n'),
@@ -155,9 +203,7 @@ function describe(item) {
 
 function describeChoice(number, option) {
   const label = run.labels[number];
-  const chosen =
-    optionText(number, option) +
-    (label.types?.[option] && /^\d+$/.test(optionText(number, option)) ? ` (${label.types[option]})` : '');
+  const chosen = optionText(number, option);
   const offered = `${label.kind === 'input' ? 'of the inputs' : 'of'} ${(label.candidates ?? label.options).join(', ')}`;
   return {
     title: `${tail(label.name, 34)} = ${shortened(chosen, 26)}`,
@@ -175,7 +221,6 @@ function moduleOfChoice(number) {
 }
 
 function whyNoGraph({ frame, owner }) {
-  if (frame?.problem) return `Drawn from its choices, since it could not be traced. ${frame.problem}`;
-  if (!run.profiled) return 'Drawn from its choices. A dataflow graph needs example inputs: set config.profiler.';
-  return `Drawn from its choices. exp.report(trials=[${owner.id}]) adds the dataflow graph.`;
+  if (frame?.problem) return `Drawn from the choices, since trial ${owner.id} could not be traced. ${frame.problem}`;
+  return `Drawn from the choices, since no graph of this network is stored. ${whyNoPicture(owner)}`;
 }

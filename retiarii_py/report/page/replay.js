@@ -4,11 +4,12 @@ import { button, byId, colour, goTo, html, refill, tile } from './dom.js';
 import { blank, chart, cursorAt, wholeTicks } from './figures.js';
 import { NONE, bytes, count, decimal, shortened, signed } from './format.js';
 import { stepsTo } from './history.js';
-import { drawMemory } from './memory.js';
+import { drawMemory, drawModuleTimes } from './memory.js';
 import { NetworkFigure } from './network.js';
 import { trialPicker } from './picker.js';
 import { Player } from './player.js';
-import { FLOPS, MEMORY, PARAMS, optionText, run, toneOf } from './run.js';
+import { FLOPS, MEMORY, PARAMS } from './quantities.js';
+import { optionText, resultText, run, toneOf } from './run.js';
 
 const METRIC = { name: 'Metric', of: (step) => step?.metric, write: decimal };
 
@@ -37,6 +38,7 @@ export function drawReplay() {
   byId('stage').classList.toggle('brief', !run.profiled && run.labels.length < 12);
   refill(byId('steps'), steps.map(stepEntry));
   drawMemory(trial);
+  drawModuleTimes(trial);
   stepPlayer.load(steps.length, isAnother);
 }
 
@@ -52,7 +54,6 @@ function changeText({ label, from, to }, position) {
 function stepEntry(step, position) {
   const { owner } = step;
   const opens = position === 1 || (position > 1 && steps[position - 1].owner !== owner);
-  const result = owner.metric === undefined ? owner.status : decimal(owner.metric);
   const changes = [
     [MEMORY, bytes, ''],
     [PARAMS, count, ' parameters'],
@@ -74,7 +75,7 @@ function stepEntry(step, position) {
         'div',
         { class: 'owner' },
         html('span', {}, `Trial ${owner.id}`, owner.plan && html('span', { class: 'badge plan' }, 'checkpointed')),
-        html('span', {}, result),
+        html('span', {}, resultText(owner)),
       ),
     button(content, () => stepPlayer.seek(position), { 'data-key': position, tabindex: -1 }),
   );
@@ -101,6 +102,7 @@ function showStep(position) {
       shown: step,
       other: steps[position - 1],
       otherName: 'the step before',
+      showsRemoved: true,
       touched: step.label,
       title: changeText(step, position),
       view,
@@ -114,12 +116,12 @@ function showStep(position) {
 /** A figure of this step, and its change since the last step where it is known. */
 function stepTile(measure, position) {
   const value = measure.of(steps[position]);
-  if (value === undefined)
-    return tile(
-      measure.name,
-      NONE,
-      measure === METRIC ? (steps[position].trial?.status ?? 'not trained') : 'not profiled',
-    );
+  const { trial } = steps[position];
+  if (value === undefined) {
+    const noCost = trial?.unknownCost ? 'unknown' : 'not profiled';
+    return tile(measure.name, NONE, measure === METRIC ? (trial?.status ?? 'not trained') : noCost);
+  }
+  if (measure === METRIC && trial.status !== 'succeeded') return tile(measure.name, measure.write(value), trial.status);
   const since = steps.slice(0, position).findLastIndex((step) => measure.of(step) !== undefined);
   if (since < 0) return tile(measure.name, measure.write(value));
   const change = value - measure.of(steps[since]);

@@ -1,27 +1,38 @@
 // The run that `content.py` wrote, and questions about it.
 
-import { bytes, byteScale, count, countScale, decimal } from './format.js';
+import { bytes, count, decimal } from './format.js';
+import { MEMORY, PARAMS, quantitiesOf } from './quantities.js';
 
 export let run;
 
-/** In the order of a trial's `cost`. */
-export const COSTS = [
-  { field: 'peak_allocated', name: 'Allocated memory', write: bytes, scale: byteScale },
-  { field: 'peak_reserved', name: 'Memory', write: bytes, scale: byteScale },
-  { field: 'params', name: 'Parameters', write: count, scale: countScale },
-  { field: 'flops', name: 'FLOPs', write: count, scale: countScale },
-].map((cost, place) => ({ ...cost, place, of: (holder) => holder?.cost?.[place] }));
-export const [ALLOCATED, MEMORY, PARAMS, FLOPS] = COSTS;
+export const STATUSES = ['succeeded', 'pruned', 'paused', 'failed', 'rejected', 'running', 'unfinished'];
 
-export const STATUSES = ['succeeded', 'pruned', 'failed', 'rejected', 'running'];
-
-export function setRun(content) {
-  const trialsById = new Map(content.trials.map((trial) => [trial.id, trial]));
+/** A trial counts as running only while the page hears from a search that is. Otherwise it is unfinished. */
+export function setRun(content, isFollowed) {
+  const following = content.live && isFollowed;
+  const trials = content.trials.map((trial) =>
+    trial.status === 'running' && !following ? { ...trial, status: 'unfinished' } : trial,
+  );
+  const trialsById = new Map(trials.map((trial) => [trial.id, trial]));
   const ranked = content.ranking.map((id) => trialsById.get(id));
   const sign = content.optimize_mode === 'minimize' ? -1 : 1;
-  const profiled = content.trials.some((trial) => trial.cost) || content.drawings.frames.length > 0;
-  run = { ...content, profiled, trialsById, ranked, best: ranked[0], sign, limits: content.limits ?? {} };
+  const profiled = trials.some((trial) => trial.cost) || content.drawings.frames.length > 0;
+  const [metric, ...quantities] = quantitiesOf(content, sign);
+  run = { ...content, following, trials, profiled, trialsById, ranked, best: ranked[0], sign, metric, quantities };
 }
+
+/** The trials that succeeded and that no other beats in both quantities, from the best in `across` on. */
+export function frontOf(across, along = run.metric, [acrossSign, alongSign] = [across.sign, along.sign]) {
+  const known = run.ranked.filter((trial) => across.of(trial) !== undefined && along.of(trial) !== undefined);
+  known.sort((a, b) => acrossSign * (across.of(b) - across.of(a)) || alongSign * (along.of(b) - along.of(a)));
+  const front = [];
+  for (const trial of known) {
+    if (front.length === 0 || alongSign * (along.of(trial) - along.of(front.at(-1))) > 0) front.push(trial);
+  }
+  return front;
+}
+
+export const memoryFront = () => (run.memoryFront ??= frontOf(MEMORY));
 
 /** A one-shot search may end in a single trial, which is no progress or lineage to chart. */
 export const hasCourse = () => run.trials.length > (run.oneShot ? 1 : 0);
@@ -30,7 +41,7 @@ export const trialOf = (id) => run.trialsById.get(id);
 export const parentOf = (trial) => (trial.parent < trial.id ? trialOf(trial.parent) : undefined);
 export const withStatus = (status) => run.trials.filter((trial) => trial.status === status);
 export const errorOf = (trial) => run.errors[trial.error] ?? '';
-export const causeOf = (trial) => errorOf(trial).trim().split('\n').at(-1);
+export const causeOf = (trial) => run.causes[trial.error] ?? '';
 
 export function ancestry(trial) {
   const line = [];
@@ -46,15 +57,39 @@ export const optionText = (label, option) => run.labels[label].options[option];
 export const choiceText = ([label, option]) => `${run.labels[label].name}=${optionText(label, option)}`;
 export const sampleText = (trial) => (trial.sampleText ??= pairs(trial.sample).map(choiceText).join(', '));
 
-export function fixedArchLine(trial) {
+/** Python that builds the trial's network, where the space's class or the experiment is defined. */
+export function codeOf(trial) {
   const entry = ([label, option]) => `${run.labels[label].literal}: ${run.labels[label].literals[option]}`;
-  return `with fixed_arch({${pairs(trial.sample).map(entry).join(', ')}}):`;
+  const sample = `{${pairs(trial.sample).map(entry).join(', ')}}`;
+  if (!run.constructorCall)
+    return `# exp is your RetiariiExperiment, run or not: it has the base model and the mutators.\nmodel = exp.space.build(${sample})`;
+  return `from retiarii_py import fixed_arch\n\nwith fixed_arch(${sample}):\n    model = ${run.constructorCall}`;
+}
+
+/** The metric, with the status unless that is the plain one: a trial that stopped early has only its latest result. */
+export function resultText(trial) {
+  if (trial.metric === undefined) return trial.status;
+  return trial.status === 'succeeded' ? decimal(trial.metric) : `${decimal(trial.metric)} (${trial.status})`;
 }
 
 export function hoverText(trial) {
-  const result = trial.metric === undefined ? trial.status : decimal(trial.metric);
-  const cost = trial.cost ? `<br>${bytes(MEMORY.of(trial))}, ${count(PARAMS.of(trial))} parameters` : '';
-  return `<b>Trial ${trial.id}</b>: ${result}${cost}${trial.plan ? '<br>checkpointed' : ''}`;
+  const lines = [
+    `<b>Trial ${trial.id}</b>: ${resultText(trial)}`,
+    trial.cost && `${bytes(MEMORY.of(trial))}, ${count(PARAMS.of(trial))} parameters`,
+    trial.plan && 'checkpointed',
+    trial.origin && 'from another run',
+  ];
+  return lines.filter(Boolean).join('<br>');
+}
+
+/** Why a trial has no stored graph or timeline, and how to get them. */
+export function whyNoPicture(trial) {
+  if (!run.profiled) return 'That needs example inputs: set config.profiler for the search.';
+  if (run.following) return 'Pictures are drawn when the search ends.';
+  return (
+    'When a search ends, pictures are drawn for its best trials, as far as time allows. To add this one, call ' +
+    `exp.report(trials=[${trial.id}]) after exp.run(config) or exp.resume(directory) in the search's own script.`
+  );
 }
 
 /** The stored network after `steps` mutations of the trial's history, or after all of them. */

@@ -4,7 +4,7 @@ import { byId, colour, offer } from './dom.js';
 import { PALETTE, chart, cursorAt, wholeTicks } from './figures.js';
 import { bytes, count, decimal, literally, percent, shortened, tail } from './format.js';
 import { Player } from './player.js';
-import { choiceText, pairs, run } from './run.js';
+import { choiceText, pairs, run, sampleOf } from './run.js';
 
 const epochPlayer = new Player(byId('epoch-player'), 'Epoch', showEpoch);
 
@@ -33,14 +33,35 @@ function showEpoch(position) {
   const { epoch, metric, sample, probabilities } = epochs[position];
   const size = supernet ? ` of ${count(supernet.params)} parameters and ${bytes(supernet.peak_reserved)}` : '';
   const result = metric == null ? '' : `, with a metric of ${decimal(metric)}`;
-  byId('supernet').textContent =
-    `${method} on a supernet${size}. After epoch ${epoch} it picks ${shortened(pairs(sample).map(choiceText).join(', '), 400)}${result}.`;
+  const favourite = `After epoch ${epoch} its favourite is ${choicesText(pairs(sample))}${result}.`;
+  const outcome = position === epochs.length - 1 ? exportText(new Map(pairs(sample))) : '';
+  byId('supernet').textContent = `${method} on a supernet${size}. ${favourite} ${outcome}`.trim();
   const labels = weighed();
   const height = Math.max(280, 70 + 24 * labels.length);
   drawChances(labels, probabilities, { height, title: `Probability of each candidate after epoch ${epoch}` });
   if (labels.length) drawChancesOverTime(Number(byId('settling-label').value), epoch, Math.min(height, 420));
   if (!byId('by-epoch').hidden) drawByEpoch(epoch, Math.min(height, 420));
   return `Epoch ${epoch} of ${epochs.at(-1).epoch}`;
+}
+
+const choicesText = (choices) => shortened(choices.map(choiceText).join(', '), 400);
+
+/** How and why the exported trial differs from the last epoch's `favourite`. */
+function exportText(favourite) {
+  const { best } = run;
+  if (!best) return '';
+  const exported = `trial ${best.id}, with a metric of ${decimal(best.metric)}`;
+  const differing = [...sampleOf(best)].filter(([label, option]) => favourite.get(label) !== option);
+  if (differing.length === 0) return `That is the export: ${exported} in the last validation.`;
+  return `The export is ${exported}. It has ${choicesText(differing)} instead, since ${whyAnotherExport()}.`;
+}
+
+function whyAnotherExport() {
+  const isLimited = Object.keys({ ...run.limits, ...run.lowerLimits }).length > 0;
+  if (run.oneShot.method === 'RandomOneShot' || run.ranked.length > 1)
+    return `a search of the trained supernet picked it, as the best that it found${isLimited ? ' within the limits' : ''}`;
+  if (!run.oneShot.finished) return 'the search went on into an epoch that it did not finish';
+  return `the favourite is ${isLimited ? 'over the limits' : 'refused'}, and this is the likeliest candidate that is not`;
 }
 
 function drawChances(labels, probabilities, options) {
@@ -98,16 +119,14 @@ function drawChances(labels, probabilities, options) {
 
 function drawChancesOverTime(label, current, height) {
   const { epochs } = run.oneShot;
-  const lines = epochs
-    .at(-1)
-    .probabilities[label].map((_, place) => ({
-      name: candidateText(label, place),
-      x: epochs.map((each) => each.epoch),
-      y: epochs.map((each) => each.probabilities[label]?.[place]),
-      mode: epochs.length > 30 ? 'lines' : 'lines+markers',
-      line: { color: PALETTE[place % PALETTE.length], width: 2 },
-      marker: { size: 5 },
-    }));
+  const lines = epochs.at(-1).probabilities[label].map((_, place) => ({
+    name: candidateText(label, place),
+    x: epochs.map((each) => each.epoch),
+    y: epochs.map((each) => each.probabilities[label]?.[place]),
+    mode: epochs.length > 30 ? 'lines' : 'lines+markers',
+    line: { color: PALETTE[place % PALETTE.length], width: 2 },
+    marker: { size: 5 },
+  }));
   const layout = {
     xaxis: { title: 'Epoch', ...wholeTicks(epochs.length) },
     yaxis: { title: 'Probability', tickformat: '.0%', hoverformat: '.1%', rangemode: 'tozero' },
@@ -125,11 +144,23 @@ function drawByEpoch(current, height) {
     y: epochs.map((each) => each.metric),
     line: { color: colour('accent') },
     connectgaps: true,
+    name: "the epoch's favourite",
+  };
+  const exported = run.best && {
+    name: `the export (trial ${run.best.id})`,
+    x: [epochs.at(-1).epoch],
+    y: [run.best.metric],
+    mode: 'markers',
+    marker: { symbol: 'star', size: 15, color: colour('mark') },
   };
   const layout = {
     xaxis: { title: 'Epoch', ...wholeTicks(epochs.length) },
-    yaxis: { title: "Metric of the epoch's pick" },
+    yaxis: { title: 'Metric' },
+    showlegend: true,
     shapes: [cursorAt(current)],
   };
-  chart('by-epoch', [line], layout, { height, onclick: (point) => epochPlayer.seek(point.pointIndex) });
+  chart('by-epoch', [line, exported], layout, {
+    height,
+    onclick: (point) => epochPlayer.seek(point.x - epochs[0].epoch),
+  });
 }

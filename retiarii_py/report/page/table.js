@@ -1,55 +1,29 @@
 // Every trial, to sort, filter and open.
 
-import { ask, button, byId, html, offer, refill } from './dom.js';
+import { ask, button, byId, html, offer, refill, reused } from './dom.js';
+import { filterFor } from './filter.js';
 import { NONE, bytes, decimal, duration, percent, plural, whole } from './format.js';
-import {
-  FLOPS,
-  MEMORY,
-  PARAMS,
-  STATUSES,
-  causeOf,
-  choiceText,
-  errorOf,
-  fixedArchLine,
-  pairs,
-  run,
-  sampleText,
-  withStatus,
-} from './run.js';
+import { ALLOCATED } from './quantities.js';
+import { STATUSES, causeOf, codeOf, errorOf, memoryFront, run, sampleText, withStatus } from './run.js';
 
 const PAGE_ROWS = 25;
 
-const COLUMNS = [
-  { name: 'Trial', of: (trial) => trial.id },
-  { name: 'Status', of: (trial) => STATUSES.indexOf(trial.status) },
-  { name: 'Metric', of: (trial) => trial.metric, write: decimal },
-  MEMORY,
-  { name: 'Measured', of: (trial) => trial.measured?.peak_reserved, write: bytes },
-  PARAMS,
-  FLOPS,
-  { name: 'Time', of: (trial) => trial.seconds, write: duration },
-  { name: 'Parent', of: (trial) => trial.parent, write: String },
+/** `field` and `name` are what the filter calls a column. */
+const allColumns = () => [
+  { field: 'id', name: 'Trial', of: (trial) => trial.id },
+  { field: 'status', name: 'Status', of: (trial) => STATUSES.indexOf(trial.status) },
+  run.metric,
+  ...run.quantities,
+  { field: 'measured', name: 'Measured', of: (trial) => trial.measured?.peak_reserved, write: bytes },
+  { field: 'seconds', name: 'Time', of: (trial) => trial.seconds, write: duration },
+  { field: 'parent', name: 'Parent', of: (trial) => trial.parent, write: String },
 ];
-const UNITS = {
-  '': 1,
-  k: 1e3,
-  m: 1e6,
-  g: 1e9,
-  kb: 1e3,
-  mb: 1e6,
-  gb: 1e9,
-  kib: 2 ** 10,
-  mib: 2 ** 20,
-  gib: 2 ** 30,
-  s: 1,
-  min: 60,
-  h: 3600,
-};
 
-const table = { column: COLUMNS[2], direction: undefined, page: 0, opened: new Set() };
+/** `held` is the trial whose row the reader opened last. The table turns its pages to stay with it as the run grows. */
+const table = { field: 'default', direction: undefined, page: 0, opened: new Set(), held: undefined };
 
 const changeTable = (changes) => {
-  Object.assign(table, { page: 0 }, changes);
+  Object.assign(table, { page: 0, held: undefined }, changes);
   drawTable();
 };
 
@@ -63,82 +37,50 @@ export function drawTable() {
   const present = STATUSES.filter((status) => withStatus(status).length);
   offer(byId('status-filter'), [['', 'Every status'], ...present.map((status) => [status, status])]);
   const status = byId('status-filter').value;
-  const tests = byId('filter')
-    .value.toLowerCase()
-    .replace(/\s*([<>]=?|=)\s*/g, '$1')
-    .split(/,?\s+/)
-    .filter(Boolean)
-    .map(testFor);
-  const { of } = table.column;
+  const columns = allColumns().filter((column) => run.trials.some((trial) => column.of(trial) !== undefined));
+  const { matches: isWanted, problems } = filterFor(byId('filter').value, allColumns());
+  byId('filter-problem').textContent = problems.join(' ');
   const direction = table.direction ?? -run.sign;
-  const missing = (trial) => of(trial) === undefined;
-  const matches = (status ? withStatus(status) : run.trials)
-    .filter((trial) => tests.every((test) => test(trial)))
-    .sort((a, b) => missing(a) - missing(b) || direction * (of(a) - of(b)) || a.id - b.id);
+  const sortedBy = allColumns().find((column) => column.field === table.field);
+  const matches = (status ? withStatus(status) : run.trials).filter(isWanted).sort(orderBy(sortedBy, direction));
 
+  const focused = document.activeElement.closest('#trial-table tr')?.dataset.trial;
+  const held = matches.findIndex(({ id }) => id === Number(focused ?? table.held));
+  if (held >= 0) table.page = Math.floor(held / PAGE_ROWS);
   const lastPage = Math.max(0, Math.ceil(matches.length / PAGE_ROWS) - 1);
   table.page = Math.max(0, Math.min(table.page, lastPage));
   const start = table.page * PAGE_ROWS;
   const shown = matches.slice(start, start + PAGE_ROWS);
   byId('shown').textContent = shown.length
     ? `${whole(start + 1)}–${whole(start + shown.length)} of ${whole(matches.length)}`
-    : 'No trial matches';
+    : problems.length
+      ? 'The filter is not understood'
+      : 'No trial matches';
   byId('previous-page').ariaDisabled = table.page === 0;
   byId('next-page').ariaDisabled = table.page === lastPage;
-  const columns = COLUMNS.filter((column) => run.trials.some((trial) => column.of(trial) !== undefined));
+  const shownColumns = columns.filter((column) => column !== ALLOCATED);
+  const headers = shownColumns.map((column) => headerCell(column, direction));
+  refill(byId('trial-table').tHead, html('tr', {}, headers, html('th', { scope: 'col' }, 'Sample')));
   refill(
-    byId('trial-table'),
-    html(
-      'thead',
-      {},
-      html(
-        'tr',
-        {},
-        columns.map((column) => headerCell(column, direction)),
-        html('th', { scope: 'col' }, 'Sample'),
-      ),
-    ),
-    html(
-      'tbody',
-      {},
-      shown.map((trial) => trialRows(trial, columns)),
-    ),
+    byId('trial-table').tBodies[0],
+    shown.map((trial) => trialRows(trial, shownColumns)),
   );
 }
 
-/** `metric>0.9` compares a column, `width=16` matches a whole choice, and any other word is looked for in the text. */
-function testFor(word) {
-  const [, name, operator, number, unit] = word.match(/^([a-z]+)([<>]=?|=)(-?[\d.]+(?:e-?\d+)?)([a-z]*)$/) ?? [];
-  const column = COLUMNS.find((each) => name && [each.name.toLowerCase(), each.field].includes(name));
-  if (column && Object.hasOwn(UNITS, unit)) {
-    const bound = Number(number) * UNITS[unit];
-    return (trial) => {
-      const value = column.of(trial);
-      return (
-        (operator.includes('=') && value === bound) ||
-        (operator[0] === '<' && value < bound) ||
-        (operator[0] === '>' && value > bound)
-      );
-    };
-  }
-  const isChoice = (choice) => choiceText(choice).toLowerCase() === word;
-  const named = new Set(
-    run.labels
-      .flatMap(({ options }, label) => options.map((_, option) => [label, option]))
-      .filter(isChoice)
-      .map(String),
-  );
-  if (named.size) return (trial) => pairs(trial.sample).some((choice) => named.has(String(choice)));
-  const inError = run.errors.map((error) => error.toLowerCase().includes(word));
-  return (trial) =>
-    inError[trial.error] ||
-    word === String(trial.id) ||
-    `${trial.status} ${trial.plan ? 'checkpointed' : ''} ${sampleText(trial)}`.toLowerCase().includes(word);
+/** Trials without a value come last. By the metric, so do those that stopped early, whose result is not a final one. */
+function orderBy(column, direction) {
+  const { of } = column;
+  const tier = (trial) => {
+    if (of(trial) === undefined) return 2;
+    return column === run.metric && trial.status !== 'succeeded' ? 1 : 0;
+  };
+  return (a, b) => tier(a) - tier(b) || direction * (of(a) - of(b)) || a.id - b.id;
 }
 
 function headerCell(column, direction) {
-  const sorted = column === table.column;
-  const sort = () => changeTable({ column, direction: sorted ? -direction : column === COLUMNS[2] ? undefined : 1 });
+  const sorted = column.field === table.field;
+  const first = column === run.metric ? undefined : 1;
+  const sort = () => changeTable({ field: column.field, direction: sorted ? -direction : first });
   return html(
     'th',
     {
@@ -154,16 +96,14 @@ function trialRows(trial, columns) {
   const open = table.opened.has(trial.id);
   const toggle = () => {
     table.opened[open ? 'delete' : 'add'](trial.id);
+    table.held = trial.id;
     drawTable();
   };
   const badge = (kind, text) => html('span', { class: `badge ${kind}` }, text);
-  const rank =
-    trial === run.best
-      ? badge('best', 'best')
-      : run.fronts[MEMORY.place].includes(trial.id) && badge('front', 'Pareto');
+  const rank = trial === run.best ? badge('best', 'best') : memoryFront().includes(trial) && badge('front', 'Pareto');
   const row = html(
     'tr',
-    { class: 'trial', onclick: toggle },
+    { class: 'trial', 'data-trial': trial.id, onclick: toggle },
     html('td', {}, button(trial.id, null, { class: 'quiet', 'aria-expanded': String(open), 'data-key': trial.id })),
     html(
       'td',
@@ -171,6 +111,8 @@ function trialRows(trial, columns) {
       html('span', { class: trial.status }, trial.status),
       rank,
       trial.plan && badge('plan', 'checkpointed'),
+      trial.origin && badge('muted', 'another run'),
+      trial.unknownCost && badge('muted', 'unknown cost'),
     ),
     columns
       .slice(2)
@@ -182,12 +124,20 @@ function trialRows(trial, columns) {
       sampleText(trial),
     ),
   );
-  return [row, open && html('tr', { class: 'details' }, html('td', { colspan: columns.length + 1 }, detailsOf(trial)))];
+  if (!open) return row;
+  const details = reused(byId('trial-table').tBodies[0], [trial.id, factsOf(trial), errorOf(trial)], () =>
+    html('tr', { class: 'details', 'data-trial': trial.id }, html('td', {}, detailsOf(trial))),
+  );
+  details.firstChild.colSpan = columns.length + 1;
+  return [row, details];
 }
 
-function detailsOf(trial) {
-  const { plan, measured, metrics, retrained, notes = [] } = trial;
+function factsOf(trial) {
+  const { plan, measured, metrics, retrained, origin, pauses, unknownCost, notes = [] } = trial;
   const facts = [
+    origin && `It was trained as trial ${origin.trial} of ${origin.run}, and used none of this run's budget.`,
+    pauses && `It was paused after ${pauses.length > 1 ? 'results' : 'result'} ${pauses.join(', ')}.`,
+    unknownCost && `A cost or a measure is unknown: ${unknownCost}`,
     plan &&
       `Checkpointed in ${plural(plan.segments, 'segment')}: ${bytes(plan.unplanned_peak_reserved)} became ${bytes(plan.peak_reserved)}, for ${percent(plan.extra_flops)} more work.`,
     measured &&
@@ -199,20 +149,25 @@ function detailsOf(trial) {
     retrained && `Retrained with new seeds: ${retrained.map((value) => decimal(value)).join(', ')}.`,
     ...notes.map((note) => `Its cost is approximate: ${note}.`),
   ];
-  const line = html('pre', { class: 'fixed-arch' }, fixedArchLine(trial));
+  return facts.filter(Boolean);
+}
+
+function detailsOf(trial) {
+  const code = html('pre', { class: 'fixed-arch' }, codeOf(trial));
   return [
-    facts.filter(Boolean).map((fact) => html('p', {}, fact)),
+    factsOf(trial).map((fact) => html('p', {}, fact)),
     trial.error !== undefined && html('pre', { class: 'traceback', tabindex: 0 }, errorOf(trial)),
-    line,
+    code,
     html(
       'div',
       { class: 'actions' },
-      button('Copy the fixed_arch line', (event) => copyText(line, event.target), {
+      button('Copy the code', (event) => copyText(code, event.target), {
         'data-key': `copy ${trial.id}`,
         'aria-live': 'polite',
       }),
       button('Replay', () => ask('replay', trial), { 'data-key': `replay ${trial.id}` }),
-      run.trials.length > 1 && button('Compare', () => ask('compare', trial), { 'data-key': `compare ${trial.id}` }),
+      (run.live || run.trials.length > 1) &&
+        button('Compare', () => ask('compare', trial), { 'data-key': `compare ${trial.id}` }),
     ),
   ];
 }

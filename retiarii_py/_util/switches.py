@@ -37,12 +37,12 @@ def _attribute(owner: object, name: str) -> _Switch:
 def _switches() -> dict[str, _Switch]:
     import torch
 
-    from .torch_compat import set_default_device
+    from .torch_compat import default_device, set_default_device
 
     switches = {
         'dtype': _Switch(torch.get_default_dtype, torch.set_default_dtype),
         'device': _Switch(
-            lambda: str(torch.get_default_device()),
+            lambda: str(default_device() or 'cpu'),
             lambda device: set_default_device(None if device == 'cpu' else device),
         ),
         'grad': _Switch(torch.is_grad_enabled, torch.set_grad_enabled),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -194,6 +195,13 @@ def awaits_cost(trial: Trial) -> bool:
 def was_interrupted(trial: Trial) -> bool:
     """Whether a resumed run trains this stored trial again."""
     return trial.status == 'running' or 'interrupted' in trial.details
+
+
+def cause(trial: Trial) -> str:
+    """The line of the trial's error that says what happened: of a traceback, the first after its last frame."""
+    error = (trial.error or '').strip()
+    lines = re.findall(r'^  File .*\n(?: .*\n)*(\S.*)', error, re.MULTILINE) if error.startswith('Traceback') else []
+    return lines[-1] if lines else error.rpartition('\n')[2]
 
 
 def sign_of(optimize_mode: str) -> int:

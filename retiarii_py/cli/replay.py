@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from ..experiment.tables import cause, format_sample, printable
+from ..experiment.tables import format_sample, printable
 from ..space.decision import Sample
 from ..space.values import shown
 from ..store.gallery import Gallery
 from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
-from ..trial import Cost, Trial, best_trials
+from ..trial import Cost, Trial, best_trials, cause
 from ..units import format_bytes, format_count
 from .arguments import (
     Subparsers,

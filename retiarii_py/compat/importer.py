@@ -118,11 +118,18 @@ class _Finder(MetaPathFinder, Loader):
             from .hub import find_in_hub
 
             return find_in_hub(fullname, self._nni3_folder)
-        return ModuleSpec(fullname, self, is_package=True) if is_listed or advice_for(fullname) else None
+        is_gone = not is_listed and advice_for(fullname) and not _is_offered(fullname)
+        return ModuleSpec(fullname, self, is_package=True) if is_listed or is_gone else None
 
     def exec_module(self, module: ModuleType) -> None:
         old = _OldModule(module)
         vars(module).update(__getattr__=old.find, __dir__=old.names)
+
+
+def _is_offered(fullname: str) -> bool:
+    """Whether this is the name of a class or function. `mock.patch` tries to import those, which must not hide them."""
+    parent, _, name = fullname.rpartition('.')
+    return homes_of(parent) is not None and parent in sys.modules and name in sys.modules[parent].__all__
 
 
 class _HubAlias(Loader):

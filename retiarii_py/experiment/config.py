@@ -60,9 +60,9 @@ def _check_engine(value: object) -> None:
 
 
 def _check_memory_limit(value: int | float | str) -> None:
+    parse_bytes(value)
     if warning := small_size_warning('config.memory_limit', value):
         warnings.warn(warning, stacklevel=4)
-    parse_bytes(value)
 
 
 def _check_limits(value: Mapping[str, Limit]) -> None:

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ..trial import LOG_FILE, Trial
+from ..trial import LOG_FILE, Trial, cause
 from .endings import Ending
-from .tables import cause, format_sample, plain_terminal, print_trials, printable
+from .tables import format_sample, plain_terminal, print_trials, printable
 from .trial_log import TrialLog
 
 if TYPE_CHECKING:

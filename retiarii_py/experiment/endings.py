@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 
 from ..cost.limits import Limits
-from ..trial import Trial, known_values
+from ..trial import Trial, cause, known_values
 from .config import RetiariiExeConfig
-from .tables import cause, format_sample
+from .tables import format_sample
 from .trial_log import TrialLog
 
 

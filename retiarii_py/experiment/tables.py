@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..space.decision import Sample
 from ..space.values import shown
 from ..strategy.objectives import METRIC
-from ..trial import Trial
+from ..trial import Trial, cause
 from ..units import format_bytes, format_count
 
 if TYPE_CHECKING:
@@ -28,13 +27,6 @@ def printable(text: str) -> str:
 def format_sample(sample: Sample) -> str:
     """`width=16, op=conv`."""
     return ', '.join(f'{label}={shown(value)}' for label, value in sample.items())
-
-
-def cause(trial: Trial) -> str:
-    """The line of the trial's error that says what happened: of a traceback, the first after its last frame."""
-    error = (trial.error or '').strip()
-    lines = re.findall(r'^  File .*\n(?: .*\n)*(\S.*)', error, re.MULTILINE) if error.startswith('Traceback') else []
-    return lines[-1] if lines else error.rpartition('\n')[2]
 
 
 def plain_terminal() -> Console:

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..experiment.tables import cause
 from ..space.values import from_json
 from ..store.gallery import ATTACHMENT
 from ..store.lineage import inherited_mutations
 from ..store.store import Store
-from ..trial import COST_FIELDS, Trial, best_trials, values_of
+from ..trial import COST_FIELDS, Trial, best_trials, cause, values_of
 from .importance import importances
 from .labels import Labels
 from .snippet import constructor_call

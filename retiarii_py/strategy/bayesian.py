@@ -49,6 +49,8 @@ class Bayesian(Strategy):
         self._model = TransferProcess(self._observations.encoding, self._observations.sources)
         self._far_model = GaussianProcess(self._observations.encoding)
         """Of the results that are far from the best."""
+        self._inherited: int | None = None
+        """How many results there were before its first proposal. They do not show that its own search has stalled."""
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
@@ -58,6 +60,8 @@ class Bayesian(Strategy):
 
     def ask(self) -> Sample | None:
         observations = self._observations
+        if self._inherited is None:
+            self._inherited = len(observations.rows)
         if suggested := observations.suggested(_GUIDED_STARTUP):
             return suggested
         with one_thread():
@@ -80,7 +84,7 @@ class Bayesian(Strategy):
         """In a search that has stalled, most proposals look for another optimum, in one of two ways."""
         observations = self._observations
         scores = observations.scores()
-        since_best = len(scores) - int(scores.argmax())
+        since_best = len(scores) - max(int(scores.argmax()), self._inherited or 0)
         if len(scores) < _SETTLED or since_best < max(_PATIENCE, len(observations.encoding.genes)):
             return None
         if observations.losses()[0]:  # a front can grow while the best result stays

@@ -15,10 +15,9 @@ from ... import nn, strategy
 from ...engines.gpu.cards import Card
 from ...evaluator import FunctionalEvaluator, current_trial
 from ...experiment import RetiariiExeConfig, RetiariiExperiment
-from ...experiment.tables import cause
 from ...profiler import MemoryProfiler
 from ...space import model_wrapper
-from ...trial import Trial
+from ...trial import Trial, cause
 from .findings import Finding
 from .predictions import compare_memory
 from .system import nearest_folder

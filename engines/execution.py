@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 # Looked for in the text of an error, which is all that arrives from a rank or a loader's worker.
-_NO_ROOM = ('No space left on device', 'Disk quota exceeded', f'{StoreError.__module__}.StoreError: ')
+_NO_ROOM = ('No space left on device', 'Disk quota exceeded', f'{StoreError.__module__}.StoreError: Could not write')
 
 
 class Abandoned(BaseException):
@@ -108,7 +108,7 @@ def _store_error(job: Job, error: BaseException) -> str | None:
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
-        if isinstance(cause, StoreError):
+        if isinstance(cause, StoreError) and isinstance(cause.__cause__, OSError):  # not about some other run
             return str(cause)
         lacks_room = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
         if lacks_room or is_failed_write(cause) or any(words in str(cause) for words in _NO_ROOM):

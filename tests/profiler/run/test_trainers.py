@@ -130,6 +130,7 @@ def test_accelerate():
                 optimizer.step()
                 optimizer.zero_grad()
 
+    before = dict(accelerate.PartialState._shared_state)
     result = profile_run(train)
     assert result.breakdown['optimizer state'] == 2 * WEIGHTS
-    assert not accelerate.PartialState._shared_state
+    assert accelerate.PartialState._shared_state == before

@@ -60,8 +60,9 @@ class WrappedClass(Source):
             self._blueprints = Blueprints(model, (), {})
         else:
             unfixed_build = vars(model).get('_blueprint')  # an instance that was built fixed has none
-            space = model.trace_symbol if '_is_model_wrapper' in vars(model) else type(model)
-            self._blueprints = Blueprints(space, model.trace_args, model.trace_kwargs, unfixed_build)
+            traced: Any = model
+            space = traced.trace_symbol if '_is_model_wrapper' in vars(model) else type(model)
+            self._blueprints = Blueprints(space, traced.trace_args, traced.trace_kwargs, unfixed_build)
         self.cls = self._blueprints.cls
         self.kwargs = self._blueprints.kwargs
         self.blueprint = self._blueprints.default

@@ -53,7 +53,7 @@ _READS = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
 }
 # Most of a layer's calls are these, which neither make a tensor nor read its values.
-_INERT = {switch_grad_mode, Tensor.dim, Tensor.size, Tensor.numel, Tensor.grad_fn.__get__}  # type: ignore[attr-defined]
+_INERT = {switch_grad_mode, Tensor.dim, Tensor.size, Tensor.numel, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 _GROWS = {
     *(Tensor.repeat, Tensor.expand, Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.mm, torch.outer, torch.kron),

@@ -188,7 +188,7 @@ class Scorer:
         from ..checkpoint import LimitTooLow
 
         try:
-            plan = target.plan(limits.upper['peak_reserved'])
+            plan = target.plan(int(limits.upper['peak_reserved']))
         except LimitTooLow as error:
             return unplanned.refused(f'Checkpointing brings it down to {format_bytes(error.smallest)} at best.')
         if plan.extra_flops > self.max_recomputation:

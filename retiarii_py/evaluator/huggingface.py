@@ -56,7 +56,7 @@ class HuggingFace(FunctionalEvaluator):
         if trial is not None:
             _adapt_to_trial(trainer, trial)
         metrics = _Training(trainer, self.metric_name).run(trial)
-        if trainer.is_world_process_zero() and not _is_sharded(trainer):
+        if trainer.model is not None and trainer.is_world_process_zero() and not _is_sharded(trainer):
             save_weights(trainer.model)
         entries = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
         return {'default': _entry(metrics, self.metric_name), **entries}

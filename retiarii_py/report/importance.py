@@ -67,7 +67,7 @@ def _fit(columns: _Floats, owners: _Integers, scores: _Floats) -> tuple[_Floats,
     This is ridge regression in which the data sets each label's penalty (automatic relevance determination, with
     MacKay's updates). So a clear effect is not shrunk, and one that chance could give goes to zero.
     """
-    reduced = np.linalg.qr(np.column_stack([columns, scores]), mode='r')  # the same fit from fewer rows
+    reduced = np.asarray(np.linalg.qr(np.column_stack([columns, scores]), mode='r'))  # the same fit from fewer rows
     inputs = reduced[:, :-1]
     targets = reduced[:, -1]
     priors = np.full(len(owners), 1 / len(np.unique(owners)))

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class TinySpace(nn.Module):
 
     def __init__(self, candidates: int) -> None:
         super().__init__()
-        width = nn.ValueChoice([1024 + 64 * number for number in range(candidates)], label='width')
+        width: Any = nn.ValueChoice([1024 + 64 * number for number in range(candidates)], label='width')
         self.layers = nn.Sequential(nn.Linear(_FEATURES, width), nn.ReLU(), nn.Linear(width, _FEATURES))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,7 +52,9 @@ def train(model_cls: Callable[[], torch.nn.Module], device: str, meeting: Path, 
         optimizer.step()
         optimizer.zero_grad()
     result = loss.item()
-    (meeting / f'{current_trial().id}.here').touch()
+    trial = current_trial()
+    assert trial is not None
+    (meeting / f'{trial.id}.here').touch()
     deadline = time.monotonic() + _MEETING_SECONDS
     while (arrived := len(list(meeting.glob('*.here')))) < expected and time.monotonic() < deadline:
         time.sleep(0.05)

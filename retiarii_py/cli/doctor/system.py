@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def _version_of(package: str) -> str | None:
         return None
 
 
-def _listing(versions: dict[str, str | None]) -> Finding:
+def _listing(versions: Mapping[str, str | None]) -> Finding:
     return Finding('ok', ', '.join(f'{name} {version}' for name, version in versions.items() if version), {**versions})
 
 

@@ -43,7 +43,7 @@ class ExampleCall:
             inputs = inspect.signature(model.forward).bind(*args, **kwargs) if kwargs else None
             if inputs is not None and inputs.kwargs:
                 named = dict(zip(inputs.signature.parameters, args, strict=False))
-                arguments = {**named, **kwargs}
+                arguments: object = {**named, **kwargs}
             else:
                 arguments = inputs.args if inputs else args
             dtype = torch.get_autocast_dtype('cuda') if torch.is_autocast_enabled('cuda') else None

@@ -250,7 +250,7 @@ class Loops:
 
     def finish_training(self) -> bool:
         """For a trainer that would end its epoch here: whether the batches left out can be accounted for."""
-        batches = self.latest_training and self.latest_training()
+        batches = self.latest_training() if self.latest_training else None
         return batches is None or batches.account_for_rest()
 
     def watch_ranges_in(self, namespace: dict[str, Any]) -> None:

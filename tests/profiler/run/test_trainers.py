@@ -91,7 +91,8 @@ def test_a_lightning_evaluator_is_scored_through_its_trainer(make_config):
 
     plain = cost()
     assert cost(val_dataloaders=DataLoader(points(4096), 4096)) > plain + 15 * MiB
-    assert cost(callbacks=[package.callbacks.WeightAveraging()]) > plain + 512 * 8 * 4
+    if hasattr(package.callbacks, 'WeightAveraging'):  # from Lightning 2.6
+        assert cost(callbacks=[package.callbacks.WeightAveraging()]) > plain + 512 * 8 * 4
 
 
 def test_the_trainer_of_transformers_with_pretrained_weights(tmp_path, monkeypatch):

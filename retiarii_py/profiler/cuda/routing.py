@@ -95,12 +95,16 @@ _STAND_INS: dict[str, Function] = {
 
 def _kernel(name: str, key: torch.DispatchKey) -> Function:
     packet, _, overload = name.partition('.')
-    run = _STAND_INS.get(name) or getattr(getattr(torch.ops.aten, packet), overload or 'default')
+    op = getattr(getattr(torch.ops.aten, packet), overload or 'default')
+    run = _STAND_INS.get(name, op)
     casts = name in autocast.POLICIES
     is_enabled = torch.is_autocast_enabled  # torch's own, before `as_on_cuda` wraps it
 
     def kernel(*args: Any, **kwargs: Any) -> object:
         with set_dispatch_key_excluded(key, True), no_torch_function():
+            flow = _thread.recorder and _thread.recorder.dataflow
+            if flow and flow.wants_operators:
+                return flow.call_function(kernel, op, args, kwargs)
             if casts and is_enabled('cuda'):
                 args, kwargs = _recorder().casts.arguments(name, args, kwargs)
             return run(*args, **kwargs)

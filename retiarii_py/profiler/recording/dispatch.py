@@ -62,7 +62,10 @@ class OperatorMode(EagerDispatchMode):
             if traits.is_view:
                 self.log.operators[-1].views += 1
                 return op(*args, **(kwargs or {}))
-            return self._run(op, traits, args, kwargs or {})
+            result = self._run(op, traits, args, kwargs or {})
+            if (flow := self.recorder.dataflow) and flow.wants_operators:
+                flow.add_operator(op, args, kwargs or {}, result)
+            return result
 
     def _run(self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs) -> Any:
         key: list[object] = [traits.name, traits.overload, self.context]

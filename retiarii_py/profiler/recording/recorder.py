@@ -38,6 +38,7 @@ from ..._util.torch_compat import (
 from ..cuda.autocast import Autocast
 from ..cuda.gpus import Gpu, find_gpu
 from ..cuda.routing import as_on_cuda
+from .dataflow import Dataflow
 from .dispatch import OperatorMode
 from .isolation import BORROWING_LOCK, eager, own_randomness
 from .log import UNCOMPILED, Log, MemoryKind, Operator, Phase, Storage
@@ -76,6 +77,7 @@ class Recorder:
         notes: The assumptions that the figures rest on.
         guesses: Whether masks and indices that depend on unknown values may be read, as guesses.
         drew_on_host: Whether a random CPU tensor has been made, so that a number read later may be random.
+        dataflow: Takes the graph of the forward pass, if one is wanted.
         has_sparse_gradients: Whether a layer asked for a sparse gradient, and was given a dense one.
     """
 
@@ -90,6 +92,7 @@ class Recorder:
         self.casts = Autocast()
         self.guesses = False
         self.drew_on_host = False
+        self.dataflow = Dataflow.claimed_by(self)
         self.has_sparse_gradients = False
         self._kept: list[object] = []
         self._cublas_threads: set[str] = set()
@@ -132,7 +135,7 @@ class Recorder:
             for path, module in modules:
                 if vars(module).get(CALL_OVERRIDE) or COMPILED_CHILD in children_of(module):
                     self.note(UNCOMPILED)
-                vars(module)[CALL_OVERRIDE] = self._labelled(path, plain_call_of(module))
+                vars(module)[CALL_OVERRIDE] = self._labelled(path, self._followed(plain_call_of(module), module))
                 if isinstance(module, torch.jit.ScriptModule):
                     stack.callback(setattr, module, 'training', module.training)
             if training is not None and not (training and model.training):  # keep layers frozen in eval mode
@@ -171,6 +174,8 @@ class Recorder:
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool = False) -> None:
         """Run backward. Unlike `Tensor.backward`, this keeps checkpointed code on the meta device as it reruns."""
         self.phase = Phase.BACKWARD
+        if self.dataflow:
+            self.dataflow.backward_begins()
         run_backward(
             tuple(outputs), tuple(gradients), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
         )
@@ -216,6 +221,13 @@ class Recorder:
         if self.phase is Phase.BACKWARD and (node := current_autograd_node()) is not None:
             return self._sequence_modules[bisect_right(self._sequence_numbers, sequence_number_of(node)) - 1]
         return ''
+
+    def _followed(self, call: Function, module: nn.Module) -> Function:
+        """`call`, which runs `module`, as part of the dataflow graph."""
+        flow = self.dataflow
+        if flow is None:
+            return call
+        return lambda *args, **kwargs: flow.call_module(call, module, args, kwargs)
 
     def _labelled(self, path: str, call: Function) -> Function:
         def labelled(*args: object, **kwargs: object) -> object:

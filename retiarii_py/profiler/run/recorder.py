@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -235,6 +236,8 @@ class RunRecorder(Recorder):
         return wrapper.module(*args, **kwargs)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        if self.dataflow and not self._backward_depth:
+            original = functools.partial(self._call_in_graph, original)
         example = self.example
         if example is None or not isinstance(module, example.model_class) or self._backward_depth:
             return self._call_labelled(original, module, args, kwargs)
@@ -242,6 +245,9 @@ class RunRecorder(Recorder):
         result = self._call_labelled(original, module, args, kwargs)
         example.count(module)
         return result
+
+    def _call_in_graph(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
+        return self._followed(functools.partial(original, module), module)(*args, **kwargs)
 
     def _call_labelled(self, original: Function, module: nn.Module, args: Any, kwargs: Any) -> object:
         if self.is_in_loop:
@@ -292,6 +298,8 @@ class RunRecorder(Recorder):
         is_training_pass = not self._backward_depth and self.module is None and bool(kwargs.get('accumulate_grad'))
         phase = self.phase
         module = self.module
+        if self.dataflow:
+            self.dataflow.backward_begins()
         if is_training_pass:
             self._mark_line()
             self.progress.backward_begins()

@@ -1,0 +1,335 @@
+"""A model's forward pass as a graph, taken while the recorder runs it. Nothing is traced or run again::
+
+    with Dataflow() as flow:
+        flow.watch(model)
+        profile(model, x)
+    flow.operations()
+
+An edge is a storage that one operation wrote and another read. So views, and layers that run no kernel, are only edges.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._util.calls import Args, Function, Kwargs
+from ..._util.tensors import tensors_in
+from ..._util.torch_compat import base_of, children_of, no_torch_dispatch, no_torch_function, parameters_of
+from . import captions
+from .log import MemoryKind, Storage
+from .traits import Overload
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_COPIES = {'to_copy', 'clone', 'copy'}
+
+_waiting: ContextVar[Dataflow | None] = ContextVar('dataflow', default=None)
+
+
+class Place(NamedTuple):
+    """Where a module is in its model: its path, and the class of each module along that."""
+
+    path: str
+    classes: tuple[str, ...]
+
+
+_TOP = Place('', ())
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """One box of a graph. A `'constant'` depends on no input, and counts toward the first operation that reads it."""
+
+    kind: Literal['input', 'layer', 'function', 'constant', 'output']
+    name: str = ''
+    settings: str = ''
+    place: Place = _TOP
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    inputs: list[Operation] = field(default_factory=list)
+    flops: int = 0
+    params: int = 0
+    storages: list[Storage] = field(default_factory=list)
+    """Those that it allocated; once the pass has ended, those of them that are kept for backward."""
+
+    @property
+    def kept_bytes(self) -> int:
+        """What it keeps for backward."""
+        return sum([storage.nbytes for storage in self.storages if storage.kind is MemoryKind.ACTIVATIONS])
+
+    def absorb(self, other: Operation) -> None:
+        """Take over the costs of an operation that is not drawn."""
+        self.flops += other.flops
+        self.params += other.params
+        self.storages += other.storages
+        other.flops = other.params = 0
+        other.storages = []
+
+
+class _Pass:
+    """The graph of one forward pass, as it grows."""
+
+    def __init__(self, recorder: Recorder, is_whole: bool) -> None:
+        self.learns = torch.is_grad_enabled()
+        self.rank = (self.learns, is_whole)
+        """A later pass takes the place of an earlier one, unless it ranks lower."""
+        self.operations: list[Operation] = []
+        self._log = recorder.log
+        self._tracker = recorder.tracker
+        self._writers: dict[Storage | int, Operation] = {}
+        self._counted: set[int] = set()  # a shared weight counts where it is first used
+        self._operators_seen = len(self._log.operators)
+        self._storages_seen = len(self._log.storages)
+        self._output = Operation('output', 'output')
+        self._length_at_output = 0
+
+    def _key(self, tensor: Tensor) -> Storage | int:
+        """An input that is still on the host has no storage in the log."""
+        entry = self._tracker.entry(tensor) if tensor.is_meta else None
+        return id(tensor) if entry is None else entry.storage
+
+    def add_inputs(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """The arguments of an outermost call that come from no operation so far."""
+        names = (*captions.parameter_names(type(module), 'forward'), *['input'] * len(args))
+        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+            for tensor in tensors_in(value):
+                writer = self._writers.get(self._key(tensor))
+                if writer is None or (writer.kind == 'constant' and not writer.params):
+                    self.operations.append(Operation('input', name, shapes=[tuple(tensor.shape)]))
+                    self._writers[self._key(tensor)] = self.operations[-1]
+
+    def set_output(self, result: object) -> None:
+        """The result of an outermost call. If no other follows, the graph ends here."""
+        tensors = tensors_in(result, objects=False)
+        writers = dict.fromkeys(self._writers.get(self._key(tensor)) for tensor in tensors)
+        self._output.inputs = [writer for writer in writers if writer and writer.kind != 'constant']
+        self._output.shapes = [tuple(tensor.shape) for tensor in tensors]
+        self._length_at_output = len(self.operations)
+        for operation in self.operations:
+            operation.storages = [storage for storage in operation.storages if storage.alive and self.learns]
+
+    def add(self, operation: Operation, read: list[Tensor], written: list[Tensor]) -> bool:
+        """Give `operation` all that the log has gained since the last. Returns whether it is to be drawn."""
+        operators = self._log.operators[self._operators_seen :]
+        if not operators:
+            return False
+        operation.flops = sum([operator.flops for operator in operators])
+        operation.storages = self._log.storages[self._storages_seen :]
+        self._operators_seen += len(operators)
+        self._storages_seen += len(operation.storages)
+        for tensor in read:
+            self._read(operation, tensor)
+
+        writer = operation
+        if operation.kind == 'function' and not operation.inputs:
+            operation.kind = 'constant'
+        elif operation.kind == 'function' and operation.name in _COPIES and len(operation.inputs) == 1:
+            writer = operation.inputs[0]
+            writer.absorb(operation)
+        for tensor in written:
+            if tensor.is_meta:
+                self._writers[self._key(tensor)] = writer
+        if writer is not operation or operation.kind == 'constant' or not written:
+            return False
+        operation.shapes = [tuple(written[0].shape)]
+        self.operations.append(operation)
+        return True
+
+    def _read(self, operation: Operation, tensor: Tensor) -> None:
+        base = base_of(tensor)
+        weight = tensor if base is None else base
+        if isinstance(weight, nn.Parameter):
+            if id(weight) not in self._counted:
+                self._counted.add(id(weight))
+                operation.params += weight.numel()
+            return
+        writer = self._writers.get(self._key(tensor))
+        if writer is not None and writer.kind == 'constant':
+            operation.absorb(writer)
+        elif writer is not None and writer not in operation.inputs:
+            operation.inputs.append(writer)
+
+    def finished(self) -> list[Operation]:
+        """Without the inputs and functions that lead nowhere and cost nothing, such as checks of a mask."""
+        kept = [self._output]
+        needed = set(self._output.inputs)
+        for each in reversed(self.operations[: self._length_at_output]):
+            if each in needed or each.kind == 'layer' or each.flops or each.params or each.storages:
+                kept.append(each)
+                needed.update(each.inputs)
+        return kept[::-1]
+
+
+class Dataflow:
+    """While entered, it follows the first recorder that is made, through the models that it is told to `watch`.
+
+    Of several forward passes it keeps the one that the first backward pass follows. A loop that calls the model's
+    parts, and not the model, makes one pass of those calls.
+
+    Attributes:
+        wants_operators: Whether the recorder is to show it the operator that runs now.
+    """
+
+    def __init__(self) -> None:
+        self.wants_operators = False
+        self._recorder: Recorder | None = None
+        # Models are held weakly, so that `del model` frees their memory.
+        self._models = weakref.WeakSet[nn.Module]()
+        self._places = weakref.WeakKeyDictionary[nn.Module, Place]()
+        self._stack: list[tuple[nn.Module, Place]] = []
+        self._open: _Pass | None = None
+        self._chosen: _Pass | None = None
+        self._is_done = False
+
+    def __enter__(self) -> Dataflow:
+        self._token = _waiting.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _waiting.reset(self._token)
+        self._close_pass()
+        self._recorder = None
+
+    @staticmethod
+    def claimed_by(recorder: Recorder) -> Dataflow | None:
+        """The one that waits for a recorder, if any."""
+        flow = _waiting.get()
+        if flow is None or flow._recorder is not None:
+            return None
+        flow._recorder = recorder
+        return flow
+
+    def watch(self, model: nn.Module) -> None:
+        """Follow the calls of `model` and of its modules."""
+        self._models.add(model)
+        self._locate(model, _TOP, set())
+
+    def _locate(self, module: nn.Module, place: Place, seen: set[int]) -> None:
+        seen.add(id(module))
+        self._places[module] = place
+        prefix = f'{place.path}.' if place.path else ''
+        for name, child in children_of(module).items():
+            if child is not None and id(child) not in seen:
+                self._locate(child, Place(prefix + name, (*place.classes, type(child).__name__)), seen)
+
+    def operations(self) -> list[Operation]:
+        """In the order in which they ran, with the output last. None if no module of a model was called."""
+        return self._chosen.finished() if self._chosen else []
+
+    def call_module(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        """Return `call(*args, **kwargs)`, which runs `module`."""
+        if self._is_done or (self._stack and not self.wants_operators):
+            return call(*args, **kwargs)
+        if self._stack:
+            return self._call_inner(call, module, args, kwargs)
+        if module not in self._places and self._is_copy(module):
+            self.watch(module)
+        if module not in self._places:
+            return call(*args, **kwargs)
+        return self._call_outermost(call, module, args, kwargs)
+
+    def _is_copy(self, module: nn.Module) -> bool:
+        is_generic = type(module).__module__.startswith('torch.')
+        return not is_generic and any(type(module) is type(model) for model in self._models)
+
+    def _call_outermost(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        assert self._recorder is not None
+        is_whole = module in self._models
+        if is_whole or (self._open and not self._open.learns and torch.is_grad_enabled()):
+            self._close_pass()
+        graph = self._open = self._open or _Pass(self._recorder, is_whole)
+        self.wants_operators = True
+        with no_torch_function():
+            graph.add_inputs(module, args, kwargs)
+        result = self._call_inner(call, module, args, kwargs)
+        with no_torch_function():
+            graph.set_output(result)
+        if is_whole:
+            self._close_pass()
+        return result
+
+    def _call_inner(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        graph = self._open
+        assert graph is not None
+        place = self._place_of(module)
+        is_layer = captions.is_layer(module)
+        start = len(graph.operations)
+        self._stack.append((module, place))
+        self.wants_operators = not is_layer
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._stack.pop()
+            self.wants_operators = True
+        is_one_function = len(graph.operations) == start + 1 and not children_of(module) and bool(self._stack)
+        if not (is_layer or is_one_function):
+            return result
+        with no_torch_function(), no_torch_dispatch():  # a layer's own `extra_repr` must not get into the log
+            name, settings = captions.module_caption(module)
+            written = tensors_in(result, objects=False)
+            if is_layer:
+                read = [*tensors_in((*args, *kwargs.values())), *_weights_of(module)]
+                graph.add(Operation('layer', name, settings, place), read, written)
+            elif written:
+                only = graph.operations[-1]
+                only.kind = 'layer'
+                only.name = name
+                only.settings = settings or only.settings
+                only.shapes = [tuple(written[0].shape)]
+        return result
+
+    def _place_of(self, module: nn.Module) -> Place:
+        """A module may have been added since its model was built, or be made for one call."""
+        place = self._places.get(module)
+        if place is not None:
+            return place
+        parent, around = self._stack[-1]
+        self._locate(parent, around, set())
+        name = type(module).__name__
+        return self._places.setdefault(module, Place(f'{around.path}.{name}'.lstrip('.'), (*around.classes, name)))
+
+    def call_function(self, call: Function, op: Overload, args: Args, kwargs: Kwargs) -> object:
+        """Return `call(*args, **kwargs)`, which is `op`. It is one operation, whichever kernels it takes."""
+        self.wants_operators = False
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self.wants_operators = True
+        self.add_operator(op, args, kwargs, result)
+        return result
+
+    def add_operator(self, op: Overload, args: Args, kwargs: Kwargs, result: object) -> None:
+        """`op` has run outside any layer."""
+        assert self._open is not None
+        module, place = self._stack[-1] if self._stack else (None, _TOP)
+        operation = Operation('function', captions.operator_name(op), place=place)
+        read = tensors_in((*args, *kwargs.values()), objects=False)
+        if not self._open.add(operation, read, tensors_in(result, objects=False)):
+            return
+        operation.settings = captions.operator_settings(op, args, kwargs)
+        if operation.params and module is not None and place.path:  # such as the projections of attention
+            with no_torch_dispatch():
+                operation.settings = captions.module_caption(module).settings or operation.settings
+
+    def backward_begins(self) -> None:
+        """The pass so far is the one to keep, unless it is the model itself that takes a gradient."""
+        if not self._stack:
+            self._close_pass()
+            self._is_done = self._chosen is not None and self._chosen.learns
+
+    def _close_pass(self) -> None:
+        if self._open and (self._chosen is None or self._open.rank >= self._chosen.rank):
+            self._chosen = self._open
+        self._open = None
+        self.wants_operators = False
+
+
+def _weights_of(layer: nn.Module) -> list[Tensor]:
+    weights = layer.parameters() if children_of(layer) else parameters_of(layer).values()
+    return [weight for weight in weights if weight is not None]

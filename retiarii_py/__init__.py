@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .evaluator import (
         FunctionalEvaluator,
         current_trial,
+        load_weights,
         report_final_result,
         report_intermediate_result,
         resumable,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     )
     from .experiment import RetiariiExeConfig, RetiariiExperiment, Retrained, StoreError, debug_mutated_model
     from .mutators import Model, ModuleMutator, Mutation, Mutator, Sampler
+    from .nn.plain import to_plain_torch
     from .space import (
         ContextStack,
         InvalidMutation,
@@ -64,6 +66,7 @@ _NAMES_BY_MODULE = {
     'evaluator': (
         'FunctionalEvaluator',
         'current_trial',
+        'load_weights',
         'report_final_result',
         'report_intermediate_result',
         'resumable',
@@ -71,6 +74,7 @@ _NAMES_BY_MODULE = {
     ),
     'experiment': ('RetiariiExeConfig', 'RetiariiExperiment', 'Retrained', 'debug_mutated_model'),
     'mutators': ('Model', 'ModuleMutator', 'Mutation', 'Mutator', 'Sampler'),
+    'nn.plain': ('to_plain_torch',),
     'space': (
         'ContextStack',
         'basic_unit',
@@ -113,6 +117,7 @@ __all__ = [
     'evaluator',
     'fixed_arch',
     'get_current_context',
+    'load_weights',
     'model_wrapper',
     'mutators',
     'nn',
@@ -126,6 +131,7 @@ __all__ = [
     'serialize',
     'serialize_cls',
     'strategy',
+    'to_plain_torch',
     'trace',
 ]
 

@@ -130,6 +130,8 @@ CALL_OVERRIDE = '_compiled_call_impl'
 COMPILED_CHILD = '_orig_mod'
 # The same for every wrapper that can stand anywhere in a network: also activation checkpointing's and FSDP's.
 WRAPPED_CHILDREN = frozenset({COMPILED_CHILD, '_checkpoint_wrapped_module', '_fsdp_wrapped_module'})
+# An assertion that `torch.fx` records in the graph.
+traceable_assert = torch._assert
 # The method with which `DataParallel` copies a module to each GPU.
 REPLICATE_METHOD = '_replicate_for_data_parallel'
 

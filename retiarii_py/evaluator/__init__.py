@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from .base import Evaluator, FunctionalEvaluator
 from .huggingface import HuggingFace
-from .reporting import RunningTrial, current_trial, report_final_result, report_intermediate_result, save_weights
+from .reporting import (
+    RunningTrial,
+    current_trial,
+    load_weights,
+    report_final_result,
+    report_intermediate_result,
+    save_weights,
+)
 from .resuming import resumable
 
 if TYPE_CHECKING:
@@ -23,6 +30,7 @@ __all__ = [
     'RunningTrial',
     'Trainer',
     'current_trial',
+    'load_weights',
     'report_final_result',
     'report_intermediate_result',
     'resumable',

@@ -57,7 +57,7 @@ class HuggingFace(FunctionalEvaluator):
             _adapt_to_trial(trainer, trial)
         metrics = _Training(trainer, self.metric_name).run(trial)
         if trainer.model is not None and trainer.is_world_process_zero() and not _is_sharded(trainer):
-            save_weights(trainer.model)
+            save_weights(trainer.model, whole=False)
         entries = {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
         return {'default': _entry(metrics, self.metric_name), **entries}
 

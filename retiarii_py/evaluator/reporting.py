@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -67,6 +68,8 @@ class RunningTrial:
     profiling: bool = False
     _pretrained: dict[str, str] = field(default_factory=dict, repr=False)
     """The digest of each tensor of the candidate that its constructor took from a file, by name."""
+    _saves_whole: bool = field(default=True, repr=False)
+    """The default of `save_weights`. Programs read the file of a space that is a class as a `state_dict`."""
     _optimize_mode: OptimizeMode | None = field(default=None, repr=False)
     """The direction that the user gave the strategy, if any."""
 
@@ -206,16 +209,15 @@ def report_final_result(metric: object) -> None:
         trial._report_final(result)
 
 
-def save_weights(model: torch.nn.Module | Mapping[str, Any], whole: bool = False) -> None:
+def save_weights(model: torch.nn.Module | Mapping[str, Any], whole: bool | None = None) -> None:
     """Keep trained weights for `export_top_models(formatter='instance')`. Outside a trial, this does nothing.
-
-    Pretrained tensors that the trial has not changed are left out, if they are at least half of the weights. The
-    export loads them again through the space's constructor.
 
     Args:
         model: The trained candidate, or its `state_dict`. It may be compiled, averaged, wrapped for data parallelism
             or held by a Lightning module.
-        whole: Saves every tensor, for when the pretrained files may not last.
+        whole: `True` saves a `state_dict`. `False` leaves out the pretrained tensors that the trial has not changed,
+            if they are at least half of the weights; only the export and `load_weights` read such a file. By default
+            `True` if the space is a class, and `False` if it is a function.
 
     Raises:
         StoreError: The file cannot be written, as on a full disk.
@@ -223,8 +225,25 @@ def save_weights(model: torch.nn.Module | Mapping[str, Any], whole: bool = False
     trial = current_trial()
     if trial is None:
         return
-    from .unchanged import without_unchanged
+    from .unchanged import packed, without_unchanged
     from .weights import state_of, write_state
 
+    if whole is None:
+        whole = trial._saves_whole
     state = state_of(model)
-    write_state(state if whole else without_unchanged(state, trial._pretrained), trial.directory / WEIGHTS_FILE)
+    write_state(state if whole else packed(without_unchanged(state, trial._pretrained)), trial.directory / WEIGHTS_FILE)
+
+
+def load_weights(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
+    """Give a candidate the weights that its trial saved, whether those are all or only the ones that it changed.
+
+    Args:
+        model: The candidate, newly built under `fixed_arch(trial.sample)`.
+        directory: The trial's.
+
+    Raises:
+        StoreError: The file is damaged, or `model` lacks the pretrained weights that the trial left out.
+    """
+    from .weights import load_into
+
+    load_into(model, Path(directory, WEIGHTS_FILE))

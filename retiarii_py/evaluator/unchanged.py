@@ -15,6 +15,8 @@ from ..errors import StoreError
 UNCHANGED = '__unchanged__'
 """The entry of a saved state that has, for each key that was left out, its name in the candidate and its digest."""
 
+_NOTE = 'Only the tensors that a trial changed. Load them with retiarii_py.load_weights(model, trial.directory).'
+
 
 def bare_name(name: str) -> str:
     """The key of a `state_dict` without what compiling and checkpointing wrappers put into it."""
@@ -36,6 +38,16 @@ def without_unchanged(state: Mapping[str, Any], pretrained: Mapping[str, str]) -
         del rest[key]
     rest[UNCHANGED] = unchanged
     return rest
+
+
+def packed(state: Mapping[str, Any]) -> object:
+    """`state` for a file that users see. A part is no dict, so that `load_state_dict` refuses it, strict or not."""
+    return (_NOTE, state) if UNCHANGED in state else state
+
+
+def unpacked(saved: Any) -> Mapping[str, Any]:
+    """The state that `packed` was given."""
+    return saved[1] if isinstance(saved, tuple) else saved
 
 
 def _name_among(key: str, names: Mapping[str, str]) -> str | None:

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from .._util.files import replacing
+from .._util.files import check_archive, replacing
 from .._util.torch_compat import COMPILED_CHILD
 from ..errors import StoreError
 from ..space.blueprint import without_weights
 from ..space.lightning_checkpoints import is_lightning_module
 from ..space.wrapper import is_space
-from .unchanged import bare_name, with_unchanged
+from .unchanged import bare_name, unpacked, with_unchanged
 
 _LONGEST_REASON = 400
 
@@ -69,6 +69,18 @@ def write_state(state: object, file: Path) -> None:
         raise StoreError(f'Could not write {file}: {cause.strerror or cause}.') from cause
 
 
+def load_into(model: nn.Module, file: Path) -> None:
+    """Give a newly built candidate the weights in `file`. Raises `StoreError` if that is damaged."""
+    if not file.is_file():
+        raise FileNotFoundError(f'There is no {file}. Only the best trials keep theirs: see config.keep_weights.')
+    check_archive(file)
+    try:
+        saved = torch.load(file, map_location='cpu', weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError) as error:  # the archive's index has no checksum
+        raise StoreError(f'{file} is damaged, or holds more than weights: {error}') from error
+    model.load_state_dict(fitted_state(with_unchanged(unpacked(saved), model), model))
+
+
 def fitted_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
     """`state` under the names that `model` has, if it is that of one such network inside wrappers. Else as it is."""
     wanted = {bare_name(name): name for name in model.state_dict()}
@@ -100,7 +112,7 @@ def why_unloadable(file: Path, model_cls: Callable[[], nn.Module]) -> str | None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')  # of copying into meta tensors
-            model.load_state_dict(fitted_state(with_unchanged(state, model, verify=False), model))
+            model.load_state_dict(fitted_state(with_unchanged(unpacked(state), model, verify=False), model))
     except Exception as error:  # a module's own loading hook may raise anything
         reason = ' '.join(str(error).partition('\n')[2].split()) or str(error)
         return reason if len(reason) <= _LONGEST_REASON else f'{reason[:_LONGEST_REASON]}...'

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import pickle
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._util.files import check_archive
-from ..errors import StoreError
 from ..mutators import SearchSpace
 from ..trial import WEIGHTS_FILE, Trial, rank
 
@@ -73,11 +70,8 @@ def _weights_file(trial: Trial) -> Path | None:
 
 def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
     """The trial's network on the CPU, with its saved weights, in eval mode."""
-    import torch
-
-    from ..evaluator.unchanged import with_unchanged
-    from ..evaluator.weights import fitted_state
-    from ..nn.plain import with_torch_modules
+    from ..evaluator.weights import load_into
+    from ..nn.plain import to_plain_torch
 
     file = _weights_file(trial)
     if file is None:
@@ -85,11 +79,6 @@ def trained_model(space: SearchSpace, trial: Trial) -> torch.nn.Module:
             f'Trial {trial.id} has no weights on disk. The evaluator must call retiarii_py.save_weights(model), and '
             'config.keep_weights says how many of the best trials keep theirs.'
         )
-    check_archive(file)
-    try:
-        weights = torch.load(file, map_location='cpu', weights_only=True)
-    except (RuntimeError, pickle.UnpicklingError) as error:  # the archive's index has no checksum
-        raise StoreError(f'{file} is damaged, or holds more than weights: {error}') from error
     model = space.build(trial.sample)
-    model.load_state_dict(fitted_state(with_unchanged(weights, model), model))
-    return with_torch_modules(model).eval()
+    load_into(model, file)
+    return to_plain_torch(model).eval()

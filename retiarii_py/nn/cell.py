@@ -114,6 +114,10 @@ class Cell(torch.nn.Module):
         states = given.copy()
         if self.preprocessor is not None:
             states = list(self.preprocessor(states))
+        return self._run_nodes(states, given)
+
+    def _run_nodes(self, states: list[torch.Tensor], given: list[torch.Tensor]):
+        """The output, from the preprocessed inputs `states`, to which each node is added."""
         for ops, sources in zip(self.ops, self.inputs):  # noqa: B905 (TorchScript has no `strict`)
             outputs: list[torch.Tensor] = []
             for op, source in zip(ops, sources):  # noqa: B905

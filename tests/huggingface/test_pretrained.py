@@ -11,6 +11,7 @@ from retiarii_py import (
     RetiariiExperiment,
     current_trial,
     fixed_arch,
+    load_weights,
     model_wrapper,
     nn,
     resumable,
@@ -63,10 +64,23 @@ def probe(file):
     return torch.nn.Sequential(backbone, drawn, nn.Linear(2, nn.ValueChoice([1], label='outputs')))
 
 
+@model_wrapper
+class Probe(torch.nn.Sequential):
+    def __init__(self, file):
+        super().__init__(*probe(file))
+
+
 @pytest.mark.parametrize(
-    ('changed', 'whole', 'saved'), [('0.bias', False, 5), ('0.weight', False, 6), ('0.bias', True, 6)]
+    ('space', 'changed', 'whole', 'is_part'),
+    [
+        (probe, '0.bias', False, True),
+        (probe, '0.weight', False, False),
+        (probe, '0.bias', True, False),
+        (Probe, '0.bias', None, False),
+        (Probe, '0.bias', False, True),
+    ],
 )
-def test_only_changed_tensors_are_saved(make_config, tmp_path, changed, whole, saved):
+def test_only_changed_tensors_are_saved(make_config, tmp_path, space, changed, whole, is_part):
     torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / 'backbone.pt')
 
     def train(model_cls):
@@ -77,12 +91,22 @@ def test_only_changed_tensors_are_saved(make_config, tmp_path, changed, whole, s
         torch.save(model.state_dict(), tmp_path / 'trained.pt')
         return 1
 
-    exp = RetiariiExperiment(probe(tmp_path / 'backbone.pt'), FunctionalEvaluator(train), strategy=strategy.Random())
+    exp = RetiariiExperiment(space(tmp_path / 'backbone.pt'), FunctionalEvaluator(train), strategy=strategy.Random())
     exp.run(make_config())
-    assert sum(map(torch.is_tensor, torch.load(exp.trials[0].directory / 'weights.pt').values())) == saved
+    [trial] = exp.trials
+    with fixed_arch(trial.sample):
+        rebuilt = space(tmp_path / 'backbone.pt')
+    load_weights(rebuilt, trial.directory)
     [best] = exp.export_top_models(formatter='instance')
-    torch.testing.assert_close(best.state_dict(), torch.load(tmp_path / 'trained.pt'), rtol=0, atol=0)
-    if saved < 6:
+    for model in best, rebuilt:
+        torch.testing.assert_close(model.state_dict(), torch.load(tmp_path / 'trained.pt'), rtol=0, atol=0)
+    saved = torch.load(trial.directory / 'weights.pt')
+    if not is_part:
+        torch.nn.DataParallel(best).load_state_dict(saved)
+    else:
+        assert 'module.0.weight' not in saved[1]
+        with pytest.raises(TypeError):
+            best.load_state_dict(saved, strict=False)
         torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / 'backbone.pt')
         with pytest.raises(StoreError, match='not those that it was trained with'):
             exp.export_top_models(formatter='instance')

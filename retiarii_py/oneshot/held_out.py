@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._util.state import patched
+from ..evaluator.lightning.batches import placed, rows_of
 from ..evaluator.lightning.results import pick_metric
-from ..evaluator.lightning.step import SilentSteps, placed, rows_of
+from ..evaluator.lightning.silent_steps import SilentSteps
 from .supernet.batch_norm import batch_statistics
 from .supernet.mixer import Mixer
 from .supernet.selection import Path

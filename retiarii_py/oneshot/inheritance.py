@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from ..space.decision import Sample
 from ..space.guards import Branching
 from .strategies import OneShotStrategy
 from .supernet.batch_norm import norms_in, recalibrate
-from .supernet.supernet import CALIBRATION_BATCHES, Supernet
+from .supernet.supernet import CALIBRATION_BATCHES, Supernet, has_lazy_layers
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -22,17 +23,27 @@ if TYPE_CHECKING:
     from ..profiler import MemoryProfiler
 
 
-class _Recalibration:
-    """A callback, so that batch norm is recalibrated on the trainer's device and in its precision."""
+class _BeforeValidation:
+    """A callback that runs training steps on the trainer's device and in its precision.
 
-    def __init__(self, batches: list[object]) -> None:
+    Args:
+        batches: Of the training data.
+        uses: Each is called with the batches, placed, and with the function that takes a step on one.
+    """
+
+    def __init__(self, batches: list[object], uses: list[Callable[..., None]]) -> None:
         self.batches = batches
+        self.uses = uses
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        from ..evaluator.lightning.step import SilentSteps, placed
+        from ..evaluator.lightning.batches import placed
+        from ..evaluator.lightning.silent_steps import SilentSteps
 
+        if not module.automatic_optimization:  # its step asks for them
+            trainer.strategy.setup_optimizers(trainer)
         with trainer.precision_plugin.forward_context():
-            recalibrate(module, (placed(trainer, module, batch) for batch in self.batches), SilentSteps(module).loss)
+            for use in self.uses:
+                use((placed(trainer, module, batch) for batch in self.batches), SilentSteps(module).loss)
 
 
 class InheritedWeights(Evaluator, Branching):
@@ -80,15 +91,21 @@ class InheritedWeights(Evaluator, Branching):
         return metric
 
     def _validate(self, model: nn.Module, sample: Sample) -> float | None:
-        from ..evaluator.lightning import step
+        from ..evaluator.lightning.batches import first_batches
 
         evaluator = self.evaluator
         if self._batches is None:
             loaders = evaluator._loaders('train' if evaluator._has('train') else 'val')
-            self._batches = step.first_batches(loaders, CALIBRATION_BATCHES)
-        steps = step.SilentSteps(step.twin_of(evaluator.module, evaluator._template, model, 'cpu'))
-        self.supernet._load_into(model, sample, self._batches, steps.loss)
-        callbacks = [evaluator._callback(_Recalibration, self._batches)] if norms_in(model) else []
+            self._batches = first_batches(loaders, CALIBRATION_BATCHES)
+        load = functools.partial(self.supernet._load_into, model, sample)
+        uses: list[Callable[..., None]] = []
+        if has_lazy_layers(model):  # only a step gives them their shapes
+            uses.append(load)
+        else:
+            load([], model)
+        if norms_in(model):
+            uses.append(functools.partial(recalibrate, evaluator.module))
+        callbacks = [evaluator._callback(_BeforeValidation, self._batches, uses)] if uses else []
         return evaluator._run(model, train=False, callbacks=callbacks)
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..evaluator.lightning.step import rows_of
+from ..evaluator.lightning.batches import rows_of
 from ..nn import LayerChoice
 from ..profiler import MemoryProfiler, Profile, largest_batch, profile
 from ..profiler.settings import Settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import math
@@ -22,10 +23,13 @@ from .._util.tensors import tensors_in
 from .._util.torch_compat import CHILDREN_TABLE, children_of
 from ..errors import MetricError
 from ..evaluator.lightning import Lightning
+from ..evaluator.lightning.batches import first_batches
+from ..evaluator.lightning.candidate import attach
 from ..evaluator.lightning.direction import direction_of
 from ..evaluator.lightning.preview import reporting_code
+from ..evaluator.lightning.profiling import outside_the_loop, step_target
 from ..evaluator.lightning.results import logged_result
-from ..evaluator.lightning.step import SilentSteps, first_batches, profile_target, twin_of
+from ..evaluator.lightning.silent_steps import SilentSteps
 from ..evaluator.lightning.trainer import callbacks_of, well_behaved
 from ..evaluator.reporting import RunningTrial, running
 from ..space.decision import Sample
@@ -134,7 +138,9 @@ class Training:
             batches['validation'] = self._val_batch
         template = self.evaluator._template
         return [
-            need_of(self.policy, name, *profile_target(self.module, template, self.mixer.model, batch))
+            need_of(
+                self.policy, name, *step_target(self.module, template, self.mixer.model, self.held_out.placed(batch))
+            )
             for name, batch in batches.items()
         ]
 
@@ -187,8 +193,12 @@ class Training:
     def inherit(self, supernet: Supernet, sample: Sample) -> nn.Module:
         """The candidate, with its weights as they are in the supernet."""
         candidate = supernet._space.build(sample)
-        steps = SilentSteps(twin_of(self.module, self.evaluator._template, candidate, 'cpu'))
-        supernet._load_into(candidate, sample, self._train_batches, steps.loss)
+        twin = copy.copy(self.module)
+        vars(twin)[CHILDREN_TABLE] = dict(children_of(self.module))
+        twin.trainer = self.trainer
+        attach(twin, candidate)
+        with outside_the_loop(twin, torch.device('cpu')):
+            supernet._load_into(candidate, sample, self._train_batches, SilentSteps(twin).loss)
         return candidate
 
     @contextmanager

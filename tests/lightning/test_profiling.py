@@ -3,12 +3,15 @@ import torch
 
 pytest.importorskip('pytorch_lightning')
 
+import pytorch_lightning
 import torchmetrics
 
+from retiarii_py import RetiariiExperiment, strategy
 from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer
 from retiarii_py.mutators import SearchSpace
 from retiarii_py.profiler import on_meta, profile
 from retiarii_py.space import ValueChoice
+from retiarii_py.store.store import Store
 from tests.lightning.parts import Net, loaders, module_of
 
 Own = module_of(LightningModule)
@@ -78,7 +81,35 @@ class Manual(Own):
         self.optimizers().step()
 
 
-@pytest.mark.parametrize('module', [Own, WithMetric, Manual])
+class NeedsItsHooks(Own):
+    def setup(self, stage):
+        if stage == 'fit':
+            self.steps = self.trainer.estimated_stepping_batches
+
+    def on_train_start(self):
+        self.scale = torch.ones((), device=self.device)
+
+    def training_step(self, batch, batch_idx):
+        assert self.steps > self.global_step and self.trainer.training
+        self.log('rate', 10 * self.trainer.optimizers[0].param_groups[0]['lr'])
+        self.log('next', 10 * self.lr_schedulers().get_last_lr()[0])
+        return super().training_step(batch, batch_idx)['loss'] * self.scale
+
+
+class ManualWithHooks(NeedsItsHooks):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.log('own', 10 * self.optimizers().param_groups[0]['lr'])
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize('module', [Own, WithMetric, Manual, NeedsItsHooks, ManualWithHooks])
 def test_a_users_module_is_profiled_through_its_own_step(module):
     evaluator = Lightning(module(), Trainer(max_epochs=2), **loaders(batch_size=96))
     found, expected = predicted(evaluator), by_hand(96)
@@ -92,3 +123,23 @@ def test_profiling_draws_no_random_number():
     state = torch.get_rng_state()
     evaluator.profile_target(model)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize('module', [NeedsItsHooks, ManualWithHooks])
+def test_a_supernet_is_profiled_with_what_the_hooks_have_set_up(module, make_config):
+    evaluator = Lightning(module(), Trainer(max_epochs=1), **loaders(batch_size=96))
+    experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.RandomOneShot(seed=0, optimize_mode='maximize'))
+    experiment.run(make_config(memory_limit='1GiB'))
+    with Store(experiment.directory) as store:
+        cost = store.attachment('oneshot')['supernet']
+    assert cost['flops'] == by_hand(96).flops
+    assert {trial.status for trial in experiment.trials} == {'succeeded'}
+
+
+def test_the_step_of_a_space_that_is_a_lightning_module_under_a_plain_trainer(tmp_path):
+    model = NeedsItsHooks()
+    model.model = wide()
+    trainer = pytorch_lightning.Trainer(max_epochs=2, default_root_dir=tmp_path, precision='bf16-true')
+    module, profiler = Lightning(None, trainer, **loaders(batch_size=96)).profile_target(model)
+    assert profiler(module).breakdown['weights'] < 0.7 * by_hand(96).breakdown['weights']
+    assert not list(tmp_path.iterdir()) and not trainer.optimizers

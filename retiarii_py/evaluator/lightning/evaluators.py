@@ -13,22 +13,22 @@ import torch
 from torch import nn
 
 from ...errors import MetricError
+from ...profiler import MemoryProfiler, RunProfiler
 from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
-from . import step
+from .batches import first_batches
 from .candidate import CandidateWatch, attach
 from .legacy import EpochEndHooks
 from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule
 from .optimizer_index import StepForEachOptimizer, adapt_hooks
 from .pausing import EpochSaver
 from .preview import find_goal
+from .profiling import at_first_step, is_plain, step_target
 from .results import Reporter, TrialTags, logged_result
 from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
-
-    from ...profiler import MemoryProfiler
 
 
 class Lightning(Evaluator):
@@ -47,6 +47,8 @@ class Lightning(Evaluator):
             A module may also call `report_intermediate_result` and `report_final_result` itself. If a callback
             monitors the metric, the result and the weights are those of the best epoch.
     """
+
+    _follower: RunProfiler | None = None  # for `profile_target`; it keeps the data sets from one candidate to the next
 
     def __init__(
         self,
@@ -113,10 +115,13 @@ class Lightning(Evaluator):
         return twin
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:
-        evaluator = self._with_module(model)
-        if self._batch is None:
-            [self._batch] = step.first_batches(evaluator._loaders('train' if evaluator._has('train') else 'val'), 1)
-        return step.profile_target(evaluator.module, self._template, model, self._batch)
+        if is_plain(self.module):
+            if self._batch is None:
+                [self._batch] = first_batches(self._loaders('train' if self._has('train') else 'val'), 1)
+            return step_target(self.module, self._template, model, self._batch)
+        self._follower = self._follower or RunProfiler()
+        module, batch = at_first_step(self, model, self._follower)
+        return step_target(module, self._template, model, batch)
 
     def _find_goal(self, query: GoalQuery) -> Goal:
         return find_goal(self, query._replace(metric_name=query.metric_name or self.metric_name))

@@ -34,6 +34,11 @@ SUPERNET_FILE = 'supernet.pt'
 CALIBRATION_BATCHES = 10
 
 
+def has_lazy_layers(model: nn.Module) -> bool:
+    """Whether some weight of `model` has no shape yet."""
+    return any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values()))
+
+
 class Supernet(nn.Module):
     """Holds the weights of all candidates of a `@model_wrapper` space, and computes what the selected one does.
 
@@ -151,10 +156,14 @@ class Supernet(nn.Module):
         return candidate.eval()
 
     def _load_into(
-        self, candidate: nn.Module, sample: Mapping[str, object], batches: list[object], run: Callable[[object], object]
+        self,
+        candidate: nn.Module,
+        sample: Mapping[str, object],
+        batches: Iterable[object],
+        run: Callable[[object], object],
     ) -> None:
-        if any(map(nn.parameter.is_lazy, candidate.state_dict(keep_vars=True).values())):
-            recalibrate(candidate, batches[:1], run)  # gives lazy layers their shapes
+        if has_lazy_layers(candidate):
+            recalibrate(candidate, itertools.islice(batches, 1), run)  # gives lazy layers their shapes
         candidate.load_state_dict(self._weights_for(candidate, sample))
 
     def _weights_for(self, candidate: nn.Module, sample: Mapping[str, object]) -> dict[str, Any]:

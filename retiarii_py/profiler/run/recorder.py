@@ -104,6 +104,7 @@ class RunRecorder(Recorder):
             wrap(nn.DataParallel, 'forward', self._call_replicas),
             wrap(Optimizer, '__init__', self._construct_optimizer),
             wrap(Optimizer, 'zero_grad', self._touch),
+            wrap(schedulers.LRScheduler, '__init__', self._construct),
             wrap(schedulers.LRScheduler, 'step', self._touch),
             wrap(schedulers.ReduceLROnPlateau, 'step', self._touch),
             wrap(torch, 'compile', self._compile),
@@ -177,9 +178,9 @@ class RunRecorder(Recorder):
         self.outsiders.touch(owner)
         return original(owner, *args, **kwargs)
 
-    def _construct(self, original: Function, module: nn.Module, /, *args: object, **kwargs: object) -> None:
-        self.outsiders.made(module)
-        original(module, *args, **kwargs)
+    def _construct(self, original: Function, owner: object, /, *args: object, **kwargs: object) -> None:
+        self.outsiders.made(owner)
+        original(owner, *args, **kwargs)
 
     def _copy_module(self, original: Function, module: nn.Module, state: object) -> None:
         self._construct(original, module, state)

@@ -258,6 +258,36 @@ def test_the_candidate_is_trained_however_set_model_holds_it(tmp_path, held):
     assert not torch.equal(saved['0.weight'], network()[0].weight)
 
 
+@pytest.mark.parametrize('hook', ['set_model', 'setup', 'configure_model'])
+def test_set_model_may_store_its_factory(tmp_path, hook):
+    class Stores(Own):
+        def set_model(self, factory):
+            self.factory = factory
+            self.build('set_model')
+
+        def setup(self, stage):
+            self.build('setup')
+
+        def configure_model(self):
+            self.build('configure_model')
+
+        def build(self, now):
+            if now == hook:
+                self.model = self.factory()
+                self.teacher = self.factory()
+
+    # It ends between validations, so a stage of its own validates it.
+    trainer = Trainer(max_steps=8, check_val_every_n_epoch=2)
+    (tmp_path / 'plain').mkdir()
+    expected = run_trial(Lightning(Own(), trainer, **loaders()), tmp_path / 'plain')
+    evaluator = Lightning(Stores(), trainer, **loaders())
+    assert run_trial(evaluator, tmp_path) == expected
+    assert evaluator.module.teacher is not evaluator.module.model
+    torch.testing.assert_close(torch.load(tmp_path / 'weights.pt'), evaluator.module.model.state_dict())
+    with pytest.raises(TypeError):
+        evaluator.module.model()
+
+
 def test_an_error_of_set_model_is_its_own(tmp_path):
     class Wrong(Own):
         def set_model(self, model):

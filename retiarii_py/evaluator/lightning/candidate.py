@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ..._util.state import ModuleState
+from ..._util.torch_compat import CALL_OVERRIDE, plain_call_of
 from ...errors import MetricError
 
 
@@ -28,12 +32,16 @@ def attach(module: Any, model: nn.Module, model_cls: Callable[[], nn.Module] | N
         module.model = model
         return model
     before = set(module.modules())
-    _set_model(module, model, model_cls or (lambda: copy.deepcopy(model)))
+    _set_model(module, model, _maker_of(model, model_cls))
     held = list(module.modules())
     if model in held:
         return model
     copies = (part for part in held if type(part) is type(model) and part not in before)
     return next(copies, model)
+
+
+def _maker_of(model: nn.Module, model_cls: Callable[[], nn.Module] | None) -> Callable[[], nn.Module]:
+    return model_cls or functools.partial(copy.deepcopy, model)
 
 
 def _set_model(module: Any, model: nn.Module, another: Callable[[], nn.Module]) -> None:
@@ -45,9 +53,11 @@ def _set_model(module: Any, model: nn.Module, another: Callable[[], nn.Module]) 
         calls += 1
         return model if calls == 1 else another()
 
+    before = ModuleState([module])
     try:
         module.set_model(model)
     except Exception as error:
+        before.restore()  # torch would refuse to put the factory where the network has been stored
         try:
             module.set_model(factory)
         except Exception:
@@ -55,6 +65,51 @@ def _set_model(module: Any, model: nn.Module, another: Callable[[], nn.Module]) 
                 raise
         if not calls:  # it wanted no factory, so the first error is the real one
             raise error from error.__cause__
+
+
+class CandidateAsFactory:
+    """A callback for a `set_model` that stores what it takes for a factory, to call it in `setup` or a like hook.
+
+    Until the steps begin, calling the candidate without the arguments that it needs gives the candidate itself, and
+    after that others like it. That starts anew with each stage, so a validation after the fit gets the trained one.
+
+    Args:
+        model: The candidate.
+        model_cls: Builds another like it.
+    """
+
+    def __init__(self, model: nn.Module, model_cls: Callable[[], nn.Module] | None) -> None:
+        self._model = model
+        self._another = _maker_of(model, model_cls)
+        self._was_given = False
+        self._own_override: Callable[..., object] | None = None
+
+    def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
+        fields = vars(self._model)
+        self._was_given = False
+        self._own_override = fields.get(CALL_OVERRIDE)
+        fields[CALL_OVERRIDE] = self._call  # unlike a hook, it stays out of copies of the candidate
+
+    def _call(self, *args: object, **kwargs: object) -> object:
+        try:
+            return (self._own_override or plain_call_of(self._model))(*args, **kwargs)
+        except Exception:
+            if args or kwargs or not inspect.signature(self._model.forward).parameters:
+                raise
+        if self._was_given:
+            return self._another()
+        self._was_given = True
+        return self._model
+
+    def _end(self, *_: object, **__: object) -> None:
+        fields = vars(self._model)
+        if fields.get(CALL_OVERRIDE) != self._call:  # it has ended, or a hook has compiled the candidate
+            return
+        del fields[CALL_OVERRIDE]
+        if self._own_override is not None:
+            fields[CALL_OVERRIDE] = self._own_override
+
+    on_train_start = on_validation_start = on_exception = teardown = _end
 
 
 class CandidateWatch:

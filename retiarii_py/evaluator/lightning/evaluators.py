@@ -17,9 +17,9 @@ from ...profiler import MemoryProfiler, RunProfiler
 from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
 from .batches import first_batches
-from .candidate import CandidateWatch, attach
+from .candidate import CandidateAsFactory, CandidateWatch, attach
 from .legacy import EpochEndHooks
-from .modules import ClassificationModule, RegressionModule, SupervisedLearningModule
+from .modules import ClassificationModule, LightningModule, RegressionModule, SupervisedLearningModule
 from .optimizer_index import StepForEachOptimizer, adapt_hooks
 from .pausing import EpochSaver
 from .preview import find_goal
@@ -250,6 +250,8 @@ class Lightning(Evaluator):
         self._candidate = attach(self.module, model, model_cls)
         if self._candidate is not self.module:
             callbacks = [self._callback(CandidateWatch, self._candidate), *callbacks]
+        if getattr(type(self.module), 'set_model', LightningModule.set_model) is not LightningModule.set_model:
+            callbacks = [self._callback(CandidateAsFactory, self._candidate, model_cls), *callbacks]
         if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
             callbacks = [old_hooks, *callbacks]
         adapt_hooks(self.module)

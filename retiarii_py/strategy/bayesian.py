@@ -232,8 +232,7 @@ class _Acquisition:
     def __call__(self, candidates: Rows) -> np.ndarray:
         feasibility = self._observations.feasibility
         features = self._observations.encoding.features(candidates)
-        log_chance = feasibility.log_chance(features)
-        log_chance += 10 * np.minimum(log_chance - LIKELY, 0)  # what lies beyond a limit always looks promising
+        log_chance = -self._observations.penalty(features)
         is_rival = np.ones((len(candidates), len(self._means)), dtype=bool)  # no worse in the other objectives
         for column, name in enumerate(self._trade_off.names):
             value, spread = feasibility.predict(name, features)

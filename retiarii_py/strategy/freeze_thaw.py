@@ -18,7 +18,7 @@ from .scheduler import Resume, Scheduler
 from .surrogate.encoding import Rows
 from .surrogate.gaussian_process import log_cdf, log_improvement, one_thread
 from .surrogate.learning_curves import CurveModel
-from .surrogate.observations import LIKELY, Observations
+from .surrogate.observations import Observations
 
 _State: TypeAlias = Literal['running', 'paused', 'finished', 'stopped']
 _Source: TypeAlias = Literal['model', 'random']
@@ -295,8 +295,7 @@ class FreezeThaw(Scheduler):
         candidates = self._observations.unseen(np.vstack([far, near]), self._observations.taken())
         if not len(candidates):
             return candidates, -math.inf
-        means, deviations = self._model.ends_of_new(encoding.features(candidates))
-        chances = self._observations.log_chance(candidates)
-        chances += 10 * np.minimum(chances - LIKELY, 0)  # what lies beyond a limit always looks promising
-        order = np.argsort(-(means + chances), kind='stable')[: _PARENTS // 2]
+        features = encoding.features(candidates)
+        means, deviations = self._model.ends_of_new(features)
+        order = np.argsort(self._observations.penalty(features) - means, kind='stable')[: _PARENTS // 2]
         return candidates[order], float(log_improvement(means[order[0]], deviations[order[0]], self._model.best_so_far))

@@ -176,6 +176,14 @@ class Observations:
         with one_thread():
             return self.feasibility.log_chance(self.encoding.features(rows))
 
+    def penalty(self, features: np.ndarray) -> np.ndarray:
+        """What to take off the logarithm of a candidate's promise, for the risk that it is not trained.
+
+        It grows steeply where training is unlikely, since what lies beyond a limit always looks promising.
+        """
+        log_chance = self.feasibility.log_chance(features)
+        return 10 * np.maximum(LIKELY - log_chance, 0) - log_chance
+
     def random_sample(self) -> Sample | None:
         """A random candidate that is new and likely to be trained."""
         sample = self.strategy.random_sample()

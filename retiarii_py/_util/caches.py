@@ -116,6 +116,7 @@ class CacheWatch:
         self.results: dict[int, object] = {}
         """By id: the models that the user asked for without weights, and may keep anywhere."""
         self._codes: set[CodeType] = set()
+        self._settled: dict[int, CodeType] = {}  # those whose later calls show nothing new; by id, which hashes quickly
         self._calls: set[tuple[CodeType, object]] = set()
         self._seen: dict[int, object] = {}  # holding each object keeps its id from being reused
         self._variables: dict[int, _Variables] = {}
@@ -125,11 +126,14 @@ class CacheWatch:
     def note_frame(self, frame: FrameType) -> None:
         """Watch what the function running in `frame` can reach by name."""
         code = frame.f_code
-        if code in self._codes and code.co_name != '__init__':  # subclasses share a constructor, but not their caches
+        if id(code) in self._settled:
             return
         self._codes.add(code)
         if not is_users(frame):
+            self._settled[id(code)] = code
             return
+        if code.co_name != '__init__':  # subclasses share a constructor, but not their caches
+            self._settled[id(code)] = code
         first = first_argument(frame)
         cls = first if issubclass(type(first), type) else type(first)
         if (code, cls) in self._calls:

@@ -5,6 +5,7 @@ The functions here take a call as a `TorchFunctionMode` sees it.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -28,6 +29,16 @@ MOVES: set[Function] = {Tensor.to, Tensor.cuda, Tensor.cpu}
 
 _SIZED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _IN_PLACE_OPERATOR = re.compile(r'__(set|setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow|iand|ior|ixor)__|.*[^_]_')
+
+
+@functools.lru_cache(maxsize=4096)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def empty_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A contiguous meta tensor. `new_empty` and `empty_like` of a meta tensor run Python, and take far longer."""
+    return torch.empty_strided(shape, _contiguous_strides(shape), dtype=dtype, device=META)
 
 
 def writes_first_argument(func: Function) -> bool:

@@ -125,7 +125,7 @@ class ModuleState:
     def __init__(self, modules: Iterable[nn.Module], arguments: object = None) -> None:
         self._classes = [(module, type(module)) for module in modules]
         self._filled: list[tuple[nn.Module, _Container, _Container]] = []
-        self._empty: list[tuple[nn.Module, _Container]] = []  # most are, and these need no copy
+        self._empty: list[tuple[nn.Module, list[_Container]]] = []  # most are, and these need no copy
         self._cursors: list[tuple[nn.Module, _Cursor, Any]] = []
         self._unreadable: list[nn.Module] = []
         self._seen: set[int] = set()
@@ -142,25 +142,27 @@ class ModuleState:
 
     def _visit(self, module: nn.Module, items: Iterable[Any], depth: int, budget: int, held: bool) -> None:
         """Notes `items` and what is in them. Of those that `module` does not hold, only generators count."""
+        empty = []
         for item in items:
             cls = type(item)  # every attribute of every module comes by here, and `isinstance` is slow to say no
             if cls in _COMMON_VALUES:
                 continue
             if cls in _COMMON_CONTAINERS and not item:
-                if held:
-                    self._empty.append((module, item))
-            elif id(item) not in self._seen:
+                empty.append(item)
+            elif cls is tuple and len(item) <= budget and _COMMON_VALUES.issuperset(map(type, item)):
+                continue  # such as a kernel size
+            elif (kind := _kind_of(cls)) and id(item) not in self._seen:
                 self._seen.add(id(item))
-                self._note(module, item, depth, budget, held)
+                self._note(module, item, kind, depth, budget, held)
+        if held and empty:
+            self._empty.append((module, empty))
 
-    def _note(self, module: nn.Module, item: Any, depth: int, budget: int, held: bool) -> None:
-        cls: type = type(item)
-        kind = _kind_of(cls)
+    def _note(self, module: nn.Module, item: Any, kind: str, depth: int, budget: int, held: bool) -> None:
         parts: Any = ()
         if kind == 'container':
             parts = item
         elif kind == 'object':
-            self._code[cls] = None
+            self._code[type(item)] = None
             parts = getattr(item, '__dict__', ())
         elif kind == 'function' and not _is_ours(item.__module__):
             self._code[item] = None
@@ -186,7 +188,7 @@ class ModuleState:
     def changed(self) -> Iterator[nn.Module]:
         """The modules that now hold something else, or may have drawn from an iterator. One may come more than once."""
         yield from (module for module, now, then in self._filled if not _same(now, then))
-        yield from (module for module, now in self._empty if now)
+        yield from (module for module, containers in self._empty if any(containers))
         yield from (module for module, cursor, then in self._cursors if _comparable(cursor.get()) != _comparable(then))
         yield from self._unreadable
 
@@ -212,8 +214,8 @@ class ModuleState:
             if not _same(now, then):
                 undo.append(partial(_refill, now, _copy(now)))
                 _refill(now, then)
-        for _, now in self._empty:
-            if now:
+        for _, containers in self._empty:
+            for now in filter(None, containers):
                 undo.append(partial(_refill, now, _copy(now)))
                 now.clear()
         for _, cursor, state in self._cursors:
@@ -328,4 +330,6 @@ def _same(now: _Container, then: _Container) -> bool:
         return now == then
     if len(now) != len(then) or not all(map(operator.is_, now, then)):
         return False
-    return not isinstance(now, dict) or all(map(operator.is_, _items(now), _items(then)))
+    if isinstance(now, dict) and isinstance(then, dict):
+        return all(map(operator.is_, now.values(), then.values()))
+    return True

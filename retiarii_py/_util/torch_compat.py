@@ -140,6 +140,8 @@ NormBase = _NormBase
 ConvBase = _ConvNd
 ConvTransposeBase = _ConvTransposeNd
 
+# The functions of `nn.init` behind `ones_`, `zeros_` and `constant_`. They take the tensor first, and return it.
+INIT_FILLS = ('_no_grad_fill_', '_no_grad_zero_')
 # The function of `torch.nn.modules.transformer` that reads a mask's values, which a meta tensor lacks.
 CAUSAL_MASK_DETECTOR = '_detect_is_causal_mask'
 # The functions, imported by each module of `torch.optim`, that list the devices with its faster kernels.

@@ -32,12 +32,14 @@ from .devices import (
 )
 from .frames import first_argument, is_users
 from .pretrained import checkpoints_skipped
-from .state import collector_paused
+from .state import Patch, collector_paused, patched
 from .torch_compat import (
+    INIT_FILLS,
     LOADED_INTO_META,
     is_unimplemented_on_meta,
     is_view,
     make_subclass,
+    no_torch_function,
     switch_grad_mode,
     tree_leaves,
     tree_map_only,
@@ -53,7 +55,10 @@ _READS = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
 }
 # Most of a layer's calls are these, which neither make a tensor nor read its values.
-_INERT = {switch_grad_mode, Tensor.dim, Tensor.size, Tensor.numel, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+_INERT = {
+    *(switch_grad_mode, Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_contiguous),
+    *(Tensor.shape.__get__, Tensor.grad_fn.__get__),  # type: ignore[attr-defined, union-attr]
+}
 _GROWS = {
     *(Tensor.repeat, Tensor.expand, Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full),
     *(Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.mm, torch.outer, torch.kron),
@@ -76,15 +81,17 @@ def _all_meta(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return tree_map_only(Tensor, lambda tensor: tensor.to(META), (args, kwargs))
 
 
-def _address(value: object) -> int:
+def _address(value: Any) -> int:
     """Where the data of a dense, real tensor is, and 0 for anything else."""
-    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+    if type(value) not in (Tensor, nn.Parameter):
         return 0
     return value.untyped_storage().data_ptr() if value.is_cpu and value.layout == torch.strided else 0
 
 
 def _names_a_gpu(func: Function, args: Args, kwargs: Kwargs) -> bool:
     device = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get('device')
+    if device is None:
+        return func is Tensor.cuda
     return func is Tensor.cuda or (is_device(device) and not str(device).startswith(('cpu', 'meta')))
 
 
@@ -110,10 +117,12 @@ class _ConstructionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._twins:
             args, kwargs = tree_map_only(Tensor, self._twin_or_same, (args, kwargs))
+        if func is torch.empty and 'device' in kwargs and kwargs['device'] is None:  # a weight of one of torch's layers
+            return func(*args, **{**kwargs, 'device': META})
         if _names_a_gpu(func, args, kwargs):
             self._caches.misplaced = True
         result = self._call(func, args, kwargs)
-        address = _address(result)
+        address = 0 if args and result is args[0] else _address(result)
         if address and address not in map(_address, args):
             self._own_memory.add(address)
         return result
@@ -170,7 +179,7 @@ class _ConstructionMode(TorchFunctionMode):
         return self._mixed(func, args, kwargs)
 
     def _create(self, func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-        # torch's layers make their weights with `torch.empty(..., device=None)`.
+        # Given a device, torch's layers pass it to `torch.empty`.
         if (func is torch.empty and 'device' in kwargs) or str(kwargs.get('device')) == 'meta':
             return func(*args, **{**kwargs, 'device': META})
         if kwargs.get('out') is not None:
@@ -190,6 +199,22 @@ class _ConstructionMode(TorchFunctionMode):
                 args = (stand_in, *args[1:])
         args, kwargs = _all_meta(args, kwargs)
         return func(*args, **kwargs)
+
+
+def _skipped_on_meta(fill: Function) -> Function:
+    """Torch's `fill`, without the three calls through our mode that it takes to do nothing to a weight."""
+
+    def fill_if_real(tensor: Tensor, *args: object) -> Tensor:
+        with no_torch_function():
+            is_idle = type(tensor) is nn.Parameter and tensor.is_meta and watch_in_force() is not None
+        return tensor if is_idle else fill(tensor, *args)
+
+    return fill_if_real
+
+
+_QUICK_FILLS: list[Patch] = [
+    (nn.init, name, _skipped_on_meta(vars(nn.init)[name])) for name in INIT_FILLS if name in vars(nn.init)
+]
 
 
 @contextlib.contextmanager
@@ -237,6 +262,7 @@ def on_meta() -> Iterator[None]:
             device_errors_as_unsupported(),
             _quiet_loading(),
             checkpoints_skipped(),
+            patched(_QUICK_FILLS),
             _ConstructionMode(caches),
         ):
             yield

@@ -39,9 +39,12 @@ def nbytes(tensor: Tensor) -> int:
 
 def memory_format(*tensors: Tensor) -> torch.memory_format:
     """Channels-last if the strides of any of `tensors` suggest it."""
-
-    formats = [suggest_memory_format(tensor) for tensor in tensors]
-    return next((form for form in formats if form != torch.contiguous_format), torch.contiguous_format)
+    for tensor in tensors:
+        if tensor.dim() < 4 or (tensor.stride(1) > tensor.stride(-1) > 0):  # quicker than asking torch
+            continue
+        if (form := suggest_memory_format(tensor)) != torch.contiguous_format:
+            return form
+    return torch.contiguous_format
 
 
 def dense_copies(*tensors: Tensor, form: torch.memory_format = torch.contiguous_format) -> tuple[int, ...]:

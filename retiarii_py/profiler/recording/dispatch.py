@@ -32,11 +32,13 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _ADD = aten.add.Tensor
+_DETACH = aten.detach.default
 _ITEM = PrivateOps.item.default
 _TO_COPY = PrivateOps.to_copy.default
 _PACK = PrivateOps.pack_padded_sequence.default
 _TRANSFERS = (_TO_COPY, aten.copy_.default)
 _SUPPRESSION = 'torchvision.nms'
+_SEQUENCES = (tuple, list)
 _MASKS = (torch.bool, torch.uint8)
 _LARGEST_COPIED = 4096  # elements up to which a recipe keeps its own copy of a CPU tensor
 
@@ -61,6 +63,8 @@ class OperatorMode(EagerDispatchMode):
                     return op.decompose(*args, **(kwargs or {}))
             if traits.is_view:
                 self.log.operators[-1].views += 1
+                if op is _DETACH:  # autograd calls it for every gradient, and the method is quicker
+                    return Tensor.detach(*args)
                 return op(*args, **(kwargs or {}))
             result = self._run(op, traits, args, kwargs or {})
             if (flow := self.recorder.dataflow) and flow.wants_operators:
@@ -119,6 +123,7 @@ class OperatorMode(EagerDispatchMode):
             result = self._from_values(op, traits, args, kwargs)
             if result is not NotImplemented:
                 return result
+        is_discrete = False
         if traits.is_multi_tensor_update:  # it allocates nothing, and its meta kernel is slow
             result = self._log(traits, None, memo.plain_call(traits.name, args))
         else:
@@ -132,9 +137,14 @@ class OperatorMode(EagerDispatchMode):
                     raise unsupported(traits.name, 'it has no meta kernel, or one that needs data') from error
                 raise
             self._log(traits, result, cost.call, cost.scratch)
+            is_discrete = cost.is_discrete
         if op is _ADD and self.recorder.phase is Phase.BACKWARD:
             self._watch_sum(args, result)
-        self._follow_values(op, traits, args, kwargs, tensors, result)
+        known = traits.shape_only or self._all_known(tensors)
+        if known or traits.written:
+            self._follow_values(op, traits, args, kwargs, known, result)
+        elif is_discrete and self.recorder.guesses:
+            self._guess(op, traits, args, kwargs, result)
         return result
 
     def _adopt(self, tensor: Tensor) -> Tensor:
@@ -152,9 +162,9 @@ class OperatorMode(EagerDispatchMode):
         log.operators.append(Operator(traits.name, recorder.phase, module, call.flops, len(log.events), call))
         kind = recorder.result_kind()
         held = [log.allocate(size, MemoryKind.TEMPORARIES, module) for size in scratch.copies] if scratch else []
-        for position, output in enumerate(result if isinstance(result, tuple | list) else (result,)):
+        for position, output in enumerate(result if isinstance(result, _SEQUENCES) else (result,)):
             if isinstance(output, Tensor) and output.is_meta:
-                if output.layout != torch.strided:
+                if output.layout is not torch.strided:
                     raise unsupported(traits.name, 'the size of a sparse tensor depends on its values')
                 entry = self.tracker.track(output, kind, module)
                 if traits.written:
@@ -233,18 +243,13 @@ class OperatorMode(EagerDispatchMode):
         return result
 
     def _follow_values(
-        self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs, tensors: list[Tensor], result: object
+        self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs, known: bool, result: object
     ) -> None:
-        """Give the results a recipe if every argument has one, and forget what unknown values overwrite."""
-        known = traits.shape_only or self._all_known(tensors)
-        if not known and not traits.written:
-            if self.recorder.guesses:
-                self._guess(op, traits, args, kwargs, result)
-            return
+        """Give the results a recipe if every argument is `known`, and forget what unknown values overwrite."""
         caveat = RANDOM if traits.is_random else ''
         if not traits.written:
             arguments = self._recipe_arguments(traits, args, kwargs)
-            for position, output in enumerate(tree_leaves(result) if isinstance(result, tuple | list) else (result,)):
+            for position, output in enumerate(tree_leaves(result) if isinstance(result, _SEQUENCES) else (result,)):
                 if isinstance(output, Tensor) and (entry := self._entry_of(output)):
                     entry.value = entry.value or Value(output, op, arguments, position, caveat)
             return
@@ -254,13 +259,13 @@ class OperatorMode(EagerDispatchMode):
             value = None
             if known and writes_only_first and isinstance(target, Tensor):
                 value = Value(target, op, self._recipe_arguments(traits, args, kwargs), None, caveat)
-            for tensor in target if isinstance(target, list | tuple) else (target,):
+            for tensor in target if isinstance(target, _SEQUENCES) else (target,):
                 if entry := self._entry_of(tensor):
                     entry.value = value
 
     def _guess(self, op: Overload, traits: Traits, args: Args, kwargs: Kwargs, result: object) -> None:
         """Give masks and indices that come from unknown values a recipe, with stand-ins for those values."""
-        for position, output in enumerate(result if isinstance(result, tuple | list) else (result,)):
+        for position, output in enumerate(result if isinstance(result, _SEQUENCES) else (result,)):
             if not isinstance(output, Tensor) or not self._may_guess(output):
                 continue
             if (entry := self._entry_of(output)) and entry.value is None:
@@ -289,7 +294,7 @@ class OperatorMode(EagerDispatchMode):
 
     def _frozen(self, value: object) -> object:
         """An argument as it is now, for a recipe that may be followed later."""
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             return [self._frozen(item) for item in value]
         if not isinstance(value, Tensor):
             return value

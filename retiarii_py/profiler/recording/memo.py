@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..._util.calls import Args, Kwargs
 from ..._util.devices import META
-from ..._util.torch_compat import CUDNN_RNN_BACKWARD_NAME, CUDNN_RNN_NAME, allows_tf32, tree_leaves
+from ..._util.tensors import tensors_in
+from ..._util.torch_compat import CUDNN_RNN_BACKWARD_NAME, CUDNN_RNN_NAME, allows_tf32
 from ..cuda import convolution
 from ..cuda.gpus import Gpu
 from ..cuda.reduction import staging_bytes
@@ -28,6 +29,8 @@ from .traits import Overload
 
 aten = torch.ops.aten
 MAX_ENTRIES = 16384
+_INTEGERS = {int}
+_NUMBERS = {bool, float}  # `isinstance` is slow to say that something is no tensor
 # The operators that can use TF32, by the library whose setting decides that.
 _TF32_LIBRARIES: dict[object, str] = {
     **dict.fromkeys(('aten.mm', 'aten.addmm', 'aten.bmm', 'aten.baddbmm', 'aten.addbmm'), 'cublas'),
@@ -54,12 +57,14 @@ class MemoizedCall:
     """The cost of a call, and how to make its results again.
 
     `container` is `tuple` or `list` if there are several results. `results` is `None` if only the kernel can make them.
+    `is_discrete` says whether any of them may be a mask or hold indices.
     """
 
     call: Call
     scratch: Scratch | None
     container: type | None
     results: tuple[_Result, ...] | None
+    is_discrete: bool
 
     @property
     def flops(self) -> int:
@@ -76,14 +81,17 @@ def describe(values: Iterable[Any], key: list[object], tensors: list[Tensor]) ->
         kind = type(value)
         if kind is int or value is None:
             key.append(value)
-        elif isinstance(value, Tensor):
-            tensors.append(value)
-            key.append((value.shape, value.stride(), value.dtype))
         elif kind is list or kind is tuple:
-            key.append((list, len(value)))
-            describe(value, key, tensors)
+            if _INTEGERS.issuperset(map(type, value)):
+                key += (list, len(value), *value)
+            else:
+                key += (list, len(value))
+                describe(value, key, tensors)
+        elif kind not in _NUMBERS and isinstance(value, Tensor):
+            tensors.append(value)
+            key += (value.dtype, value.shape, value.stride())
         else:
-            key.append((kind, value))  # 1, 1.0 and True are equal, yet promote differently
+            key += (kind, value)  # 1, 1.0 and True are equal, yet promote differently
 
 
 def _plain(value: object) -> object:
@@ -143,7 +151,8 @@ def _make(memoized: MemoizedCall, tensors: list[Tensor]) -> object:
     results: list[object] = []
     for item in memoized.results or ():
         if type(item) is _NewTensor:
-            results.append(torch.empty_strided(item.shape, item.strides, dtype=item.dtype, device=META))
+            shape, strides, dtype = item
+            results.append(torch.empty_strided(shape, strides, dtype=dtype, device=META))
         elif type(item) is _SameAsArgument:
             results.append(tensors[item.position])
         else:
@@ -162,7 +171,6 @@ def call(
     entry = (*key, _uses_tf32(key[0]))
     memoized = _memo.get(entry)
     if memoized is not None and memoized.results is not None:
-        _memo.move_to_end(entry)
         return _make(memoized, tensors), memoized
 
     layouts = _layouts(tensors)
@@ -172,13 +180,16 @@ def call(
 
     container = next((kind for kind in (tuple, list) if isinstance(result, kind)), None)
     reshapes_argument = torch.Tag.inplace_view in op.tags or layouts != _layouts(tensors)
-    is_sparse = any(leaf.layout != torch.strided for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+    outputs = tensors_in(result, objects=False)
+    is_sparse = any(output.layout != torch.strided for output in outputs)
+    # cuDNN's batch norm also returns a reserve of bytes, which only its own backward pass sees.
+    is_discrete = op is not aten.cudnn_batch_norm.default and not all(each.is_floating_point() for each in outputs)
     recipe = None if reshapes_argument or is_sparse else _recipe(result if container else [result], tensors)
     plain = plain_call(str(key[0]), args, result, count_flops(op, args, kwargs, result))
-    memoized = MemoizedCall(plain, _scratch(op, args, result, gpu), container, recipe)
+    memoized = MemoizedCall(plain, _scratch(op, args, result, gpu), container, recipe, is_discrete)
     _memo[entry] = memoized
     if len(_memo) > MAX_ENTRIES:
-        _memo.popitem(last=False)
+        _memo.popitem(last=False)  # the oldest: keeping them in the order of use would hash every key twice
     if recipe is not None:
         result = _make(memoized, tensors)  # so that the first call gives exactly what later ones will
     return result, memoized

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _EXPORTS: set[Function] = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _TRANSFERS = {Tensor.to, Tensor.type_as}
+_NO_TENSORS = {int, float, bool, str, type(None)}  # `isinstance` is slow to say so
 
 HOST_ELEMENTS = 1 << 20  # a CPU tensor made in `forward` is real up to this size, and assumed bound for the GPU beyond
 
@@ -83,16 +84,21 @@ class PlacementMode(TorchFunctionMode):
         handler = self.handlers.get(func)
         if handler is not None:
             return handler(func, args, kwargs)
-        if not _on_host(kwargs):
+        if 'device' in kwargs and not _on_host(kwargs):
             kwargs = {**kwargs, 'device': META}
         return func(*args, **kwargs)
 
-    def _scan(self, values: Iterable[object]) -> int:
+    def _scan(self, values: Iterable[Any]) -> int:
         """The bits of the tensors in `values`."""
         found = 0
         twins = self.tracker.twins
         for value in values:
-            if isinstance(value, Tensor):
+            if type(value) in _NO_TENSORS:
+                continue
+            if type(value) is list or type(value) is tuple:
+                if not _NO_TENSORS.issuperset(map(type, value)):
+                    found |= self._scan(value)
+            elif isinstance(value, Tensor):
                 if id(value) in twins:
                     found |= _FOREIGN
                 elif value.is_meta:
@@ -100,8 +106,6 @@ class PlacementMode(TorchFunctionMode):
                 else:
                     # An empty one holds nothing, and older versions of `checkpoint` ask such a one for its `grad_fn`.
                     found |= _FOREIGN if value.requires_grad and value.numel() else _HOST
-            elif type(value) is list or type(value) is tuple:
-                found |= self._scan(value)
         return found
 
     def _replace(self, tensor: Tensor) -> Tensor:

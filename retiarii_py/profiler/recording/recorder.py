@@ -64,6 +64,12 @@ def readable_inputs(inputs: object) -> set[int]:
     }
 
 
+def _remove_labels(modules: list[tuple[str, nn.Module]]) -> None:
+    """`meta_weights` would do it too, but by writing every attribute of every module anew."""
+    for _, module in modules:
+        vars(module).pop(CALL_OVERRIDE, None)
+
+
 class Recorder:
     """While entered, every operator in this thread runs on meta tensors and is appended to `log`.
 
@@ -138,6 +144,7 @@ class Recorder:
                 vars(module)[CALL_OVERRIDE] = self._labelled(path, self._followed(plain_call_of(module), module))
                 if isinstance(module, torch.jit.ScriptModule):
                     stack.callback(setattr, module, 'training', module.training)
+            stack.callback(_remove_labels, modules)
             if training is not None and not (training and model.training):  # keep layers frozen in eval mode
                 model.train(training)
             yield model

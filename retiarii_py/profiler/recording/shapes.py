@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._util.calls import Function
+from ..._util.devices import empty_meta
 from ..._util.torch_compat import PrivateOps
 from ..cuda import convolution
 from ..cuda.scratch import memory_format
@@ -16,24 +17,33 @@ from ..cuda.scratch import memory_format
 aten = torch.ops.aten
 
 
+def _is_plain(x: Tensor) -> bool:
+    """Whether `x` is contiguous and could be nothing else, so that what is made like it has just its strides."""
+    return x.is_contiguous() and min(x.shape, default=2) > 1
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    return empty_meta(x.shape, x.dtype) if _is_plain(x) else torch.empty_like(x)
+
+
 def _dense_like(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device='meta', memory_format=memory_format(x))
 
 
 def _statistics(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    return empty_meta(x.shape[1:2], torch.promote_types(x.dtype, torch.float32))
 
 
 def _batch_norm(x: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return torch.empty_like(x), _statistics(x), _statistics(x)
+    return _empty_like(x), _statistics(x), _statistics(x)
 
 
 def _cudnn_batch_norm(x: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return _dense_like(x), _statistics(x), _statistics(x), x.new_empty(0, dtype=torch.uint8)
+    return _dense_like(x), _statistics(x), _statistics(x), empty_meta((0,), torch.uint8)
 
 
 def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return _dense_like(x), weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+    return _dense_like(x), empty_meta(weight.shape, weight.dtype), empty_meta(weight.shape, weight.dtype)
 
 
 def _layer_norm(
@@ -77,7 +87,7 @@ def _activation(op: Function, in_place: bool) -> Function:
         is_plain = x.is_floating_point() and x.is_contiguous() and list(rest) == sorted(rest)  # bounds are in order
         if not is_plain:
             return op(x, *rest)
-        return x if in_place else torch.empty_like(x)
+        return x if in_place else _empty_like(x)
 
     return kernel
 
@@ -85,9 +95,22 @@ def _activation(op: Function, in_place: bool) -> Function:
 def _activation_backward(op: Function) -> Function:
     def kernel(grad: Tensor, x: Tensor, *rest: object) -> object:
         alike = (grad.shape, grad.stride(), grad.dtype) == (x.shape, x.stride(), x.dtype)
-        return torch.empty_like(x) if alike else op(grad, x, *rest)
+        return _empty_like(x) if alike else op(grad, x, *rest)
 
     return kernel
+
+
+def _clone(x: Tensor, **kwargs: object) -> Tensor:
+    return empty_meta(x.shape, x.dtype) if not kwargs and _is_plain(x) else aten.clone.default(x, **kwargs)
+
+
+def _add(x: Any, other: Any, **kwargs: object) -> Tensor:
+    """The sum of a residual connection, or of two gradients, needs no broadcasting and no promotion."""
+    are_tensors = isinstance(x, Tensor) and isinstance(other, Tensor) and x.is_meta and other.is_meta
+    alike = are_tensors and (x.shape, x.stride(), x.dtype) == (other.shape, other.stride(), other.dtype)
+    return (
+        empty_meta(x.shape, x.dtype) if alike and not kwargs and _is_plain(x) else aten.add.Tensor(x, other, **kwargs)
+    )
 
 
 def _fake_quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -122,6 +145,8 @@ KERNELS: dict[object, Function] = {
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     PrivateOps.grouped_mm.default: _grouped_mm,
+    aten.clone.default: _clone,
+    aten.add.Tensor: _add,
     **{op.default: _activation(op.default, in_place=False) for op in _ACTIVATIONS},
     **{op.default: _activation(op.default, in_place=True) for op in _IN_PLACE_ACTIVATIONS},
     **{op.default: _activation_backward(op.default) for op in _ACTIVATION_GRADIENTS},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._util.devices import unsupported
+from ..._util.devices import META, empty_meta, unsupported
 from ..._util.torch_compat import base_of, make_subclass, no_torch_dispatch, no_torch_function, without_dispatch_modes
 from . import values
 from .log import Log, MemoryKind, Storage
@@ -72,10 +72,11 @@ class StorageTracker:
     def track(self, tensor: Tensor, kind: MemoryKind, module: str) -> LiveStorage:
         """The entry of a tensor's storage, logged as allocated now if it is new."""
         data = tensor.untyped_storage()
-        entry = self.entries.get(id(data))
+        key = id(data)
+        entry = self.entries.get(key)
         if entry is None:
-            entry = self.entries[id(data)] = LiveStorage(data, self._died)
-            entry.key = id(data)
+            entry = self.entries[key] = LiveStorage(data, self._died)
+            entry.key = key
             entry.value = None
             entry.storage = self.log.allocate(data.nbytes(), kind, module)
         return entry
@@ -105,14 +106,7 @@ class StorageTracker:
                 return
         self.log.free(entry.storage)
 
-    def twin(
-        self,
-        tensor: Tensor,
-        kind: MemoryKind,
-        module: str = '',
-        known: bool = False,
-        within: torch.UntypedStorage | None = None,
-    ) -> Tensor:
+    def twin(self, tensor: Tensor, kind: MemoryKind, module: str = '', known: bool = False) -> Tensor:
         """The meta tensor that stands for an outside `tensor`, laid out as `.cuda()` would copy it.
 
         Args:
@@ -120,29 +114,38 @@ class StorageTracker:
             kind: What its memory is for.
             module: The path of the module that holds it.
             known: Whether the model may read its values.
-            within: A meta storage in which it takes the place that it has in its own, for tensors that share one.
         """
-        if id(tensor) in self.twins:
-            return self.twins[id(tensor)][1]
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise unsupported('a sparse, nested or quantized tensor', 'only dense tensors are modelled')
         with no_torch_dispatch(), no_torch_function():
-            if within is not None:
-                twin = torch.empty(0, dtype=tensor.dtype, device='meta')
-                twin.set_(within, tensor.storage_offset(), tensor.shape, tensor.stride())
-            elif tensor.is_contiguous():
-                twin = torch.empty(tensor.shape, dtype=tensor.dtype, device='meta')
-            else:
-                twin = torch.empty_like(tensor, device='meta')
-            entry = self.track(twin, kind, module)
-            if known and within is None and not tensor.is_meta:
-                entry.value = Value.copy_of(twin, tensor.detach())
-            if isinstance(tensor, torch.nn.Parameter):
-                twin = make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
-                twin.__dict__.update(tensor.__dict__)
-            elif tensor.requires_grad:
-                twin.requires_grad_()
+            return self.quiet_twin(tensor, kind, module, known)
+
+    def quiet_twin(
+        self, tensor: Tensor, kind: MemoryKind, module: str, known: bool, within: torch.UntypedStorage | None = None
+    ) -> Tensor:
+        """`twin`, for a caller that has turned all modes off.
+
+        Tensors that share a storage give a meta one as `within`, in which each takes the place that it has in its own.
+        """
         key = id(tensor)
+        if key in self.twins:
+            return self.twins[key][1]
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise unsupported('a sparse, nested or quantized tensor', 'only dense tensors are modelled')
+        if within is not None:
+            twin = torch.empty(0, dtype=tensor.dtype, device=META)
+            twin.set_(within, tensor.storage_offset(), tensor.shape, tensor.stride())
+        elif tensor.is_contiguous():
+            twin = empty_meta(tensor.shape, tensor.dtype)
+        else:
+            twin = torch.empty_like(tensor, device=META)
+        entry = self.track(twin, kind, module)
+        if known and within is None and not tensor.is_meta:
+            entry.value = Value.copy_of(twin, tensor.detach())
+        if isinstance(tensor, torch.nn.Parameter):
+            twin = make_subclass(torch.nn.Parameter, twin, tensor.requires_grad)
+            if attributes := vars(tensor):
+                vars(twin).update(attributes)
+        elif tensor.requires_grad:
+            twin.requires_grad_()
         self.twins[key] = (weakref.ref(tensor, lambda _: self.twins.pop(key, None)), twin)
         return twin
 

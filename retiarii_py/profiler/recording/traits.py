@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -75,9 +74,18 @@ class Traits:
     shape_only: bool
 
 
-@functools.cache
+_known: dict[int, tuple[Overload, Traits]] = {}  # by id, since hashing an operator runs Python
+
+
 def traits_of(op: Overload) -> Traits:
     """The traits of `op`."""
+    known = _known.get(id(op))
+    if known is None:
+        known = _known[id(op)] = op, _read_traits(op)
+    return known[1]
+
+
+def _read_traits(op: Overload) -> Traits:
     name = str(op.overloadpacket)
     schema = schema_of(op)
     written = tuple(

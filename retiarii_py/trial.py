@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
@@ -218,20 +219,46 @@ def check_cost_field(name: str) -> str:
     return name
 
 
-def rank(trial: Trial, optimize_mode: str) -> tuple[float, int]:
-    """A sort key for trials that succeeded: the best first and, of two equals, the earlier."""
-    return -sign_of(optimize_mode) * (trial.metric or 0.0), trial.id
+@dataclass(frozen=True)
+class Ranking:
+    """What makes a trial the best: the metric or, in a run whose objectives leave that out, an entry of the result."""
+
+    optimize_mode: OptimizeMode
+    entry: str | None = None
+
+    @classmethod
+    def of(cls, optimize_mode: OptimizeMode, objectives: Mapping[str, OptimizeMode]) -> Ranking:
+        """That of a run with `objectives`, the first of which is the metric or an entry of the result."""
+        first = next(iter(objectives), 'default')
+        return cls(optimize_mode) if first == 'default' else cls(objectives[first], first)
+
+    def value(self, trial: Trial) -> float:
+        """The number that `trial` is ranked by, or NaN."""
+        value = trial.metric if self.entry is None else values_of(trial).get(self.entry)
+        return math.nan if value is None else value
+
+    def key(self, trial: Trial) -> tuple[float, int]:
+        """A sort key for trials that succeeded: the best first and, of two equals, the earlier."""
+        loss = -sign_of(self.optimize_mode) * self.value(trial)
+        return math.inf if math.isnan(loss) else loss, trial.id
+
+    def best(self, trials: Iterable[Trial]) -> list[Trial]:
+        """The trials that succeeded, best first."""
+        sign_of(self.optimize_mode)
+        return sorted((trial for trial in trials if trial.status == 'succeeded'), key=self.key)
+
+    def describe(self, trial: Trial) -> str:
+        """The value of `trial`, with its name unless it is the metric."""
+        return f'{self.value(trial):.6g}' if self.entry is None else f'{self.entry} {self.value(trial):.6g}'
 
 
-def best_trials(trials: list[Trial], optimize_mode: str) -> list[Trial]:
-    """The trials that succeeded, best first; of two equals, the earlier."""
-    sign_of(optimize_mode)
-    succeeded = [trial for trial in trials if trial.status == 'succeeded']
-    return sorted(succeeded, key=lambda trial: rank(trial, optimize_mode))
+def best_trials(trials: list[Trial], optimize_mode: OptimizeMode) -> list[Trial]:
+    """The trials that succeeded, best in the metric first; of two equals, the earlier."""
+    return Ranking(optimize_mode).best(trials)
 
 
 def pareto_front(
-    trials: list[Trial], optimize_mode: str, cost: str = 'peak_reserved', with_ties: bool = False
+    trials: list[Trial], optimize_mode: OptimizeMode, cost: str = 'peak_reserved', with_ties: bool = False
 ) -> list[Trial]:
     """The trials that no other beats in both metric and `cost`, which is any name in `values_of`, lowest first.
 

@@ -7,7 +7,6 @@ import json
 import sys
 
 from ..store.store import Store
-from ..trial import best_trials
 from .arguments import (
     Subparsers,
     add_directory,
@@ -26,12 +25,13 @@ def register(subparsers: Subparsers) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     with Store(args.directory) as store:
-        best = best_trials(store.trials(), store.get('optimize_mode'))[: args.top_k or 1]
+        ranking = store.ranking()
+        best = ranking.best(store.trials())[: args.top_k or 1]
     if not best:
         return fail(f'no trial in {store.directory} has succeeded.')
     for trial in best:  # apart from the JSON, which can then go to a file
         cost = f' ({trial.cost})' if trial.cost else ''
-        print(f'trial {trial.id}: {trial.metric:.6g}{cost}', file=sys.stderr)
+        print(f'trial {trial.id}: {ranking.describe(trial)}{cost}', file=sys.stderr)
     samples = [trial.sample for trial in best]
     print(json.dumps(samples if args.top_k else samples[0], indent=2))
     return 0

@@ -115,7 +115,7 @@ class TrialProgress:
         if self._bar is None:
             return
         bar, task = self._bar
-        best = f', best {self._log.best[0].metric:.6g}' if self._log.best else ''
+        best = f', best {self._log.ranking.describe(self._log.best[0])}' if self._log.best else ''
         bar.update(task, completed=self._log.trained, description=f'{running} running, {_tally(self._log)}{best}')
 
     def close(self) -> None:
@@ -141,6 +141,8 @@ class TrialProgress:
 
     def _result(self, trial: Trial) -> str:
         metric = 'no result' if trial.metric is None else f'{trial.metric:.6g}'
+        if trial.status == 'succeeded':
+            metric = printable(self._log.ranking.describe(trial))
         if self._log.best and self._log.best[0] is trial:
             metric += ' (best)'
         cost = str(trial.cost or '')

@@ -27,7 +27,7 @@ from ..store.store import Store
 from ..strategy import Strategy
 from ..strategy.objectives import METRIC
 from ..strategy.scheduler import Scheduler
-from ..trial import OptimizeMode, Trial
+from ..trial import OptimizeMode, Ranking, Trial
 from . import fields, loop, provenance
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
@@ -229,6 +229,11 @@ class RetiariiExperiment(Results):
         self._trials = None
         self._drawn = False
         console = Console(config.log_level)
+        ranking = store.ranking()
+        if self.strategy.objectives:
+            objectives = self.strategy._all_objectives(config.measures)
+            store.set('objectives', list(objectives.items()))
+            ranking = Ranking.of(self.strategy.optimize_mode, objectives)
         run = ActiveRun(
             config=config,
             space=self.space,
@@ -236,15 +241,13 @@ class RetiariiExperiment(Results):
             base_model=self.base_model,
             seed=store.get('seed'),
             store=store,
-            log=TrialLog(store, stored, config.keep_weights, self.strategy.optimize_mode),
+            log=TrialLog(store, stored, config.keep_weights, ranking),
             console=console,
             stored=stored,
             enqueued=self._enqueued,
         )
         console.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
         console.say(self._objective(config))
-        if self.strategy.objectives:
-            store.set('objectives', list(self.strategy._all_objectives(config.measures).items()))
         store.notify = console.warn
         self._run = run
         try:
@@ -273,10 +276,7 @@ class RetiariiExperiment(Results):
         objectives = self.strategy._all_objectives(config.measures)
         verbs = {'maximize': 'maximizing', 'minimize': 'minimizing'}
         aims = ', and '.join(f'{verbs[mode]} {metric if name == METRIC else name}' for name, mode in objectives.items())
-        sentence = f'{aims[0].upper()}{aims[1:]}.'
-        if METRIC in objectives:
-            return sentence
-        return f'{sentence} The best trials are still picked by {verbs[self.strategy.optimize_mode]} {metric}.'
+        return f'{aims[0].upper()}{aims[1:]}.'
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
         if config.profiler or self.evaluator.knows_its_step:
@@ -324,13 +324,14 @@ class RetiariiExperiment(Results):
         fields.check_argument('seeds', fields.whole_number(1), seeds)
         space = self.space
         optimize_mode = self.optimize_mode
-        best = best_distinct(self.trials, optimize_mode)[:top_k]
         with Store.take(self.directory) as store:
+            ranking = store.ranking()
+            best = best_distinct(store.trials(), ranking)[:top_k]
             config = repeats_config(config or self._config or RetiariiExeConfig(), store)
             strategy = Repeats([trial.sample for trial in best], seeds, optimize_mode)
             repeats = RetiariiExperiment(space.source, self.evaluator, space.mutators, strategy)
             repeats.run(config)
-            results = summarize(best, repeats.trials, optimize_mode)
+            results = summarize(best, repeats.trials, ranking)
             for result in results:
                 store.attach('retrained', result.metrics, result.trial_id)
         console = Console(config.log_level)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from .._util.checks import suggestion
 from ..mutators import SearchSpace
 from ..store.store import Store
 from ..strategy.objectives import METRIC, Objectives, checked, completed, front_of
-from ..trial import COST_NAMES, OptimizeMode, Trial, best_trials, values_of
+from ..trial import COST_NAMES, OptimizeMode, Trial, values_of
 from . import fields
 from .dataframe import dataframe_of
 from .weights import trained_model
@@ -78,7 +79,7 @@ class Results:
     def export_top_models(
         self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
     ) -> list[Any]:
-        """The best candidates, best first.
+        """The best candidates, best first: by the metric, or by the first of `objectives` that leave it out.
 
         Args:
             top_k: How many.
@@ -87,7 +88,11 @@ class Results:
                 that their trials saved.
         """
         fields.check_argument('top_k', fields.whole_number(1), top_k)
-        return self._export(best_trials(self.trials, optimize_mode or self.optimize_mode)[:top_k], formatter)
+        with Store(self.directory) as store:
+            ranking = store.ranking()
+        if optimize_mode:
+            ranking = dataclasses.replace(ranking, optimize_mode=optimize_mode)
+        return self._export(ranking.best(self.trials)[:top_k], formatter)
 
     def export_pareto_front(
         self, cost: str | Sequence[str] | Objectives = _MEMORY, formatter: str = 'dict'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from ..mutators import SearchSpace
 from ..space.decision import Sample
 from ..store.store import Store
 from ..strategy import Strategy
-from ..trial import OptimizeMode, Trial, best_trials, sign_of
+from ..trial import OptimizeMode, Ranking, Trial, sign_of
 from .config import RetiariiExeConfig, copy_of
 
 
@@ -22,7 +23,7 @@ class Retrained:
     Args:
         trial_id: Its trial in the search.
         sample: Its choices.
-        metrics: The result of each repeat that did not fail.
+        metrics: The result of each repeat that did not fail: the metric, or the objective that ranks the run's trials.
     """
 
     trial_id: int
@@ -60,10 +61,10 @@ class Repeats(Strategy):
         return next(self._samples, None)
 
 
-def best_distinct(trials: list[Trial], optimize_mode: str) -> list[Trial]:
+def best_distinct(trials: list[Trial], ranking: Ranking) -> list[Trial]:
     """The best trial of each candidate that succeeded, best first."""
     by_candidate: dict[bytes, Trial] = {}
-    for trial in best_trials(trials, optimize_mode):
+    for trial in ranking.best(trials):
         by_candidate.setdefault(SearchSpace.key(trial.sample), trial)
     return list(by_candidate.values())
 
@@ -82,12 +83,12 @@ def repeats_config(config: RetiariiExeConfig, store: Store) -> RetiariiExeConfig
     return config
 
 
-def summarize(originals: list[Trial], repeats: list[Trial], optimize_mode: str) -> list[Retrained]:
+def summarize(originals: list[Trial], repeats: list[Trial], ranking: Ranking) -> list[Retrained]:
     """One entry for each of `originals`, the best mean first."""
     metrics: dict[bytes, list[float]] = defaultdict(list)
     for trial in repeats:
-        if trial.status == 'succeeded':
-            metrics[SearchSpace.key(trial.sample)].append(trial.metric or 0.0)
+        if trial.status == 'succeeded' and not math.isnan(ranking.value(trial)):
+            metrics[SearchSpace.key(trial.sample)].append(ranking.value(trial))
     results = [Retrained(trial.id, trial.sample, metrics[SearchSpace.key(trial.sample)]) for trial in originals]
-    sign = sign_of(optimize_mode)
+    sign = sign_of(ranking.optimize_mode)
     return sorted(results, key=lambda each: -sign * each.mean if each.metrics else float('inf'))

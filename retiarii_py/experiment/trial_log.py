@@ -12,7 +12,7 @@ from ..cost.verdict import Verdict
 from ..space.decision import Sample
 from ..store.schema import trial_directory
 from ..store.store import Store
-from ..trial import STATE_FOLDER, OptimizeMode, Trial, TrialDetails, is_own, rank
+from ..trial import STATE_FOLDER, Ranking, Trial, TrialDetails, is_own
 from .proposals import Candidate
 from .weights import KeptWeights
 
@@ -29,21 +29,19 @@ class TrialLog:
         store: Open for writing.
         stored: The trials that it holds already. They count once they are given to `recall`.
         keep_weights: How many of the best trials keep their weights; `None` for all.
-        optimize_mode: Which trials are the best.
+        ranking: Which trials are the best.
     """
 
-    def __init__(
-        self, store: Store, stored: list[Trial], keep_weights: int | None, optimize_mode: OptimizeMode
-    ) -> None:
+    def __init__(self, store: Store, stored: list[Trial], keep_weights: int | None, ranking: Ranking) -> None:
         self.counts: Counter[str] = Counter()
         """Trials that have ended, by status."""
         self.taken_in = 0
         """Trials of other runs, which are in no other count."""
+        self.ranking = ranking
         self.best: list[Trial] = []
         self._store = store
-        self._optimize_mode = optimize_mode
         self._ids = itertools.count(stored[-1].id + 1 if stored else 1)
-        self._weights = KeptWeights(keep_weights, optimize_mode)
+        self._weights = KeptWeights(keep_weights, ranking)
         self._uncommitted: dict[int, Trial] = {}
         # Parents are mostly recent, and reading the store would wait for a program that has it locked.
         self._recent: deque[tuple[int, Sample]] = deque(maxlen=_RECENT_KEPT)
@@ -138,5 +136,5 @@ class TrialLog:
             self.taken_in += 1
         self._recent.append((trial.id, trial.sample))
         if trial.status == 'succeeded':
-            bisect.insort(self.best, trial, key=lambda each: rank(each, self._optimize_mode))
+            bisect.insort(self.best, trial, key=self.ranking.key)
             del self.best[_BEST_KEPT:]

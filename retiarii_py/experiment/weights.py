@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..mutators import SearchSpace
-from ..trial import WEIGHTS_FILE, Trial, rank
+from ..trial import WEIGHTS_FILE, Ranking, Trial
 
 if TYPE_CHECKING:
     import torch
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 class KeptWeights:
     """Deletes the weights of each trial that is not among the `keep` best. With `None`, it deletes nothing."""
 
-    def __init__(self, keep: int | None, optimize_mode: str) -> None:
+    def __init__(self, keep: int | None, ranking: Ranking) -> None:
         self._keep = keep
-        self._optimize_mode = optimize_mode
+        self._ranking = ranking
         self._ranked: list[tuple[tuple[float, int], Path]] = []
 
     def ended(self, trial: Trial) -> None:
@@ -29,7 +29,7 @@ class KeptWeights:
         if self._keep is None or file is None:
             return
         if trial.status == 'succeeded':
-            bisect.insort(self._ranked, (rank(trial, self._optimize_mode), file))
+            bisect.insort(self._ranked, (self._ranking.key(trial), file))
             if len(self._ranked) <= self._keep:
                 return
             _, file = self._ranked.pop()

@@ -18,7 +18,7 @@ from typing_extensions import Self
 
 from ..errors import StoreError
 from ..space.decision import Sample
-from ..trial import Trial
+from ..trial import Ranking, Trial
 from . import schema
 from .causes import MAKE_ROOM, fault_of_folder, fault_of_run, is_locked, lack_of_locks
 from .lock import Busy, DriverLock
@@ -198,6 +198,10 @@ class Store:
         with self._reading():
             found = self._select('SELECT value FROM meta WHERE key = ?', key)
             return json.loads(found[0][0]) if found else default
+
+    def ranking(self) -> Ranking:
+        """What makes one of this run's trials the best."""
+        return Ranking.of(self.get('optimize_mode'), dict(self.get('objectives', [])))
 
     def trials(self) -> list[Trial]:
         """Every trial, in id order, as of one moment."""

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from retiarii_py import RetiariiExperiment, strategy
+from retiarii_py import FunctionalEvaluator, RetiariiExperiment, save_weights, strategy
 from retiarii_py.strategy.objectives import front_of
 from retiarii_py.trial import Trial
 from tests.strategy.problems import LEARNERS, Flat, experiment, trained, widths_metric
@@ -74,7 +74,25 @@ def test_an_entry_alone_replaces_the_metric(make_config, capsys):
     search = experiment(Flat(**WIDTHS), report, strategy.Bayesian(seed=0, objectives={'loss': 'minimize'}))
     search.run(make_config(max_trial_number=25))
     assert np.mean([trial.metric for trial in search.trials[15:]]) < 12  # chance gives 27
-    assert "Minimizing loss. The best trials are still picked by maximizing the evaluator's" in capsys.readouterr().out
+    assert 'Minimizing loss.' in capsys.readouterr().out
+
+
+def test_the_best_trials_go_by_the_objective_that_replaces_the_metric(make_config, capsys):
+    def train(model_cls):
+        model = model_cls()
+        save_weights(model)
+        (a,) = model.values
+        return {'default': a, 'loss': math.nan if a == 1 else a / 10}
+
+    searcher = strategy.GridSearch(objectives={'size': 'maximize', 'loss': 'minimize'})
+    search = RetiariiExperiment(Flat(a=[4, 1, 2, 3]), FunctionalEvaluator(train), strategy=searcher)
+    search.run(make_config(keep_weights=1, measures={'size': doublings}))
+    assert 'trial 3 succeeded: loss 0.2 (best)' in capsys.readouterr().out
+    assert [trial.sample['a'] for trial in search.trials if (trial.directory / 'weights.pt').exists()] == [2]
+    loaded = RetiariiExperiment.load(search.directory)
+    assert [sample['a'] for sample in loaded.export_top_models(4)] == [2, 3, 4, 1]
+    assert loaded.export_top_models(optimize_mode='maximize') == [{'a': 4}]
+    assert [each.metrics for each in search.retrain(top_k=2, seeds=1)] == [[0.2], [0.3]]
 
 
 def test_a_loaded_run_knows_its_objectives(make_config):

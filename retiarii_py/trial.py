@@ -90,6 +90,8 @@ class TrialDetails(TypedDict, total=False):
 
     approximations: list[str]
     """Where the profiler had to guess."""
+    time_notes: list[str]
+    """Those of them that concern `step_time`, if the search goes by that."""
     checkpoint_plan: PlanJson
     """The plan that brought it under the memory limit."""
     gpus: list[int | str]

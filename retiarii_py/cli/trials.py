@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import get_args
 
+from ..cost.measures import in_seconds
 from ..experiment.tables import print_trials
 from ..store.store import Store
 from ..trial import COST_FIELDS, Status, Trial
@@ -27,7 +28,7 @@ def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser('trials', help='list the trials of a run, as a table, CSV or JSON')
     add_directory(parser)
     formats = parser.add_mutually_exclusive_group()
-    formats.add_argument('--format', choices=list(_WRITERS), default='table', help='default: table')
+    formats.add_argument('--format', choices=['table', *_WRITERS], default='table', help='default: table')
     for name in ('csv', 'json'):
         formats.add_argument(f'--{name}', dest='format', action='store_const', const=name, help=f'--format {name}')
     parser.add_argument('--status', choices=get_args(Status), action='append', help='only these; may be repeated')
@@ -40,17 +41,17 @@ def register(subparsers: Subparsers) -> None:
 def _run(args: argparse.Namespace) -> int:
     with Store(args.directory) as store:
         trials = store.trials()
+        times = in_seconds(store.get('config', {}).get('measures', {}))
     if args.status:
         trials = [trial for trial in trials if trial.status in args.status]
     if args.own_history:
         for trial in trials:
             trial.history = [mutation for mutation in trial.history if mutation.trial_id == trial.id]
-    _WRITERS[args.format](trials)
+    if args.format == 'table':
+        print_trials(trials, with_status=True, times=times)
+    else:
+        _WRITERS[args.format](trials)
     return 0
-
-
-def _write_table(trials: Sequence[Trial]) -> None:
-    print_trials(trials, with_status=True)
 
 
 def _write_json(trials: Sequence[Trial]) -> None:
@@ -110,4 +111,4 @@ def _as_row(trial: Trial) -> dict[str, object]:
     }
 
 
-_WRITERS = {'table': _write_table, 'csv': _write_csv, 'json': _write_json}
+_WRITERS = {'csv': _write_csv, 'json': _write_json}

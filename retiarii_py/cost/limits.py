@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from numbers import Real
 from typing import TypeAlias
@@ -23,11 +23,13 @@ _COUNTS = {'params': 'parameters', 'flops': 'FLOPs'}
 class Limits:
     """Inclusive bounds, by the name of a cost or a measure.
 
-    The upper one of `peak_reserved` is a cap on the allocator, as in `Profile.fits`.
+    The upper one of `peak_reserved` is a cap on the allocator, as in `Profile.fits`. `times` are the measures that are
+    shown as seconds, and `'step_time'` if the search goes by it.
     """
 
     upper: Mapping[str, float] = field(default_factory=dict)
     lower: Mapping[str, float] = field(default_factory=dict)
+    times: frozenset[str] = frozenset()
 
     @classmethod
     def parse(cls, written: Mapping[str, Limit]) -> Limits:
@@ -56,17 +58,22 @@ class Limits:
 
     def capped(self, name: str, bound: float) -> Limits:
         """These limits, with `name` at most `bound` too."""
-        return Limits({**self.upper, name: min(bound, self.upper.get(name, bound))}, self.lower)
+        return replace(self, upper={**self.upper, name: min(bound, self.upper.get(name, bound))})
 
     def refusal(self, values: Mapping[str, float]) -> str | None:
         """A sentence about the first of `values` that is out of bounds, or `None`."""
         for name, value in values.items():
             if value > self.upper.get(name, math.inf):
-                return f'{_statement(name, value)}, over the {name} limit of {format_amount(name, self.upper[name])}.'
+                most = format_amount(name, self.upper[name], self.times)
+                return f'{self._statement(name, value)}, over the {name} limit of {most}.'
             if value < self.lower.get(name, -math.inf):
-                least = format_amount(name, self.lower[name])
-                return f'{_statement(name, value)}, under the lower {name} limit of {least}.'
+                least = format_amount(name, self.lower[name], self.times)
+                return f'{self._statement(name, value)}, under the lower {name} limit of {least}.'
         return None
+
+    def _statement(self, name: str, value: float) -> str:
+        amount = format_amount(name, value, self.times)
+        return f'It has {amount} {_COUNTS[name]}' if name in _COUNTS else f'Its {name} is {amount}'
 
     def excess(self, values: Mapping[str, float]) -> float:
         """How far `values` are out of bounds, summed in units of each bound. 0 if they are within."""
@@ -77,18 +84,13 @@ class Limits:
         return total
 
 
-def format_amount(name: str, value: float) -> str:
-    """A cost in its unit. A measure has none that we know."""
+def format_amount(name: str, value: float, times: Collection[str] = ()) -> str:
+    """A cost in its unit. A measure has none that we know, unless it is one of `times`."""
     if name in _BYTES:
         return format_bytes(value)
     if name in _COUNTS:
         return format_count(value)
-    return format_seconds(value) if name == 'step_time' else f'{value:.4g}'
-
-
-def _statement(name: str, value: float) -> str:
-    amount = format_amount(name, value)
-    return f'It has {amount} {_COUNTS[name]}' if name in _COUNTS else f'Its {name} is {amount}'
+    return format_seconds(value) if name == 'step_time' or name in times else f'{value:.4g}'
 
 
 def _parse_bound(name: str, bound: object) -> float:

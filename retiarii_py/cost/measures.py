@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Measure: TypeAlias = Callable[['torch.nn.Module'], SupportsFloat]
 
 _TAKEN_NAMES = (*COST_NAMES, 'default', 'metric')
+_TIMED_CLASSES = ('Latency', 'MeasuredLatency')
 
 
 def check_measures(measures: object) -> None:
@@ -25,6 +26,16 @@ def check_measures(measures: object) -> None:
             raise ValueError(f'{name!r} cannot name a measure: use a string other than {", ".join(_TAKEN_NAMES)}')
         if not callable(measure):
             raise TypeError(f'{name!r} must be a function from a module to a number, not {measure!r}')
+
+
+def class_names(measures: Mapping[str, Measure]) -> dict[str, str]:
+    """What a stored run says of each measure without unpickling it."""
+    return {name: type(measure).__name__ for name, measure in measures.items()}
+
+
+def in_seconds(classes: Mapping[str, str]) -> frozenset[str]:
+    """The measures that are known to be times, given their `class_names`."""
+    return frozenset(name for name, cls in classes.items() if cls in _TIMED_CLASSES)
 
 
 # A measure is any function, so these two attributes are optional.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -86,7 +86,7 @@ class Scorer:
         """The verdict on a candidate whose scoring crashed or hung. The last line of `reason` is its gist."""
         return Verdict().partly_unknown(reason, refuse=bool(self.required))
 
-    def _attempt(self, so_far: Verdict, names: Iterable[str], work_out: Callable[[], Verdict]) -> Verdict:
+    def _attempt(self, so_far: Verdict, names: Sequence[str], work_out: Callable[[], Verdict]) -> Verdict:
         """The verdict that `work_out` reaches. If it raises, the candidate is invalid, or `names` are unknown."""
         from .._util.caches import restored_caches
 
@@ -101,7 +101,8 @@ class Scorer:
             in_measure = not self.measures.keys().isdisjoint(names)  # which may have given it the wrong inputs
             if not in_measure and is_candidates_fault(error, self.space.source.cls) and not self._inputs_are_in_doubt:
                 return Verdict(refusal=describe_error(error))
-            return so_far.partly_unknown(_reason(error), refuse=not self.required.isdisjoint(names))
+            where = f' (in the measure {names[0]!r})' if in_measure else ''
+            return so_far.partly_unknown(_reason(error) + where, refuse=not self.required.isdisjoint(names))
 
     @cached_property
     def _inputs_are_in_doubt(self) -> bool:

@@ -75,8 +75,11 @@ def cost_of(profile: Profile) -> Cost:
 def within_limits(profile: Profile, limits: Limits) -> Verdict:
     """The verdict of `limits` on the costs of a profiled candidate."""
     cost = cost_of(profile)
-    notes = [*profile.notes, *(profile.time_notes if 'step_time' in limits.names else ())]
-    details = TrialDetails(approximations=notes) if notes else TrialDetails()
+    details = TrialDetails()
+    if 'step_time' in limits.times and (time_notes := profile.time_notes):
+        details['time_notes'] = list(time_notes)
+    if notes := [*profile.notes, *details.get('time_notes', ())]:
+        details['approximations'] = notes
     values = known_values(cost, details)
     cap = limits.upper.get('peak_reserved')
     if cap is not None:  # the allocator frees its cache at a cap, so `fits` decides this one

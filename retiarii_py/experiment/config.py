@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +11,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..cost.limits import Limit, Limits
-from ..cost.measures import Measure, check_measures
+from ..cost.measures import Measure, check_measures, class_names, in_seconds
 from ..strategy import StoppingRule
 from ..trial import Cost
 from ..units import parse_bytes, parse_count, parse_duration, small_size_warning
@@ -217,6 +218,8 @@ def copy_of(config: RetiariiExeConfig) -> RetiariiExeConfig:
 def limits_of(config: RetiariiExeConfig) -> Limits:
     """All the limits that are set. Where two fields bound one cost, the tighter holds."""
     limits = Limits.parse(config.limits)
+    times = in_seconds(class_names(config.measures)).union(limits.names & {'step_time'})
+    limits = dataclasses.replace(limits, times=times)
     if config.memory_limit is not None:
         limits = limits.capped('peak_reserved', parse_bytes(config.memory_limit))
     if config.params_limit is not None:

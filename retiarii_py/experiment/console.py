@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ..trial import LOG_FILE, Trial, cause
+from ..cost.limits import format_amount
+from ..cost.verdict import Verdict
+from ..trial import LOG_FILE, Trial, cause, values_of
 from .endings import Ending
 from .tables import format_sample, plain_terminal, print_trials, printable
 from .trial_log import TrialLog
@@ -24,9 +26,13 @@ _REMEMBERED = 100
 
 
 class Console:
-    """Prints as much as `config.log_level` asks for. Output that cannot be written is dropped."""
+    """Prints as much as `config.log_level` asks for. Output that cannot be written is dropped.
 
-    def __init__(self, log_level: str | None) -> None:
+    The costs and measures in `times` are shown, as seconds.
+    """
+
+    def __init__(self, log_level: str | None, times: Collection[str] = ()) -> None:
+        self.times = times
         self._debugs = log_level in ('trace', 'debug')
         self.talks = self._debugs or log_level in (None, 'info')
         self._warns = self.talks or log_level == 'warning'
@@ -41,6 +47,13 @@ class Console:
         """Print something that needs attention; with `once`, unless it or anything on its `topic` has been printed."""
         if self._warns and (not once or self.is_news(topic or text)):
             _print(text, sys.stderr)
+
+    def warn_of(self, verdict: Verdict) -> None:
+        """Say once what is unknown or approximate about the candidates."""
+        if verdict.warning:
+            self.warn(verdict.warning, topic='unknown cost')
+        for note in verdict.details.get('time_notes', ()):
+            self.warn(f'step_time is approximate: {note}.')
 
     def is_news(self, text: str) -> bool:
         """Whether this is the first time that `text` comes up."""
@@ -73,7 +86,7 @@ class Console:
         if self.talks and log.best:
             self.say('\nBest trials')
             with suppress(OSError, ValueError):
-                print_trials(log.best)
+                print_trials(log.best, times=self.times)
         self.say(f'\nTrials: {_tally(log)}.')
         if ending.interrupted:
             self.warn(f'{ending} Finished trials are kept. To go on, call\n  exp.resume({str(directory)!r})')
@@ -151,7 +164,9 @@ class TrialProgress:
         sample = format_sample(trial.sample)
         if len(sample) > SAMPLE_WIDTH:
             sample = f'{sample[:SAMPLE_WIDTH]}...'
-        measures = ', '.join(f'{name}={value:.4g}' for name, value in trial.measures.items())
+        times = self._console.times
+        shown = {name: value for name, value in values_of(trial).items() if name in times or name in trial.measures}
+        measures = ', '.join(f'{name}={format_amount(name, value, times)}' for name, value in shown.items())
         return ' | '.join(part for part in (metric, cost, measures, sample) if part)
 
 

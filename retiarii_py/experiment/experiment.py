@@ -37,7 +37,7 @@ from .learning import EarlierRun, take_in
 from .results import Results
 from .retraining import Repeats, Retrained, best_distinct, repeats_config, summarize
 from .saved_config import described, save_config, saved_config
-from .scoring import check_costs_are_known
+from .scoring import check_costs_are_known, times_of
 from .trial_log import TrialLog
 
 if TYPE_CHECKING:
@@ -228,7 +228,7 @@ class RetiariiExperiment(Results):
         self._config = config
         self._trials = None
         self._drawn = False
-        console = Console(config.log_level)
+        console = Console(config.log_level, times_of(config, self.strategy))
         ranking = store.ranking()
         if self.strategy.objectives:
             objectives = self.strategy._all_objectives(config.measures)

@@ -226,8 +226,7 @@ class _Loop:
             self._run.scorers.submit(ticket, candidate.sample)
 
     def _judge(self, candidate: Candidate, verdict: Verdict) -> None:
-        if verdict.warning:
-            self._run.console.warn(verdict.warning, topic='unknown cost')
+        self._run.console.warn_of(verdict)
         verdict = self._filters.after_scoring(verdict)
         if verdict.refusal is None:
             self._admitted.append((candidate, verdict))

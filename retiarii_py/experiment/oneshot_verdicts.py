@@ -32,8 +32,8 @@ class PathVerdicts:
         key = self._space.key(sample)
         if key not in self._verdicts:
             self._verdicts[key] = self._filters.after_scoring(self._scorer.score(sample))
-            if self._has_limits and (warning := self._verdicts[key].warning):
-                self._console.warn(warning, topic='unknown cost')
+            if self._has_limits:
+                self._console.warn_of(self._verdicts[key])
         return self._verdicts[key]
 
     def excess(self, sample: Sample) -> float:

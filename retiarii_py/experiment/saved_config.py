@@ -10,6 +10,7 @@ from typing import Any
 
 from .._util.files import replacing
 from ..cost.limits import Limits
+from ..cost.measures import class_names
 from ..engines.workers.payload import pack, unpack
 from ..errors import StoreError, WorkerError
 from ..store.store import Store
@@ -40,7 +41,7 @@ def described(config: RetiariiExeConfig) -> tuple[dict[str, Any], dict[str, byte
     plain: dict[str, object] = {name: _plain(value) for name, value in vars(config).items()}
     limits = Limits.parse(config.limits)
     plain['limits'] = {name: [limits.lower.get(name), limits.upper.get(name)] for name in sorted(limits.names)}
-    plain['measures'] = {name: type(measure).__name__ for name, measure in config.measures.items()}
+    plain['measures'] = class_names(config.measures)
     files = {}
     if objects := {name: getattr(config, name) for name in _OBJECTS if plain.get(name)}:
         with suppress(WorkerError):  # then a resume asks for the config

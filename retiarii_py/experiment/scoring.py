@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from .._util.checks import suggestion
@@ -68,10 +69,15 @@ def required_of(config: RetiariiExeConfig) -> frozenset[str]:
     return frozenset(limits_of(config).names).union(COST_FIELDS if config.cost_filter else ())
 
 
+def times_of(config: RetiariiExeConfig, strategy: Strategy) -> frozenset[str]:
+    """The measures that are times, and `'step_time'` if it is a limit or an objective."""
+    return limits_of(config).times | {'step_time'}.intersection(_cost_objectives(strategy))
+
+
 def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None = None) -> Scorer | None:
     """The scorer, if anything is to be known before training. Without a memory limit, the largest GPU is the limit."""
     config = run.config
-    limits = limits_of(config)
+    limits = dataclasses.replace(limits_of(config), times=times_of(config, run.strategy))
     wanted_costs = limits.names.intersection(COST_NAMES).union(_cost_objectives(run.strategy))
     wants_profile = wanted_costs or config.cost_filter or largest_gpu
     profiles = config.profiler is not None or (run.space.evaluator.knows_its_step and bool(wants_profile))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from ..cost.limits import format_amount
 from ..space.decision import Sample
 from ..space.values import shown
 from ..strategy.objectives import METRIC
-from ..trial import Trial, cause
+from ..trial import Trial, cause, values_of
 from ..units import format_bytes, format_count
 
 if TYPE_CHECKING:
@@ -37,12 +38,15 @@ def plain_terminal() -> Console:
     return Console(width=width, markup=False, emoji=False, highlight=False, force_jupyter=False)
 
 
-def print_trials(trials: Sequence[Trial], with_status: bool = False) -> None:
-    """Print a table of `trials`, with the costs, the measures and the first entries of a dict result that any has."""
+def print_trials(trials: Sequence[Trial], with_status: bool = False, times: Collection[str] = ()) -> None:
+    """Print a table of `trials`, with the costs, the measures and the first entries of a dict result that any has.
+
+    Those in `times` are seconds. `'step_time'` is shown only if it is among them.
+    """
     from rich.table import Table
 
     with_costs = any(trial.cost for trial in trials)
-    names = _named_columns(trials)
+    names = [*_named_columns(trials), *{'step_time'}.intersection(times)]
     table = Table(box=None, header_style='bold', pad_edge=False)
     table.add_column('trial', justify='right', no_wrap=True)
     if with_status:
@@ -51,7 +55,7 @@ def print_trials(trials: Sequence[Trial], with_status: bool = False) -> None:
         table.add_column(printable(name), justify='right', no_wrap=True)
     table.add_column('sample', overflow='fold')
     for trial in trials:
-        table.add_row(*_cells(trial, names, with_status, with_costs))
+        table.add_row(*_cells(trial, names, with_status, with_costs, times))
     terminal = plain_terminal()
     with terminal.capture() as captured:
         terminal.print(table)
@@ -70,13 +74,13 @@ def _named_columns(trials: Sequence[Trial]) -> list[str]:
     return list(dict.fromkeys([*list(entries)[:_MOST_ENTRIES], *measures]))
 
 
-def _cells(trial: Trial, names: list[str], with_status: bool, with_costs: bool) -> list[str]:
+def _cells(trial: Trial, names: list[str], with_status: bool, with_costs: bool, times: Collection[str]) -> list[str]:
     cells = [str(trial.id)]
     if with_status:
         cells.append(trial.status)
     cells.append('' if trial.metric is None else f'{trial.metric:.6g}')
-    values = trial.metrics | trial.measures
-    cells += [f'{values[name]:.4g}' if isinstance(values.get(name), int | float) else '' for name in names]
+    values = values_of(trial)
+    cells += [format_amount(name, values[name], times) if name in values else '' for name in names]
     if cost := trial.cost:
         cells += [format_bytes(cost.peak_reserved), format_count(cost.params), format_count(cost.flops)]
     elif with_costs:

@@ -8,16 +8,34 @@ import torch
 from torch import nn
 
 from .._util.state import preserved_random_state
-from .cuda.gpus import find_gpu
+from .cuda.gpus import Gpu, find_gpu
 from .measurement import copy_to, inputs_on
+from .recording.log import Operator, Phase
+from .recording.memo import plain_call
+from .recording.recorder import PRECISIONS
 from .settings import Settings, call_model, check_inputs, check_model, without_data
 from .step import profile
-from .timing.model import time_model
+from .timing.model import TimeModel, Timing, time_model
 from .timing.stopwatch import median_seconds
+
+
+def _notes(model: TimeModel, timing: Timing) -> list[str]:
+    return [] if model.scales else model.caveats(timing)  # a calibration is the user's own doing
+
+
+def _notes_on_a_product(gpu: Gpu, precision: str) -> list[str]:
+    """What would be said of any network's time on `gpu` at `precision`."""
+    dtype = PRECISIONS[precision] or torch.float32
+    matrix = torch.empty(8, 8, dtype=dtype, device='meta')
+    call = plain_call('aten.mm', (matrix, matrix), matrix, flops=2 * 8**3)
+    model = time_model(gpu)
+    return _notes(model, model.time([Operator(call.name, Phase.FORWARD, '', call.flops, 0, call)]))
 
 
 class Latency:
     """A measure: the predicted seconds of a forward pass in eval mode, without gradients. It needs no GPU.
+
+    Making one warns if that GPU was never timed at that precision, or has no tensor cores for it.
 
     Args:
         inputs: As for `profile`.
@@ -37,14 +55,18 @@ class Latency:
         Settings(precision=precision, gpu=gpu)  # checks their values
         check_inputs(inputs)
         self.inputs = without_data(inputs)
-        self.gpu = gpu
+        self.gpu = gpu or find_gpu(None).model  # a scoring process sees no GPU
         self.precision = precision
+        # What is said here reaches the user, unlike what a scoring process says.
+        self._said = _notes_on_a_product(find_gpu(gpu), precision)
+        for note in self._said:
+            warnings.warn(f'Latency is approximate: {note}.', stacklevel=2)
 
     def __call__(self, model: nn.Module) -> float:
         """The seconds for `model`, which is left as it was."""
         result = profile(model, self.inputs, gpu=self.gpu, precision=self.precision, training=False)
-        if not time_model(find_gpu(self.gpu)).scales:  # a calibration is the user's own doing
-            for note in result.time_notes:
+        for note in _notes(time_model(find_gpu(self.gpu)), result.timing):
+            if note not in self._said:
                 warnings.warn(f'Latency is approximate: {note}.', stacklevel=1)  # from one line, so shown once
         return result.step_time
 

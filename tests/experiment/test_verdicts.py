@@ -2,15 +2,23 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
 import torch
 
 import retiarii_py.nn as nn
-from retiarii_py import RetiariiExeConfig, current_trial, model_wrapper
+from retiarii_py import (
+    FunctionalEvaluator,
+    RetiariiExeConfig,
+    RetiariiExperiment,
+    current_trial,
+    model_wrapper,
+    strategy,
+)
 from retiarii_py.cost.faults import is_candidates_fault
-from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.profiler import Latency, MemoryProfiler
 from tests.experiment.parts import Sized, search, statuses
 
 PROFILER = MemoryProfiler(torch.empty(4, 2))
@@ -122,6 +130,19 @@ def test_measures_are_stored_limited_and_exported(make_config):
     assert experiment.export_pareto_front('depth') == [{'size': 4}]
     with pytest.raises(ValueError, match="Did you mean 'depth'"):
         experiment.export_pareto_front('dept')
+
+
+@pytest.mark.parametrize('is_objective', [False, True])
+def test_what_is_approximate_about_times_is_said_once_if_they_count(make_config, capsys, is_objective):
+    searcher = strategy.GridSearch(objectives={'step_time': 'minimize'} if is_objective else None)
+    config = make_config(profiler=MemoryProfiler(torch.empty(4, 2), gpu='RTX 4070'))
+    config.measures = {'latency': Latency(torch.empty(1, 2), gpu='T4')}
+    config.limits = {'latency': '1s'}
+    RetiariiExperiment(Sized([1, 2]), FunctionalEvaluator(lambda model_cls: 1), strategy=searcher).run(config)
+    printed = capsys.readouterr()
+    assert printed.err.count('step_time is approximate: no RTX 4070 was timed') == is_objective
+    assert ('step_time=' in printed.out) == is_objective
+    assert re.search(r'latency=[\d.]+ us', printed.out)
 
 
 def test_a_front_over_an_entry_of_the_result(make_config):

@@ -150,10 +150,15 @@ def test_empty_tensors_and_steps_without_kernels():
 
 
 def test_latency_is_the_time_of_a_forward_pass():
-    latency = pickle.loads(pickle.dumps(Latency(torch.zeros(64, 1024), gpu='T4', precision='fp16')))
-    assert latency.weightless
-    with pytest.warns(UserWarning, match='timed only at another precision'):
+    with pytest.warns(UserWarning, match='timed only at another precision') as caught:
+        latency = pickle.loads(pickle.dumps(Latency(torch.zeros(64, 1024), gpu='T4', precision='fp16')))
         seconds = latency(mlp())
+    assert [warning.filename for warning in caught] == [
+        __file__
+    ]  # where it is made, as scoring processes are not heard
+    assert latency.weightless
+    with pytest.warns(UserWarning, match='no tensor cores for float16'), pytest.warns(UserWarning, match='no P40 was'):
+        Latency(meta(1), gpu='P40', precision='fp16')
     assert seconds == forward(mlp(), meta(64, 1024), gpu='T4', precision='fp16').step_time
     with pytest.raises(ValueError, match='unknown gpu'):
         Latency(meta(1), gpu='T5')

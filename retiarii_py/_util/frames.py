@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import inspect
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MutableMapping
 from types import FrameType
+from typing import Any
 
 _LONGEST_ERROR = 20_000
 _INSTALLED = ('<frozen', sysconfig.get_path('stdlib') + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -30,6 +34,17 @@ def first_argument(frame: FrameType) -> object:
     """The `self` or `cls` of a method's frame, and `None` where the function has no argument."""
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
+@contextlib.contextmanager
+def variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
+    """The variables of a running frame, to read and to assign to. None of them is kept alive afterwards."""
+    variables = frame.f_locals
+    is_snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    yield variables
+    if is_snapshot:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        variables.clear()
 
 
 @functools.cache

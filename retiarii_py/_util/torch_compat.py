@@ -509,3 +509,13 @@ def may_be_gpus_fault(error: str) -> bool:
     """Whether the text of an error is one that a broken card gives. An assertion in a kernel is the program's own."""
     text = error.lower()
     return 'assert triggered' not in text and any(phrase in text for phrase in _GPU_FAULTS + _LIBRARY_FAULTS)
+
+
+def script_as(operator: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have TorchScript compile calls of `function` to `operator`. It goes by the id, so `function` must live on."""
+    torch.jit._builtins._register_builtin(function, operator)
+    return function
+
+
+parse_to_arguments = torch._C._nn._parse_to
+"""With which `Module.to` reads its arguments."""

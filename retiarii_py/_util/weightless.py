@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 import traceback
@@ -40,6 +41,7 @@ from .torch_compat import (
     is_view,
     make_subclass,
     no_torch_function,
+    script_as,
     switch_grad_mode,
     tree_leaves,
     tree_map_only,
@@ -217,6 +219,25 @@ _QUICK_FILLS: list[Patch] = [
 ]
 
 
+def _as_cpu(function: Function) -> Function:
+    """`function`, taking 'meta' for 'cpu'. Torch has no autocast for it, and a forward pass may ask for its input's."""
+
+    def named(value: object) -> object:
+        return 'cpu' if isinstance(value, str) and value == 'meta' else value
+
+    @functools.wraps(function)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return function(*map(named, args), **{name: named(value) for name, value in kwargs.items()})
+
+    return wrapper
+
+
+_AUTOCAST_QUERIES = [
+    (torch, name, script_as(f'aten::{name}', _as_cpu(getattr(torch, name))))
+    for name in ('is_autocast_enabled', 'get_autocast_dtype')
+]
+
+
 @contextlib.contextmanager
 def _quiet_loading() -> Iterator[None]:
     """Hide the warning that `load_state_dict` gives for each weight that has nowhere to go.
@@ -261,6 +282,7 @@ def on_meta() -> Iterator[None]:
             watching as caches,
             device_errors_as_unsupported(),
             _quiet_loading(),
+            patched([*_AUTOCAST_QUERIES, (torch.autocast, '__init__', _as_cpu(torch.autocast.__init__))]),
             checkpoints_skipped(),
             patched(_QUICK_FILLS),
             _ConstructionMode(caches),

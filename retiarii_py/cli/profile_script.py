@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._util.frames import describe_error
-from .._util.state import patched
+from .._util.state import Patch, patched
 from ..errors import UnsupportedOperation
 from ..units import format_bytes
 from .arguments import fail, parse_size, positive
@@ -40,6 +40,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument('--gpu', help='a name such as A100; default: the local GPU, else L40S')
     parser.add_argument('--limit', '--memory-limit', type=parse_size, metavar='SIZE', help='say whether it fits')
+    parser.add_argument('--ranks', type=positive, metavar='N', help='follow the first of N processes under torchrun')
     parser.add_argument('--depth', type=positive, help='how many levels of modules the table shows')
     parser.add_argument('--json', action='store_true', help='print the figures as JSON')
     parser.add_argument('script', metavar='SCRIPT')
@@ -51,20 +52,27 @@ def main(argv: Sequence[str]) -> int:
     if ',' in (args.gpu or ''):
         parser.error('a script is followed for one --gpu at a time')
 
+    from unittest import mock
+
     from ..profiler import RunProfiler
+    from ..profiler.run.distributed import rank_zero_environment
 
     try:
         profiler = RunProfiler(args.gpu)
     except ValueError as error:
         return fail(error)
     folder = os.path.dirname(os.path.realpath(args.script))
+    environment = rank_zero_environment(args.ranks) if args.ranks else {}
+    settings: list[Patch] = [(sys, 'argv', [args.script, *args.arguments]), (sys, 'path', [folder, *sys.path])]
     try:
-        with patched([(sys, 'argv', [args.script, *args.arguments]), (sys, 'path', [folder, *sys.path])]):
+        with patched(settings), mock.patch.dict(os.environ, environment):
             result = profiler.follow(lambda: runpy.run_path(args.script, run_name='__main__'), name=args.script)
     except UnsupportedOperation as error:
         return fail(error)
     except Exception as error:
-        return fail(describe_error(error))
+        expects_torchrun = isinstance(error, KeyError) and str(error).strip("'") in rank_zero_environment(1)
+        hint = '\nThe script expects torchrun: put --ranks N before it.' if expects_torchrun else ''
+        return fail(describe_error(error) + hint)
     print(_report(result, args))
     return 0
 

@@ -63,3 +63,17 @@ def test_ten_billion_parameters_take_no_memory_and_print_nothing(scripts):
         assert peak() - before < 500 << 20
     """)
     assert output == ''
+
+
+@pytest.mark.filterwarnings('ignore:.*torch.jit.script')
+def test_a_forward_pass_in_a_constructor_may_ask_about_autocast():
+    with on_meta():
+        x = torch.nn.Linear(4, 8)(torch.zeros(2, 4))
+        assert not torch.is_autocast_enabled(x.device.type)
+        with torch.autocast(device_type=x.device.type, enabled=False):
+            assert x.float().shape == (2, 8)
+        assert not torch.jit.script(asks_about_autocast)()
+
+
+def asks_about_autocast() -> bool:
+    return torch.is_autocast_enabled()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
@@ -61,7 +62,7 @@ class PretendedCuda:
         }
         wrappers: dict[str, Function] = {
             'is_available': _for_users(self._scope, True, False),
-            'device_count': _for_users(self._scope, 1, 0),
+            'device_count': _for_users(self._scope, int(os.environ.get('LOCAL_WORLD_SIZE', 1)), 0),
             'current_accelerator': _for_users(self._scope, torch.device('cuda'), None),
             'is_bf16_supported': lambda _, including_emulation=True: including_emulation or gpu.capability >= (8, 0),
             'empty_cache': self._empty_cache,

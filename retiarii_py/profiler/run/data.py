@@ -18,6 +18,7 @@ from ..._util.calls import Function
 from ..._util.state import Patch, RandomState
 from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import no_torch_function
+from .counters import DueCounter
 from .device import GPU
 from .files import Overlay
 from .recorder import RunRecorder
@@ -126,6 +127,8 @@ def loading_patches(recorder: RunRecorder, overlay: Overlay) -> list[Patch]:
         with no_torch_function():
             if tensors_in(obj, objects=False):
                 obj = map_tensors(without_data, obj, objects='skip')
+        if tensors_in(obj, objects=False) and recorder.counters.are_due:  # `torch.load` would refuse such a number
+            obj = map_tensors(int, obj, DueCounter, objects='skip')
         original(obj, *args, **kwargs)
 
     return [recorder.scope.wrap(torch, 'load', load), recorder.scope.wrap(torch, 'save', save)]

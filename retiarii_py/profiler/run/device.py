@@ -15,7 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..._util.calls import Args, Function, Kwargs
 from ..._util.devices import CPU, FACTORIES, META, is_device, moved
-from ..._util.torch_compat import can_share_tensor_object, default_device, no_torch_function, tree_map_only
+from ..._util.torch_compat import (
+    can_share_tensor_object,
+    default_device,
+    no_torch_function,
+    parse_to_arguments,
+    tree_map_only,
+)
 from ..recording.log import MemoryKind
 from ..recording.placement import PlacementMode
 from .scope import is_trusted
@@ -55,6 +61,15 @@ def _destination(func: Function, args: Args, kwargs: Kwargs) -> object:
     return kwargs.get('device')
 
 
+def _with_named_gpu(func: Function, args: Args, kwargs: Kwargs) -> object:
+    """A bare index, as in `model.to(rank)`, means the accelerator, for which torch would ask the driver."""
+    if args and type(args[0]) is int:
+        args = (f'cuda:{args[0]}', *args[1:])
+    if type(kwargs.get('device')) is int:
+        kwargs = {**kwargs, 'device': f'cuda:{kwargs["device"]}'}
+    return func(*args, **kwargs)
+
+
 class DeviceMode(PlacementMode):
     """Sends to the meta device what is meant for the GPU, and nothing else."""
 
@@ -67,6 +82,7 @@ class DeviceMode(PlacementMode):
             **dict.fromkeys(_ANSWERS, self._ask),
             _Tensor.data.__set__: self._set_data,
             can_share_tensor_object: lambda func, args, kwargs: not recorder.is_converting_script,
+            **dict.fromkeys((torch.device, parse_to_arguments), _with_named_gpu),
             Tensor.record_stream: lambda func, args, kwargs: None,
             Tensor.data_ptr: self._address,
             Tensor.type_as: lambda func, args, kwargs: self._move(Tensor.to, args, kwargs),
@@ -82,7 +98,7 @@ class DeviceMode(PlacementMode):
         handler = self.handlers.get(func)
         if handler is not None:
             return handler(func, args, kwargs)
-        if kwargs.get('device') is not None and func is not torch.device:
+        if kwargs.get('device') is not None:
             return self._create(func, args, kwargs)
         return func(*args, **kwargs)
 

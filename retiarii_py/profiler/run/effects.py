@@ -1,4 +1,4 @@
-"""A run's other effects on its process: what it prints and logs, and the threads and processes that it starts."""
+"""A run's other effects on its process: what it prints and logs, and the threads that it starts."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import torch
-
 from ..._util.calls import Function
-from ..._util.devices import unsupported
 from ..._util.state import Patch, patched
 from .device import HostOnlyMode
 from .recorder import RunRecorder
@@ -81,15 +78,3 @@ def thread_patch(recorder: RunRecorder) -> Patch:
         original(thread)
 
     return recorder.scope.wrap(threading.Thread, 'start', start, all_threads=True)
-
-
-def process_patches(scope: Scope) -> list[Patch]:
-    """Other ranks would train for real, and wait for this one."""
-
-    def refuse(original: Function, *args: object, **kwargs: object) -> None:
-        raise unsupported(original.__name__, 'only one process can be followed. Profile what one rank runs, without it')
-
-    starters = [(torch.multiprocessing, 'spawn'), (torch.multiprocessing, 'start_processes')]
-    if torch.distributed.is_available():
-        starters.append((torch.distributed, 'init_process_group'))
-    return [scope.wrap(owner, name, refuse) for owner, name in starters]

@@ -25,7 +25,8 @@ from ..recording.isolation import BORROWING_LOCK
 from ..support import compatibility
 from .cuda import PretendedCuda
 from .data import DataCache, loading_patches
-from .effects import process_patches, silenced, thread_patch
+from .distributed import PretendedGroup
+from .effects import silenced, thread_patch
 from .example import ExampleCall
 from .files import Overlay
 from .libraries import Libraries
@@ -167,7 +168,7 @@ def _intercept(stack: contextlib.ExitStack, recorder: RunRecorder, data: DataCac
         *loading_patches(recorder, overlay),
         scope.wrap(DataLoader, '__iter__', loops.iterate_loader, all_threads=True),
         thread_patch(recorder),
-        *process_patches(scope),
+        *PretendedGroup(recorder).patches(),
     ]
     stack.enter_context(patched(patches))
     stack.enter_context(Libraries(recorder, loops, overlay, data).adapted())
@@ -199,7 +200,7 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
             raise
         cause = f'{type(error).__name__} at {user_line(error)}: {error}'
         progress.stopped_evaluating()
-        if not (progress.is_settled and progress.has_validated):
+        if not (progress.is_settled and (progress.has_validated or recorder.counters.has_hurried)):
             raise UnsupportedOperation(
                 f'cannot follow the run, which may have failed only on made-up numbers or a shortened loop: {cause}'
             ) from error
@@ -219,6 +220,8 @@ def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
             recorder.note(f'the run was left after {progress.passes} backward passes, and had not validated by then')
     elif progress.has_skipped_training and not progress.has_validated:
         recorder.note('no validation was seen. Any that comes only at a step or epoch that was left out is not counted')
+    if progress.sizes_differ and (progress.end or progress.has_skipped_training):
+        recorder.note(f'batches differ in size, and the largest of {progress.passes} was taken for the largest')
     trained = progress.passes > 0
     step = log.operators[progress.step] if trained else log.operators
     last_pass = log.operators[progress.last_pass] if trained else log.operators

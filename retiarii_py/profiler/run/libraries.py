@@ -16,6 +16,7 @@ from ..._util.state import Patch, patched
 from ..._util.torch_compat import without_dispatch_modes, without_function_modes
 from . import trainers
 from .data import DataCache
+from .distributed import refuse
 from .files import Overlay
 from .loops import Loops
 from .recorder import RunRecorder
@@ -64,6 +65,7 @@ class Libraries:
             'transformers.modeling_utils': lambda module: trainers.transformers_model_patches(module, loops),
             'transformers.utils.import_utils': lambda module: trainers.forget_devices(module, self._undo),
             'accelerate.state': trainers.accelerate_patches,
+            'torch.distributed.fsdp': self._sharding,
             'safetensors.torch': self._safetensors,
         }
 
@@ -120,6 +122,10 @@ class Libraries:
 
     def _lightning(self, package: ModuleType) -> list[Patch]:
         return trainers.LightningAdapter(package, self._loops, self._undo).patches()
+
+    def _sharding(self, module: Any) -> list[Patch]:
+        sharders = [(module.FullyShardedDataParallel, '__init__'), (module, 'fully_shard')]
+        return [self._scope.wrap(owner, name, refuse) for owner, name in sharders]
 
     def _safetensors(self, module: ModuleType) -> list[Patch]:
         def serialize(original: Function, tensors: object, filename: object, *args: object, **kwargs: object) -> None:

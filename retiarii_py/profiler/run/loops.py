@@ -37,6 +37,9 @@ class _Turn(NamedTuple):
     operators: int
     storages: int
     live_bytes: int
+    inputs: int
+    hurries: bool
+    """Whether the run's counters were due."""
 
 
 class _Turns:
@@ -57,8 +60,8 @@ class _Turns:
             progress.stopped_evaluating()
         live = sum(entry.storage.nbytes for entry in self._recorder.tracker.entries.values())
         live += sum(storage.nbytes for storage in log.companions.values())
-        turn = _Turn(progress.passes, progress.updates, progress.calls, len(log.operators), len(log.storages), live)
-        self._turns.append(turn)
+        counts = (progress.passes, progress.updates, progress.calls, len(log.operators), len(log.storages))
+        self._turns.append(_Turn(*counts, live, len(progress.input_sizes), self._recorder.counters.are_due))
 
     @property
     def trains(self) -> bool:
@@ -90,12 +93,16 @@ class _Turns:
             return False
         return growth[-1] <= 0 or growth[-2:] == [growth[-1]] * 2 or len(growth) >= _MOST_TURNS_GROWING
 
+    @property
+    def awaits_periodic_work(self) -> bool:
+        """Whether the loop updates, and has yet to take a turn in which its counters are due."""
+        return self.updates and not self._turns[-2].hurries
+
     def inputs_differ(self) -> bool:
-        """Whether the largest tensor from the host differs in size between the last two turns."""
-        storages = self._recorder.log.storages
-        turns = (storages[start.storages : end.storages] for start, end in itertools.pairwise(self._turns[-3:]))
-        sizes = {max((each.nbytes for each in turn if each.kind is MemoryKind.INPUTS), default=0) for turn in turns}
-        return len(sizes - {0}) > 1
+        """Whether the largest input of a model that trains differs in size from turn to turn."""
+        sizes = self._progress.input_sizes
+        largest = {max(sizes[start.inputs : end.inputs], default=0) for start, end in itertools.pairwise(self._turns)}
+        return len(largest - {0}) > 1
 
     def repeats_cheaply_or_not_at_all(self, remaining: int) -> bool:
         """Whether a loop that does not train must be followed: it is short, or its turns differ, as in decoding."""
@@ -194,7 +201,7 @@ class _Batches:
         if self._turns.trains:
             self._loops.latest_training = weakref.ref(self)
         is_ours_to_cut = self._loops.cuts_training or not self._turns.trains
-        if expects_end and is_ours_to_cut and self._turns.has_shown_all():
+        if expects_end and is_ours_to_cut and self._turns.has_shown_all() and not self._turns.awaits_periodic_work:
             remaining = None if self._length is None else self._length - self._given - 1
             self._is_last = True
             if (remaining is not None and remaining < 0) or not self._turns.skip(remaining):
@@ -219,6 +226,7 @@ class _Batches:
         if shapes == self._first_shapes or self._has_looked_ahead or self._given == self._length:
             return batch
         self._has_looked_ahead = True
+        self._loops.has_looked_ahead = True
         self._waiting = sorted([batch, *itertools.islice(self._batches, _LOOK_AHEAD)], key=_elements, reverse=True)
         seen = self._given - 1 + len(self._waiting)
         if seen != self._length:
@@ -233,11 +241,13 @@ class Loops:
 
     Attributes:
         cuts_training: False under a trainer that counts its batches, and is told through its own switches instead.
+        has_looked_ahead: Whether a data loader has been searched for its largest batch.
     """
 
     def __init__(self, recorder: RunRecorder, undo: contextlib.ExitStack) -> None:
         self.recorder = recorder
         self.cuts_training = True
+        self.has_looked_ahead = False
         self.latest_training: weakref.ref[_Batches] | None = None
         self._undo = undo
 
@@ -269,15 +279,21 @@ class Loops:
         turns = _Turns(self.recorder)
         for position, number in enumerate(numbers):
             turns.begin_turn()
-            if number != numbers[-1] and turns.has_shown_all():
-                remaining = len(numbers) - position - 1
-                if turns.updates if turns.trains else not turns.repeats_cheaply_or_not_at_all(remaining):
-                    if turns.inputs_differ():
-                        self.recorder.note('batches differ in size, and only the first few and the last were seen')
-                    turns.skip(remaining)
-                    yield numbers[-1]
-                    return
+            if turns.trains and not self.has_looked_ahead and turns.inputs_differ():
+                self.recorder.progress.sample_batches()
+            remaining = len(numbers) - position - 1
+            if remaining and self._may_jump(turns, remaining):
+                turns.skip(remaining)
+                yield self.recorder.counters.due(numbers[-1]) if turns.trains else numbers[-1]
+                return
             yield number
+
+    def _may_jump(self, turns: _Turns, remaining: int) -> bool:
+        if not turns.has_shown_all():
+            return False
+        if turns.trains:
+            return turns.updates and self.recorder.counters.are_due and not self.recorder.progress.is_sampling
+        return not turns.repeats_cheaply_or_not_at_all(remaining)
 
     def iterate_loader(self, original: Function, loader: DataLoader[Any]) -> Iterator[object]:
         """In place of `DataLoader.__iter__`: no workers, no pinning, and its own generator is left where it was."""

@@ -14,6 +14,8 @@ _MOST_ACCUMULATED = 1100  # backward passes without an update
 _MOST_PASSES_AGAIN = 6  # after validation, while the peak still grows
 _PATIENT_PASSES = 20  # a loop that cannot be cut is followed for this many passes and operators, in case it validates
 _PATIENT_OPERATORS = 20_000
+_SAMPLED_PASSES = 32  # if batches differ in size, training goes on for this many passes or operators
+_SAMPLED_OPERATORS = 50_000
 _SAME_PEAK = 1.001
 
 
@@ -34,6 +36,7 @@ class RunProgress:
         calls: Calls of a model by the loop so far.
         has_validated: Whether the run has validated after it trained.
         has_skipped_training: Whether turns of a loop that trains were left out.
+        input_sizes: The elements in the inputs of each call of a model with gradients.
         end: The lengths of the log's events and operators when the run was left.
         step: Where in the log's operators the last whole training step is.
         last_pass: The same for the last backward pass, with the forward passes that led to it.
@@ -47,6 +50,8 @@ class RunProgress:
         self.calls = 0
         self.has_validated = False
         self.has_skipped_training = False
+        self.input_sizes: list[int] = []
+        self._sampling_since: tuple[int, int] | None = None
         self._passes_in_step = 0
         self.end: tuple[int, int] | None = None
         self.step = slice(0, 0)
@@ -69,11 +74,33 @@ class RunProgress:
     @property
     def is_settled(self) -> bool:
         """Whether training has gone on with the optimizers' state in place."""
-        counts = list(self._updates_of.values())
-        if not counts:
+        if not self._updates_of:
             return self.passes >= 3
         accumulates = self._passes_in_step >= 2 and self.passes - self._passes_at_update >= 2
-        return min(counts) >= (1 if accumulates else 2) or max(counts) >= _IDLE_UPDATES
+        return self.has_updated_twice or (accumulates and min(self._updates_of.values()) >= 1)
+
+    @property
+    def has_updated_twice(self) -> bool:
+        """Whether every optimizer has, other than those that seem unused."""
+        counts = list(self._updates_of.values())
+        return not counts or min(counts) >= 2 or max(counts) >= _IDLE_UPDATES
+
+    @property
+    def sizes_differ(self) -> bool:
+        """Whether `sample_batches` has been called."""
+        return self._sampling_since is not None
+
+    def sample_batches(self) -> None:
+        """Batches differ in size, so training is to go on for a while, to meet a large one."""
+        self._sampling_since = self._sampling_since or (self.passes, len(self._log.operators))
+
+    @property
+    def is_sampling(self) -> bool:
+        """Whether that while lasts."""
+        if self._sampling_since is None:
+            return False
+        passes, operators = self._sampling_since
+        return self.passes - passes < _SAMPLED_PASSES and len(self._log.operators) - operators < _SAMPLED_OPERATORS
 
     @property
     def awaits_training(self) -> bool:
@@ -154,7 +181,7 @@ class RunProgress:
         peak = self._peak()
         has_grown = peak > self._last_peak * _SAME_PEAK
         self._last_peak = peak
-        if not self.is_settled:
+        if not self.is_settled or self.is_sampling:
             return
         if self.has_validated:
             again = self.passes - self._passes_at_validation

@@ -18,12 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..._util.calls import Function
 from ..._util.frames import is_installed, line_of
 from ..._util.state import Patch, patched
-from ..._util.tensors import map_tensors
+from ..._util.tensors import map_tensors, tensors_in
 from ..._util.torch_compat import CONVERT_METHOD, RUN_BACKWARD, no_torch_function, without_capture_checks
 from ..cuda.allocator import wants_expandable_segments
 from ..recording.log import GUESSED, RANDOM, UNCOMPILED, MemoryKind, Phase
 from ..recording.recorder import Recorder
 from ..updates import meta_as_cuda
+from .counters import StepCounters
 from .device import GPU, DeviceMode
 from .example import ExampleCall
 from .host import HostTensors
@@ -61,6 +62,7 @@ class RunRecorder(Recorder):
         self.outsiders = Outsiders(self.host)
         self.models = Models(self.tracker)
         self.progress = RunProgress(self.log, self._peak)
+        self.counters = StepCounters(lambda: scope.records() and self.is_in_loop)
         self.target: str | None = None
         self.moves_inputs = False
         self.is_converting_script = False
@@ -166,11 +168,15 @@ class RunRecorder(Recorder):
             self.log.lines.append((len(self.log.events), line_of(chosen, chosen.f_lineno)))
             self._show_user_frames(chosen)
 
-    def _show_user_frames(self, frame: FrameType | None) -> None:
+    def _user_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self.outermost:
             if not is_installed(frame.f_code.co_filename):
-                self.on_user_frame(frame)
+                yield frame
             frame = frame.f_back
+
+    def _show_user_frames(self, innermost: FrameType) -> None:
+        for frame in self._user_frames(innermost):
+            self.on_user_frame(frame)
 
     # ---- Modules ----
 
@@ -233,7 +239,7 @@ class RunRecorder(Recorder):
 
     def _call_replicas(self, original: Function, wrapper: Any, /, *args: object, **kwargs: object) -> object:
         """With one GPU, `DataParallel` only moves the inputs."""
-        args, kwargs = _on_gpu((args, kwargs))
+        args, kwargs = on_gpu((args, kwargs))
         return wrapper.module(*args, **kwargs)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
@@ -272,8 +278,11 @@ class RunRecorder(Recorder):
         no_grad = not torch.is_grad_enabled()
         is_switched_off = not module.training and self.models.learns(module)
         self._start_forward(no_grad or is_switched_off, surely_validates=no_grad and is_switched_off)
+        if not no_grad:
+            with no_torch_function():
+                self.progress.input_sizes.append(sum(tensor.numel() for tensor in tensors_in((args, kwargs))))
         if self.moves_inputs:
-            args, kwargs = _on_gpu((args, kwargs))
+            args, kwargs = on_gpu((args, kwargs))
         self._enter_module(self.models.name_of(module))
         try:
             return original(module, *args, **kwargs)
@@ -342,10 +351,14 @@ class RunRecorder(Recorder):
             self.phase = Phase.OPTIMIZER
 
     def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if self.scope.records():
-            self.models.mark_state(optimizer)
-            self.progress.updated(optimizer)
+        if not self.scope.records():
+            return
+        self.models.mark_state(optimizer)
+        self.progress.updated(optimizer)
+        if not self.counters.are_due:
+            self.counters.observe(self._user_frames(sys._getframe()), replace=self.progress.has_updated_twice)
 
 
-def _on_gpu(inputs: object) -> Any:
+def on_gpu(inputs: object) -> Any:
+    """`inputs` with their tensors moved."""
     return map_tensors(lambda tensor: tensor.to(GPU), inputs, objects='copy_if_needed')

@@ -14,12 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._util.calls import Function
 from ..._util.state import Patch, patched
-from ..._util.torch_compat import no_torch_function
-from ..recording.log import MemoryKind
+from .distributed import count_buckets
 from .loops import Loops
 from .outsiders import set_attributes
-
-_BUCKET = 25 << 20  # the default size of DistributedDataParallel's
 
 # The arguments of a Lightning trainer that it shows as attributes, and that bear on memory or on its hooks.
 _TRAINER_SETTINGS = (
@@ -99,14 +96,8 @@ class LightningAdapter:
             self._package.Trainer.__init__(trainer, **arguments)
 
     def _begin(self, trainer: Any, module: nn.Module) -> None:
-        ranks = self._ranks[trainer]
-        if ranks <= 1:
-            return
-        with no_torch_function():
-            size = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
-        for start in range(0, size, _BUCKET):
-            self._recorder.log.allocate(min(_BUCKET, size - start), MemoryKind.GRADIENTS, '(gradient buckets)')
-        self._recorder.note(f"the figures are for one of {ranks} ranks, with its gradient buckets but without NCCL's")
+        if self._ranks[trainer] > 1:
+            count_buckets(self._recorder, module, self._ranks[trainer])
 
     def _hurry(self, trainer: Any, module: nn.Module, outputs: object, batch: object, index: int) -> None:
         progress = self._recorder.progress

@@ -357,6 +357,112 @@ def test_a_loop_that_cannot_be_cut_is_left_with_a_note(monkeypatch):
     assert 'had not validated' in profile_run(train).notes[0]
 
 
+def over_a_range(step, validate):
+    for index in range(9876):
+        if index > 100 and index % 500 == 0:
+            validate()
+        step()
+
+
+def as_in_the_tutorial(step, validate):
+    for index, _ in enumerate(DataLoader(range(10_000))):
+        step()
+        if index % 2000 == 1999:
+            validate()
+
+
+def without_an_end(step, validate):
+    count = 0
+    while True:
+        if count and not count % 500:
+            validate()
+        step()
+        count += 1
+
+
+def every_tenth_epoch(step, validate):
+    for number in range(25):
+        for _ in DataLoader(range(100)):
+            step()
+        if (number + 1) % 10 == 0:
+            validate()
+
+
+class WithAccumulation:
+    def __init__(self, step, validate):
+        self.updates = 1
+        for index, _ in enumerate(DataLoader(range(10_000))):
+            step(updates=(index + 1) % 4 == 0)
+            if (index + 1) % 4 == 0:
+                self.after_update(validate)
+
+    def after_update(self, validate):
+        self.updates += 1
+        if self.updates % 500 == 0:
+            validate()
+
+
+@pytest.mark.parametrize(
+    'loop', [over_a_range, as_in_the_tutorial, without_an_end, every_tenth_epoch, WithAccumulation]
+)
+def test_validation_that_comes_every_so_many_steps_is_counted(loop):
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+
+        def step(updates=True):
+            model(loops.X.cuda()).sum().backward()
+            if updates:
+                optimizer.step()
+
+        @torch.no_grad()
+        def validate():
+            model.eval()(torch.zeros(100_000, 16).cuda())
+            model.train()
+
+        loop(step, validate)
+
+    result = profile_run(train)
+    assert result.peak_part == 'validation' and result.breakdown['optimizer state'] == 8 * result.params
+    assert not result.notes
+
+
+def test_ragged_batches_over_a_range_are_sampled():
+    def train(lengths):
+        model = net().cuda()
+        optimizer = adam(model)
+        for index in range(10**6):
+            update(optimizer, model(torch.zeros(lengths[min(index, len(lengths) - 1)], 16, device='cuda')).sum())
+
+    ragged = profile_run(train, [*range(8, 28), 50_000, 8])
+    assert ragged.peak_allocated == pytest.approx(profile_run(train, [50_000]).peak_allocated, rel=0.01)
+    assert any('differ in size' in note for note in ragged.notes)
+
+
+def test_a_spawned_rank_is_counted_with_its_buckets():
+    def rank(number, ranks):
+        torch.distributed.init_process_group('nccl', rank=number, world_size=ranks)
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(net(), nn.BatchNorm1d(64))).to(number)
+        model = nn.parallel.DistributedDataParallel(model, device_ids=[number])
+        optimizer = adam(model)
+        sampler = torch.utils.data.DistributedSampler(DATA)
+        assert len(sampler) == len(DATA) // ranks and torch.distributed.is_initialized()
+        for x, _ in DataLoader(DATA, 8, sampler=sampler):
+            with model.no_sync():
+                loss = model(x).sum()
+            torch.distributed.all_reduce(loss.detach())
+            update(optimizer, loss)
+        gathered = torch.empty(ranks, dtype=torch.long, device='cuda')
+        torch.distributed.all_gather_into_tensor(gathered, torch.tensor([7]).cuda())
+        assert gathered.tolist() == [7] * ranks
+        torch.distributed.destroy_process_group()
+
+    result = profile_run(lambda: torch.multiprocessing.spawn(rank, (4,), 4))
+    assert result.breakdown['gradients'] == pytest.approx(8 * result.params, rel=0.01)
+    assert 'one of 4 ranks' in result.notes[0] and not any('failed' in note for note in result.notes)
+    assert not torch.distributed.is_initialized() and 'RANK' not in os.environ
+
+
 def test_a_profiler_builds_a_data_set_once():
     built = []
 

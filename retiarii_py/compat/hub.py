@@ -6,6 +6,7 @@ Its spaces then are `@model_wrapper` classes, as they were in NNI 2, and everyth
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Mapping, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -17,7 +18,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from .. import nn
-from ..space import fixed_arch, model_wrapper
+from ..nn.cell import EDGE_BUILDER
+from ..space import construction, fixed_arch, model_wrapper
+from ..space.context import peek
 from ..space.expressions import ValueChoiceX
 from ..space.serializer import basic_unit
 from .refusal import refused
@@ -120,6 +123,35 @@ class _HubLoader(Loader):
         exec(compile(source, file, 'exec', dont_inherit=True), vars(module))
         if 'DropPath' in vars(module):
             vars(module)['DropPath_'] = module.DropPath  # its name in NNI 2
+        if 'NDSStage' in vars(module):
+            _let_depths_share_weights(module)
+
+
+def _let_depths_share_weights(nasnet: Any) -> None:
+    """Do for the cell spaces what their `mutation_hooks` did.
+
+    A cell reads the two before it. After a stage of one cell, the earlier of those is from the stage before, and has
+    another shape. So there a supernet needs both of the layers that a candidate may have for it.
+    """
+    build = nasnet.NDS.__init__
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: object, **kwargs: object) -> None:
+        build(self, *args, **kwargs)
+        if construction.is_fixed() or peek(EDGE_BUILDER) is None:  # not a supernet
+            return
+        from ..oneshot.supernet.choices import Switch
+
+        for stage, following in zip(self.stages, self.stages[1:], strict=False):
+            if stage.min_depth == 1 and isinstance(stage.depth_choice, ValueChoiceX):
+                width = following.estimated_out_channels // self.num_nodes_per_cell
+                after_one = nasnet.CellPreprocessor(stage.estimated_out_channels_prev, width, width, stage.downsampling)
+                usual = following[0].preprocessor
+                usual.pre0 = Switch(stage.depth_choice == 1, after_one.pre0, usual.pre0)
+
+    nasnet.NDS.__init__ = __init__
+    for stage_class in nasnet.NDSStagePathSampling, nasnet.NDSStageDifferentiable:
+        stage_class.mutate.__func__.is_built_in = True
 
 
 def find_in_hub(fullname: str, nni_folder: Path) -> ModuleSpec | None:

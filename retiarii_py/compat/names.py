@@ -159,11 +159,19 @@ GONE_NAMES = {
             *('DebugEvaluator', 'MetricData', 'STATE_DICT_PY_MAPPING', 'STATE_DICT_PY_MAPPING_PARTIAL', 'import_'),
             *('get_importable_name', 'get_init_parameters_or_fail', 'get_module_name', 'get_mutation_summary'),
             *('is_basic_unit', 'is_model_wrapped', 'mutation_dict_to_summary', 'reset_uid', 'uid'),
+            *('Individual', 'ReductionType', 'TPESampler', 'create_cell_op_candidates', 'generate_stub_file'),
+            *('grid_generator', 'init_execution_engine_config', 'preprocess_cell_inputs', 'random_generator'),
+            *('validate_cache', 'write_cache'),
         ),
         "It served NNI's own engines and serializer.",
     ),
     **dict.fromkeys(
-        ('process_inline_mutation', 'process_evaluator_mutations', 'NasBench101Mutator'),
+        (
+            *('EvaluatorValueChoiceLeafMutator', 'EvaluatorValueChoiceMutator', 'InputChoiceMutator'),
+            *('LayerChoiceMutator', 'NasBench101Mutator', 'ParameterChoiceLeafMutator', 'ParameterChoiceMutator'),
+            *('RepeatMutator', 'ValueChoiceMutator', 'process_evaluator_mutations', 'process_inline_mutation'),
+            'process_oneshot_mutations',
+        ),
         'Use extract_mutation_from_pt_module(space, evaluator), which gives the mutators of both.',
     ),
     **dict.fromkeys(

@@ -58,10 +58,21 @@ class _Rehearsal:
                 self.mixer.never_empty.add(label)
         if self.policy.mixes:
             self.mixer.apply(base)
+            self._require_whole_call()
             draw_what_masks_get_wrong(self.mixer, self._run_batch)
             self._require(base, {**base, **uniform_weights(self.policy, self.policy.device)}, cannot_mix)
         for adaptive_width in self.lazy:
             adaptive_width.grows = False
+
+    def _require_whole_call(self) -> None:
+        """Drawn labels learn from the output of the whole model, so the step must call that."""
+        if not self.mixer.drawn.labels:
+            return
+        calls: list[object] = []
+        with self.mixer.model.register_forward_hook(lambda model, *_: calls.append(model)):
+            self._run_batch()
+        if not calls:
+            raise cannot_mix(self.mixer.drawn.labels, 'they change shapes, and the step does not call the whole model')
 
     def _fails_without_inputs(self, label: str, paths: list[Path]) -> bool:
         """Whether the first of `paths` that uses an input choice fails when that chooses nothing."""

@@ -31,11 +31,16 @@ def _number(name: str, value: _Number, least: float = 0, below: float = math.inf
     raise ValueError(f'{name} must be a {kind} from {least}{upper}, not {value!r}.')
 
 
+def _are_built_in(hooks: object) -> bool:
+    """Whether these are the `mutation_hooks` of NNI's hub, whose work a supernet of its spaces does anyway."""
+    return isinstance(hooks, list | tuple) and all(hasattr(hook, 'is_built_in') for hook in hooks)
+
+
 class OneShotStrategy(Strategy):
     """Trains one supernet with a Lightning evaluator, in this process.
 
     Args:
-        mutation_hooks: Accepted for NNI's sake, and must be empty.
+        mutation_hooks: Accepted for NNI's sake. It may hold only those of NNI's hub, which have no effect.
         warmup_epochs: Epochs at the start in which only the weights learn. By default none, but 30% of the epochs
             for `Proxyless` and `ENAS`.
         gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
@@ -55,7 +60,7 @@ class OneShotStrategy(Strategy):
         gradient_clip_val: float | None = None,
         **common: Any,
     ) -> None:
-        if mutation_hooks:
+        if mutation_hooks and not _are_built_in(mutation_hooks):
             raise ValueError('There are no mutation_hooks: a supernet slices any layer that takes a ValueChoice.')
         if unknown := common.keys() - {'seed', 'optimize_mode', 'model_filter'}:
             raise TypeError(f'{type(self).__name__} takes no argument {min(unknown)!r}.')
@@ -92,7 +97,7 @@ class DARTS(OneShotStrategy):
     """Runs all candidates and weights their outputs. The weights learn on the validation data.
 
     Args:
-        mutation_hooks: Accepted for NNI's sake, and must be empty.
+        mutation_hooks: Accepted for NNI's sake. It may hold only those of NNI's hub, which have no effect.
         arc_learning_rate: Of the architecture weights. By default 6 / the number of steps, from 3e-4 to 0.05.
         gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
         **common: `warmup_epochs`, `seed`, `optimize_mode` and `model_filter`, as for `OneShotStrategy`.
@@ -116,7 +121,7 @@ class GumbelDARTS(DARTS):
     """`DARTS` with Gumbel noise, so that each step sees something nearer to one candidate.
 
     Args:
-        mutation_hooks: Accepted for NNI's sake, and must be empty.
+        mutation_hooks: Accepted for NNI's sake. It may hold only those of NNI's hub, which have no effect.
         arc_learning_rate: Of the architecture weights. By default 6 / the number of steps, from 3e-4 to 0.05.
         gradient_clip_val: The greatest norm of the weights' gradient, in place of the trainer's.
         gumbel_temperature: Divides the noisy weights before the softmax. Lower is nearer to one candidate.
@@ -208,7 +213,7 @@ class RandomOneShot(OneShotStrategy):
     """Trains one random path per batch. Then it scores paths by evolution, and exports the best five.
 
     Args:
-        mutation_hooks: Accepted for NNI's sake, and must be empty.
+        mutation_hooks: Accepted for NNI's sake. It may hold only those of NNI's hub, which have no effect.
         num_candidates: How many paths it scores.
         **common: `warmup_epochs`, `seed`, `optimize_mode` and `model_filter`, as for `OneShotStrategy`.
     """

@@ -106,7 +106,7 @@ def test_the_flag_overrides_the_rule(scripts):
 def test_the_spaces_of_the_hub_build_their_candidates(scripts):
     pytest.importorskip('nni')
     script = scripts.write("""
-        import random, torch
+        import pickle, random, torch
         import nni.retiarii.hub.pytorch as hub
         from nni.nas.hub.pytorch.nasnet import DARTS
         from nni.retiarii import fixed_arch
@@ -142,6 +142,18 @@ def test_the_spaces_of_the_hub_build_their_candidates(scripts):
                 assert cls(**arguments).eval()(torch.ones(1, 3, size, size)).shape == (1, classes)
         published = DARTS.load_searched_model('darts-v2')
         assert sum(weight.numel() for weight in published.parameters()) == 3_349_342
+
+        # A stage of one cell changes the layers of the next.
+        from nni.retiarii.hub.pytorch.nasnet import NDSStageDifferentiable
+        from retiarii_py import strategy, to_plain_torch
+
+        search = strategy.DARTS(mutation_hooks=[NDSStageDifferentiable.mutate])
+        search.attach_model(hub.NDS(['skip_connect'], 'loose_end', 2, (4, 8), num_cells=(3, 4, 6), dataset='cifar'))
+        x = torch.randn(2, 3, 8, 8)
+        for depth in 3, 4, 6:
+            candidate = search.model.inherit(search.model.resample({'depth': depth}))
+            torch.testing.assert_close(candidate(x), search.model.eval()(x))
+        assert b'retiarii_py' not in pickle.dumps(to_plain_torch(candidate))
     """)
     retiarii_run(scripts, script)
 

@@ -14,7 +14,7 @@ from retiarii_py.evaluator import Classification, Lightning, LightningModule, Tr
 from retiarii_py.oneshot import InheritedWeights, Supernet  # noqa: E402
 from retiarii_py.store.store import Store  # noqa: E402
 from tests.lightning.parts import module_of  # noqa: E402
-from tests.oneshot.spaces import MIXABLE, SPACES, Convolutions, Lazy, Wiring, loaders, space_of  # noqa: E402
+from tests.oneshot.spaces import SPACES, Convolutions, Lazy, Wiring, loaders, space_of  # noqa: E402
 
 Own = module_of(LightningModule)
 
@@ -49,7 +49,7 @@ def test_a_planted_answer_is_recovered(method):
 @pytest.mark.parametrize(
     ('method', 'name'),
     [
-        *(('DARTS', name) for name in MIXABLE),
+        *(('DARTS', name) for name in SPACES),
         *(('Proxyless', name) for name in ('convolutions', 'reduction')),
         *(('ENAS', name) for name in ('wiring', 'loose ends')),
         ('GumbelDARTS', 'wiring'),

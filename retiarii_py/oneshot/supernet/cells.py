@@ -14,7 +14,7 @@ from ...space import construction
 from ...space.context import peek
 from ...space.labels import NAMESPACE
 from .mixing import blend
-from .selection import Selection, cannot_mix
+from .selection import Selection
 
 
 class PerInput(nn.ModuleList):
@@ -66,6 +66,13 @@ class MixedCell:
         self.cell: Any = cell
         self.selection = selection
 
+    @property
+    def shaping_labels(self) -> list[str]:
+        """Those that decide the shape of the output, and so cannot be mixed: with loose ends, the wiring."""
+        if self.cell.merge_op != 'loose_end':
+            return []
+        return [choice.label for choices in self.cell.inputs for choice in choices]
+
     def __call__(self, inputs: list[Tensor]) -> object:
         cell = self.cell
         if len(inputs) != cell.num_predecessors:
@@ -81,8 +88,6 @@ class MixedCell:
 
     def source(self, choice: InputChoice) -> int:
         """The input that an edge reads on the selected path."""
-        if isinstance(self.selection[choice.label], Tensor):
-            raise cannot_mix([choice.label], "with merge_op='loose_end' the wiring decides what the cell puts out")
         return self.selection.inputs(choice._decision)[0]
 
     def _edge(self, op: nn.Module, choice: InputChoice, states: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn import ChosenInputs, InputChoice, LayerChoice, Repeat
-from ...space.expressions import by_label, resolve
+from ...space.expressions import ValueChoiceX, by_label, resolve
 from ...space.scan import decisions_in
 from .mixing import Shield, blend, gated
 from .selection import Gate, Selection, Setting, cannot_mix
@@ -80,6 +80,28 @@ class MixedInput:
         if len(chosen) == 1 and self.choice.reduction != 'none':
             return candidate_inputs[chosen[0]]
         return ChosenInputs(chosen, self.choice.reduction)(candidate_inputs)
+
+
+class Switch(nn.Module):
+    """In a supernet, a place where the constructor builds one of two modules, depending on a value choice.
+
+    The labels of `condition` are drawn, so the two need not take inputs of one shape.
+    """
+
+    def __init__(self, condition: ValueChoiceX, if_true: nn.Module, if_false: nn.Module) -> None:
+        super().__init__()
+        self.condition: object = condition  # the mixer sets it to its value on each path
+        self.labels = list(decisions_in(condition))
+        self.if_true = if_true
+        self.if_false = if_false
+
+    @property
+    def selected(self) -> nn.Module:
+        """The module of the selected path."""
+        return self.if_true if self.condition else self.if_false
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.selected(*args, **kwargs)
 
 
 class MixedRepeat:

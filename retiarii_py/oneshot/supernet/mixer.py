@@ -17,7 +17,7 @@ from ...space.guards import Never
 from ...space.scan import decisions_in
 from .adaptive_width import AdaptiveWidth, make_adaptive
 from .cells import MixedCell, needs_mixing
-from .choices import MixedInput, MixedLayer, MixedRepeat
+from .choices import MixedInput, MixedLayer, MixedRepeat, Switch
 from .drawn import DrawnLabels
 from .selection import Path, Selection, Setting, cannot_share
 from .sized import SizedLayer, constructor_call, widest
@@ -90,7 +90,11 @@ class Mixer:
             fields['forward'] = repeat
             self._mixed.update(repeat.decisions)
         elif isinstance(module, Cell) and needs_mixing(module):
-            fields['_run'] = MixedCell(module, self.selection)
+            cell = MixedCell(module, self.selection)
+            fields['_run'] = cell
+            self._draw(cell.shaping_labels)
+        elif isinstance(module, Switch):
+            self._draw(module.labels)
         elif constructor_call(module):
             layer = SizedLayer(module, self.selection, has_loose_ends)
             fields['forward'] = layer
@@ -99,6 +103,11 @@ class Mixer:
             adaptive_width = make_adaptive(module)
             if adaptive_width:
                 self.adaptive_widths.append(adaptive_width)
+
+    def _draw(self, labels: list[str]) -> None:
+        for label in labels:
+            if label not in self.drawn.labels:
+                self.drawn.add(label)
 
     @cached_property
     def sized_layers(self) -> list[SizedLayer]:

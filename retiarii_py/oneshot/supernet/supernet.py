@@ -26,6 +26,7 @@ from ...space.decision import InputDecision
 from ...space.structure import fresh
 from .batch_norm import norms_in, recalibrate
 from .cells import PerInput, build_edge
+from .choices import Switch
 from .mixer import Mixer
 from .selection import Setting
 from .slicing import cut
@@ -195,8 +196,8 @@ class Supernet(nn.Module):
     def _on_path(self, module: Any, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         """The modules of the selected candidate, under the names that they have there."""
         selection = self._mixer.selection
-        while isinstance(module, LayerChoice):
-            module = module[selection.index(module._decision)]
+        while isinstance(module, LayerChoice | Switch):
+            module = module.selected if isinstance(module, Switch) else module[selection.index(module._decision)]
         yield prefix, module
         children = {name: child for name, child in children_of(module).items() if child is not None}
         if isinstance(module, Repeat):

@@ -11,7 +11,7 @@ import functools
 import gc
 import inspect
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -19,13 +19,14 @@ from typing import Any
 
 import torch
 
-from .frames import first_argument, is_users, is_users_module
+from .frames import first_argument, is_installed, is_users, is_users_module
 
 _DEPTH = 5  # references followed from a function's names
 _FEW = 16  # a container with more items than this is data, or a cache itself, and holds no further caches
 _MANY = 10_000  # and one with more than this is data
 _ABSENT = object()
 _CachedFunction: Any = type(functools.cache(len))
+_METHOD_TYPES = (FunctionType, staticmethod, classmethod, _CachedFunction)
 
 _watch: ContextVar[CacheWatch | None] = ContextVar('retiarii_py.cache_watch', default=None)
 
@@ -141,6 +142,19 @@ class CacheWatch:
         self._calls.add((code, cls))
         for value in (*self._variables_of(frame.f_globals).note(_global_names(code)), cls):
             self.note(value, (code.co_name, *code.co_names))
+
+    def note_methods(self, classes: Iterable[type]) -> None:
+        """Watch what any of the user's methods of `classes` can reach by name, before one of them runs."""
+        known = len(self._cached_functions)
+        for cls in classes:
+            bases = [base for base in cls.__mro__ if is_users_module(base.__module__)]
+            for member in (member for base in bases for member in vars(base).values()):
+                code = getattr(inspect.unwrap(member), '__code__', None) if type(member) in _METHOD_TYPES else None
+                if code is not None and not is_installed(code.co_filename):
+                    self.note(member)
+                    self.note(cls, code.co_names)
+        functions = map(inspect.unwrap, self._cached_functions[known:])
+        self._codes.update(function.__code__ for function in functions if type(function) is FunctionType)
 
     def note(self, value: Any, names: Collection[str] = (), depth: int = _DEPTH) -> None:
         """Watch `value` and what it holds. Of a class or a Python module, only the attributes in `names`."""

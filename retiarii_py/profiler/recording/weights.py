@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..._util.caches import restored_caches
 from ..._util.calls import Function
 from ..._util.state import ModuleState
 from ..._util.torch_compat import buffers_of, no_torch_dispatch, parameters_of
@@ -28,8 +29,10 @@ def meta_weights(modules: list[tuple[str, nn.Module]], tracker: StorageTracker) 
     state = ModuleState(module for _, module in modules)
     held = _held_tensors(modules)
     try:
-        _lend(held, tracker)
-        yield
+        with restored_caches() as caches:
+            caches.note_methods({type(module) for _, module in modules})
+            _lend(held, tracker)
+            yield
     finally:
         # This is quicker than `restore`, which also cannot reach TorchScript's tensors outside Python.
         for _, table, name, tensor in held:

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..._util.caches import watch_in_force
 from ..._util.calls import Function
 from ..._util.frames import is_installed, line_of
 from ..._util.state import Patch, patched
@@ -272,6 +273,9 @@ class RunRecorder(Recorder):
         if not self.log.storages:  # nothing is on the GPU yet, so this is a transform or a look at shapes
             return original(module, *args, **kwargs)
         is_first_call = self.models.before_call(module)
+        caches = watch_in_force()
+        if is_first_call and caches:
+            caches.note_methods(set(map(type, module.modules())))
         if not self.models.has_weights(module):  # a loss, a metric or a transform is the loop's own work
             return original(module, *args, **kwargs)
         self._mark_line()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import gc
+import inspect
 import math
 import os
 from collections.abc import Callable
@@ -37,7 +38,14 @@ def running_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float
     """What `current_trial` returns during `job`. `on_intermediate` takes a result, and says whether to stop."""
     sample = space.revived(job.sample)
     return RunningTrial(
-        job.id, sample, job.directory, job.seed, job.run_id, on_intermediate, _optimize_mode=job.optimize_mode
+        job.id,
+        sample,
+        job.directory,
+        job.seed,
+        job.run_id,
+        on_intermediate,
+        _saves_whole=not inspect.isfunction(space.source.cls),
+        _optimize_mode=job.optimize_mode,
     )
 
 

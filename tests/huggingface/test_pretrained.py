@@ -73,7 +73,7 @@ class Probe(torch.nn.Sequential):
 @pytest.mark.parametrize(
     ('space', 'changed', 'whole', 'is_part'),
     [
-        (probe, '0.bias', False, True),
+        (probe, '0.bias', None, True),
         (probe, '0.weight', False, False),
         (probe, '0.bias', True, False),
         (Probe, '0.bias', None, False),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from .._util.state import Patch, patched
 from ..errors import MetricError
 from ..trial import STATE_FOLDER
 from .base import FunctionalEvaluator
-from .reporting import RunningTrial, current_trial, report_intermediate_result, save_weights
+from .reporting import RunningTrial, current_trial, report_intermediate_result, save_weights, tags_of
 from .resuming import LoopState
 
 if TYPE_CHECKING:
@@ -73,6 +74,25 @@ def _adapt_to_trial(trainer: Any, trial: RunningTrial) -> None:
     if not Path(arguments.output_dir).resolve().is_relative_to(trial.directory.resolve()):
         arguments.output_dir = str(trial.directory / STATE_FOLDER / 'output')
     arguments.restore_callback_states_from_checkpoint = True  # such as the patience that early stopping has left
+    if not trial.profiling and trainer.is_world_process_zero():
+        _name_logs(trainer, trial)
+
+
+def _name_logs(trainer: Any, trial: RunningTrial) -> None:
+    """Put the trial's id in the name that trackers show, and give TensorBoard a folder that stays, with the choices."""
+    from transformers.integrations import TensorBoardCallback
+
+    arguments = trainer.args
+    arguments.run_name = f'{arguments.run_name or trial.run_id}-trial-{trial.id}'
+    for callback in trainer.callback_handler.callbacks:
+        if not isinstance(callback, TensorBoardCallback):
+            continue
+        if callback.tb_writer is None:
+            owner = callback if hasattr(callback, 'logging_dir') else arguments  # the latter in transformers 4
+            shared = owner.logging_dir
+            owner.logging_dir = str(Path(shared, f'trial-{trial.id}') if shared else trial.directory / 'tensorboard')
+            callback._init_summary_writer(arguments)
+        callback.tb_writer.add_text('trial', json.dumps(tags_of(trial)))
 
 
 def _is_sharded(trainer: Any) -> bool:

@@ -19,6 +19,7 @@ from ..errors import MetricError
 from ..mutators.search_space import PRETRAINED
 from ..space.context import ContextStack
 from ..space.decision import Sample
+from ..space.values import stable_repr
 from ..trial import WEIGHTS_FILE, OptimizeMode
 
 if TYPE_CHECKING:
@@ -104,6 +105,14 @@ def running(trial: RunningTrial) -> Iterator[None]:
     finally:
         _running[:] = [each for each in _running if each is not trial]
         _current.reset(token)
+
+
+def tags_of(trial: RunningTrial) -> dict[str, object]:
+    """The trial's id and choices as plain values, for its logs."""
+    tags: dict[str, object] = {'trial_id': trial.id}
+    for label, value in trial.sample.items():
+        tags[f'sample.{label}'] = value if type(value) in (bool, int, float, str) else stable_repr(value)
+    return tags
 
 
 def _number(value: Any) -> float | None:

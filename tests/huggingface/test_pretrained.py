@@ -239,6 +239,17 @@ def test_a_paused_trainer_ends_as_one_that_ran_through(bert, tmp_path, monkeypat
     assert attempt('paused') == through
 
 
+def test_a_tensorboard_log_stays_and_names_its_trial(bert, make_config, tmp_path, monkeypatch):
+    pytest.importorskip('peft')
+    pytest.importorskip('tensorboardX')
+    monkeypatch.chdir(tmp_path)
+    evaluator = HuggingFace(make_trainer, report_to='tensorboard', max_steps=1)
+    exp = RetiariiExperiment(lora(bert), evaluator, strategy=strategy.GridSearch())
+    exp.run(make_config(max_trial_number=1))
+    log = b''.join(file.read_bytes() for file in (exp.trials[0].directory / 'tensorboard').iterdir())
+    assert b'{"trial_id": 1, "sample.rank": 2}' in log and b'eval/loss' in log
+
+
 def test_a_wrong_metric_is_named(bert, tmp_path, monkeypatch):
     pytest.importorskip('peft')
     monkeypatch.chdir(tmp_path)

@@ -16,9 +16,8 @@ import torch
 
 from ..._util.state import patched
 from ...errors import MetricError
-from ...space.values import stable_repr
 from ...trial import sign_of
-from ..reporting import RunningTrial, current_trial, report_intermediate_result
+from ..reporting import RunningTrial, current_trial, report_intermediate_result, tags_of
 from ..weights import write_state
 from .direction import FIRST_LOADER, direction_of, is_same_metric, monitors
 from .ranks import Shard, over_all_ranks, shards_of, validate_in_fit
@@ -64,9 +63,7 @@ class TrialTags:
     """A callback that gives the loggers the trial's id and choices, as hyperparameters."""
 
     def __init__(self, trial: RunningTrial) -> None:
-        self._tags: dict[str, object] = {'trial_id': trial.id}
-        for label, value in trial.sample.items():
-            self._tags[f'sample.{label}'] = value if type(value) in (bool, int, float, str) else stable_repr(value)
+        self._tags = tags_of(trial)
 
     def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         # TensorBoard shows only the first entry of a log, so this comes before Lightning's and includes that.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import pkgutil
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ import torch
 
 from ..._util.calls import Function
 from ..._util.state import Patch
+from .distributed import gpu_count
 from .recorder import RunRecorder
 from .scope import Inert, Scope, constructor_for, is_trusted
 
@@ -21,6 +22,7 @@ _WITHOUT_EFFECT = (
     'reset_accumulated_memory_stats',
 )
 _PEAK_RESETS = ('reset_peak_memory_stats', 'reset_max_memory_allocated', 'reset_max_memory_cached')
+_TENSOR_TYPES = ('Float', 'Double', 'Half', 'BFloat16', 'Long', 'Int', 'Byte', 'Bool')
 _STREAMS = 'all streams are counted as one, although each has a cache of its own, so more may be reserved'
 
 
@@ -46,6 +48,9 @@ class PretendedCuda:
             minor=gpu.capability[1],
             total_memory=gpu.memory,
             multi_processor_count=gpu.multiprocessors,
+            L2_cache_size=int(gpu.sheet.cache_mib * 2**20),
+            warp_size=32,
+            is_integrated=0,
         )
         answers = {
             **dict.fromkeys(_WITHOUT_EFFECT),
@@ -62,7 +67,7 @@ class PretendedCuda:
         }
         wrappers: dict[str, Function] = {
             'is_available': _for_users(self._scope, True, False),
-            'device_count': _for_users(self._scope, int(os.environ.get('LOCAL_WORLD_SIZE', 1)), 0),
+            'device_count': _for_users(self._scope, gpu_count(), 0),
             'current_accelerator': _for_users(self._scope, torch.device('cuda'), None),
             'is_bf16_supported': lambda _, including_emulation=True: including_emulation or gpu.capability >= (8, 0),
             'empty_cache': self._empty_cache,
@@ -75,7 +80,7 @@ class PretendedCuda:
             **dict.fromkeys(_PEAK_RESETS, self._reset_peaks),
         }
         scope = self._scope
-        patches = self._class_patches()
+        patches = self._class_patches() + self._tensor_type_patches()
         for owner in (torch.cuda, torch.cuda.memory, torch.accelerator):
             present = vars(owner)
             patches += [scope.answer(owner, name, value) for name, value in answers.items() if name in present]
@@ -104,6 +109,25 @@ class PretendedCuda:
             scope.answer(torch.cuda.amp.common, 'amp_definitely_not_available', False),
             *(scope.answer(torch.cuda.nvtx, name) for name in ('range_push', 'range_pop', 'mark')),
         ]
+
+    def _tensor_type_patches(self) -> list[Patch]:
+        """For older code, which calls `torch.cuda.FloatTensor` or makes it the default."""
+
+        def stand_in(name: str) -> type:
+            real = getattr(torch.cuda, name)
+
+            def new(cls: type, *args: object) -> object:
+                return getattr(torch, name)(*args).cuda() if self._scope.records() else real(*args)
+
+            return type(name, (constructor_for(real, new),), {'is_cuda': True, 'dtype': real.dtype})
+
+        def set_default(original: Function, kind: Any) -> None:
+            kind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+            torch.set_default_device('cuda' if kind.is_cuda else 'cpu')
+            torch.set_default_dtype(kind.dtype)
+
+        types: list[Patch] = [(torch.cuda, f'{kind}Tensor', stand_in(f'{kind}Tensor')) for kind in _TENSOR_TYPES]
+        return [*types, self._scope.wrap(torch, 'set_default_tensor_type', set_default)]
 
     def _count(self, counter: str, which: str) -> int:
         playback = self._recorder.playback

@@ -22,7 +22,7 @@ from .scope import Inert
 _BUCKET = 25 << 20  # the default size of DistributedDataParallel's
 _WITHOUT_EFFECT = (
     *('all_reduce', 'reduce', 'broadcast', 'broadcast_object_list', 'barrier', 'monitored_barrier', 'new_group'),
-    *('reduce_scatter', 'reduce_scatter_tensor', 'scatter', 'all_to_all', 'all_to_all_single'),
+    *('reduce_scatter', 'reduce_scatter_tensor', 'reduce_scatter_single', 'scatter', 'all_to_all', 'all_to_all_single'),
 )
 _ONLY_DATA_PARALLEL = 'of the ways to train on several GPUs, only DistributedDataParallel can be followed'
 
@@ -30,6 +30,11 @@ _ONLY_DATA_PARALLEL = 'of the ways to train on several GPUs, only DistributedDat
 def rank_zero_environment(ranks: int) -> dict[str, str]:
     """What `torchrun` sets for the first of so many processes on one machine, but for an address to meet at."""
     return {'RANK': '0', 'LOCAL_RANK': '0', 'WORLD_SIZE': str(ranks), 'LOCAL_WORLD_SIZE': str(ranks)}
+
+
+def gpu_count() -> int:
+    """How many GPUs the run sees: one for each rank on this machine."""
+    return int(os.environ.get('LOCAL_WORLD_SIZE', 1))
 
 
 def count_buckets(recorder: RunRecorder, model: nn.Module, ranks: int) -> None:
@@ -70,14 +75,15 @@ class PretendedGroup:
             'get_backend': lambda real, *args, **kwargs: 'nccl' if self._ranks else real(*args, **kwargs),
             'all_gather': _all_gather,
             'all_gather_into_tensor': _all_gather_into_tensor,
+            'all_gather_single': _all_gather_into_tensor,
             'all_gather_object': _all_gather_object,
             'gather': _gather,
             'gather_object': _gather_object,
         }
         return [
             *patches,
-            *(scope.wrap(dist, name, each, all_threads=True) for name, each in wrappers.items()),
-            *(scope.answer(dist, name, Inert()) for name in _WITHOUT_EFFECT),
+            *(scope.wrap(dist, name, each, all_threads=True) for name, each in wrappers.items() if hasattr(dist, name)),
+            *(scope.answer(dist, name, Inert()) for name in _WITHOUT_EFFECT if hasattr(dist, name)),
             scope.wrap(dist.distributed_c10d, 'rendezvous', refuse, all_threads=True),
             scope.wrap(DistributedDataParallel, '__init__', self._wrap_model),
             scope.wrap(DistributedDataParallel, 'forward', _call_replica),

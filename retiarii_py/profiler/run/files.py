@@ -11,15 +11,16 @@ import os
 import pathlib
 import shutil
 import sys
+import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 
 from ..._util.calls import Function
 from ..._util.devices import unsupported
-from ..._util.state import Patch
+from ..._util.state import Patch, patched
 from ..._util.torch_compat import ZIP_WRITER
 from .scope import Scope
 
@@ -42,6 +43,20 @@ _DESTRUCTIVE_EVENTS = frozenset({'open', 'os.remove', 'os.rmdir', 'os.rename', '
 _guarding: list[Overlay] = []
 
 
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _is_within(absolute: str, paths: Container[str]) -> bool:
+    """Whether a path or one of the folders above it is among `paths`."""
+    while absolute not in paths:
+        parent = os.path.dirname(absolute)
+        if parent == absolute:
+            return False
+        absolute = parent
+    return True
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if _guarding and event in _DESTRUCTIVE_EVENTS:
         _guarding[-1].refuse_damage(event, args)
@@ -56,7 +71,7 @@ def _install_audit_hook() -> None:
 class Overlay:
     """Python's file functions, with every change made in `scratch` in place of the file system.
 
-    Devices and new temporary files are written for real. So are the caches of downloads and anything inside
+    Devices and new temporary files are written for real. So are new files in the caches of downloads and inside
     `writing_through`, until `has_improvised()`: from then on what the run writes may be made up.
     """
 
@@ -66,8 +81,10 @@ class Overlay:
         self._scratch = scratch
         self._is_bypassed = False
         caches = [os.path.expanduser('~/.cache'), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
-        self._real_folders = [scratch, '/dev', '/proc']
-        self._caches = [os.path.abspath(folder) for folder in caches]
+        self._caches = {_absolute(folder) for folder in caches}
+        self._temporary = {scratch}
+        self._downloaded: set[str] = set()  # what the run has made for real
+        self._removed: set[str] = set()  # what is still there, but no longer for the run
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -109,16 +126,25 @@ class Overlay:
             (builtins, ('open',), self._open),
             (io, ('open',), self._open),
             (os, ('open',), self._open_descriptor),
-            (os, ('stat', 'lstat', 'access', 'scandir', 'readlink'), self._read),
+            (os, ('stat', 'lstat', 'access', 'scandir', 'readlink', 'listxattr', 'getxattr', 'chdir'), self._read),
             (os, ('listdir',), self._list),
             (os, ('mkdir',), self._make_folder),
-            (os, ('remove', 'unlink', 'rmdir', 'chmod', 'utime', 'truncate'), self._change),
+            (os, ('remove', 'unlink', 'rmdir'), self._remove),
+            (os, ('chmod', 'chown', 'utime', 'truncate', 'setxattr'), self._change),
             (os, ('rename', 'replace'), self._rename),
             (os, ('symlink', 'link'), self._link),
-            (shutil, ('rmtree',), self._change),
+            (shutil, ('rmtree',), self._remove),
+            (tarfile, ('bltn_open',), self._open),
             (torch.serialization, (ZIP_WRITER,), self.write),
         ]
-        patches = [self.wrap(owner, name, handler) for owner, names, handler in handlers for name in names]
+        patches = [
+            self.wrap(owner, name, handler)
+            for owner, names, handler in handlers
+            for name in names
+            if hasattr(owner, name)
+        ]
+        savers = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.export)
+        patches += [self.redirect(owner, 'save') for owner in savers]
         return patches + _same_for_pathlib(patches)
 
     def wrap(self, owner: object, name: str, handler: Function) -> Patch:
@@ -137,42 +163,73 @@ class Overlay:
 
         return self._scope.wrap(owner, name, wrapper, all_threads=True)
 
+    def redirect(self, owner: object, name: str) -> Patch:
+        """A patch for a function in which compiled code writes the file that the second argument names."""
+
+        def wrapper(original: Function, first: object, *args: object, **kwargs: object) -> object:
+            paths = {key: self.for_writing(kwargs[key]) for key in ('f', 'filename') if key in kwargs}
+            return original(first, *map(self.for_writing, args[:1]), *args[1:], **kwargs | paths)
+
+        return self._scope.wrap(owner, name, wrapper, all_threads=True)
+
     def _allow_if_temporary(self, path: object) -> None:
         """A new temporary file or folder replaces nothing, and compiled code may need to find it."""
-        if isinstance(path, str) and tempfile.gettempdir() in (path, os.path.dirname(path)):
-            self._real_folders += [] if os.path.exists(path) else [path]
+        if isinstance(path, str) and tempfile.gettempdir() == os.path.dirname(path) and not os.path.lexists(path):
+            self._temporary.add(path)
 
     def _shadow(self, path: object) -> str | None:
-        """Where the run's version of `path` would be. `None` if it has none, as for a descriptor or a cache."""
-        is_honest = not self._has_improvised()
-        if (self._is_bypassed and is_honest) or not isinstance(path, str | bytes | os.PathLike):
+        """Where the run's version of `path` would be. `None` if it has none, as for a descriptor or a download."""
+        if not isinstance(path, str | bytes | os.PathLike):
             return None
-        absolute = os.path.abspath(os.fsdecode(path))
-        folders = self._real_folders + self._caches if is_honest else self._real_folders
-        if any((absolute + os.sep).startswith(folder + os.sep) for folder in folders):
+        absolute = _absolute(path)
+        is_device = absolute.startswith(('/dev/', '/proc/')) and not absolute.startswith('/dev/shm/')
+        if is_device or _is_within(absolute, self._temporary) or self._is_download(absolute):
             return None
         return self._scratch + absolute
 
+    def _is_download(self, absolute: str) -> bool:
+        """Whether a file may be made and changed for real. One that is older than the run never is."""
+        if self._has_improvised() or _is_within(absolute, self._removed):
+            return False
+        if _is_within(absolute, self._downloaded):
+            return True
+        if not (self._is_bypassed or _is_within(absolute, self._caches)):
+            return False
+        is_new = not os.path.lexists(absolute) and not os.path.lexists(self._scratch + absolute)
+        return is_new and os.path.isdir(os.path.dirname(absolute))
+
+    def _is_visible(self, path: Any) -> bool:
+        """Whether there is a real file or folder that the run has not removed."""
+        return os.path.lexists(path) and not _is_within(_absolute(path), self._removed)
+
     def for_reading(self, path: Any) -> Any:
-        """The run's own version of a file if it has written one, else `path`."""
+        """The run's own version of a file if it has written or removed one, else `path`."""
         with self._scope.paused():
             shadow = self._shadow(path)
-            if shadow is None or not os.path.lexists(shadow) or (os.path.isdir(shadow) and os.path.isdir(path)):
+            if shadow is None:
                 return path
-            return shadow
+            if _is_within(_absolute(path), self._removed):
+                return shadow
+            return shadow if os.path.lexists(shadow) and not (os.path.isdir(shadow) and os.path.isdir(path)) else path
 
     def for_writing(self, path: Any, keep_contents: bool = False) -> Any:
         """The path to write to in place of `path`."""
         with self._scope.paused():
             shadow = self._shadow(path)
             if shadow is None:
+                if isinstance(path, str | bytes | os.PathLike):
+                    self._note_download(_absolute(path))
                 return path
-            if not os.path.isdir(self.for_reading(os.path.dirname(os.path.abspath(path)))):
+            if not os.path.isdir(self.for_reading(os.path.dirname(_absolute(path)))):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
             os.makedirs(os.path.dirname(shadow), exist_ok=True)
-            if keep_contents and os.path.isfile(path) and not os.path.lexists(shadow):
+            if keep_contents and os.path.isfile(path) and self._is_visible(path) and not os.path.lexists(shadow):
                 shutil.copyfile(path, shadow)
             return shadow
+
+    def _note_download(self, absolute: str) -> None:
+        if self._is_download(absolute):
+            self._downloaded.add(absolute)
 
     def write(self, original: Function, path: object, *args: object, **kwargs: object) -> object:
         """The handler for a function that writes the file which its first argument names."""
@@ -194,37 +251,55 @@ class Overlay:
     def _list(self, original: Function, path: Any) -> list[Any]:
         names = original(self.for_reading(path))
         shadow = self._shadow(path)
-        if shadow is None or isinstance(path, bytes) or not os.path.isdir(shadow):
+        if shadow is None or isinstance(path, bytes):
             return names
-        return list(dict.fromkeys([*names, *original(shadow)]))
+        names = [name for name in names if _absolute(os.path.join(path, name)) not in self._removed]
+        return list(dict.fromkeys([*names, *(original(shadow) if os.path.isdir(shadow) else [])]))
 
     def _make_folder(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
-        if os.path.lexists(path):
+        if self._is_visible(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
         original(self.for_writing(path), *args, **kwargs)
 
     def _change(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
-        """Remove or alter the run's own version. A real file stays as it is."""
+        """Alter the run's own version. A real file stays as it is."""
         shadow = self._shadow(path)
-        if shadow is not None and os.path.lexists(shadow):
-            original(shadow, *args, **kwargs)
-        elif shadow is None or not os.path.lexists(path):  # the latter fails as it should
+        if shadow is None:
             original(path, *args, **kwargs)
+        elif os.path.lexists(shadow) or not self._is_visible(path):  # the latter fails as it should
+            original(shadow, *args, **kwargs)
+
+    def _remove(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
+        """A real file stays, but the run no longer sees it."""
+        is_real = self._shadow(path) is not None and self._is_visible(path)
+        if is_real and original.__name__ == 'rmdir' and self._list(os.listdir, path):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), os.fspath(path))
+        self._change(original, path, *args, **kwargs)
+        if is_real:
+            self._removed.add(_absolute(path))
 
     def _rename(self, original: Function, source: Any, target: Any, **kwargs: object) -> None:
-        own = self._shadow(source) or source
-        if os.path.lexists(own) or not os.path.lexists(source):
-            original(own, self.for_writing(target), **kwargs)
+        shadow = self._shadow(source)
+        if shadow is None:
+            original(source, self.for_writing(target), **kwargs)
+            return
+        is_real = self._is_visible(source)
+        with patched([(self, '_has_improvised', lambda: True)]):  # what was not written for real is not moved there
+            destination = self.for_writing(target)
+        if os.path.lexists(shadow) or not is_real:
+            original(shadow, destination, **kwargs)
         elif os.path.isdir(source):
-            os.makedirs(self.for_writing(target), exist_ok=True)
+            os.makedirs(destination, exist_ok=True)
         else:
-            shutil.copyfile(source, self.for_writing(target))
+            shutil.copyfile(source, destination)
+        if is_real:
+            self._removed.add(_absolute(source))
 
     def _link(self, original: Function, source: Any, target: Any, *args: object, **kwargs: object) -> None:
         """A copy, since writing through a link would reach the real file."""
-        if self._shadow(target) is None:
-            original(source, target, *args, **kwargs)
-            return
         beside = os.path.join(os.path.dirname(target), source)
+        if self._shadow(target) is None and beside == self.for_reading(beside):
+            original(source, self.for_writing(target), *args, **kwargs)
+            return
         found = next(filter(os.path.isfile, map(self.for_reading, (beside, source))), os.devnull)
         shutil.copyfile(found, self.for_writing(target))

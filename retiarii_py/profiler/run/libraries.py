@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -44,6 +45,12 @@ def _forget(module: ModuleType) -> None:
         vars(sys.modules[package]).pop(name, None)
 
 
+def _switch_off(progress_bar: weakref.ref[Any]) -> None:
+    """One that the run left open would be drawn when it is collected."""
+    if (bar := progress_bar()) is not None:
+        bar.disable = True
+
+
 class Libraries:
     """Applies each library's patches once it is there. An installed library is imported as if nothing were followed."""
 
@@ -66,7 +73,12 @@ class Libraries:
             'transformers.utils.import_utils': lambda module: trainers.forget_devices(module, self._undo),
             'accelerate.state': trainers.accelerate_patches,
             'torch.distributed.fsdp': self._sharding,
-            'safetensors.torch': self._safetensors,
+            'safetensors.torch': lambda module: [overlay.redirect(module, 'serialize_file')],
+            'transformers.tokenization_utils_base': lambda module: [
+                self._scope.answer(module.PreTrainedTokenizerBase, 'save_pretrained', ())
+            ],
+            'huggingface_hub.hf_api': self._hub,
+            'cv2': lambda module: [self._scope.answer(module, 'imwrite', True)],
         }
 
     @contextlib.contextmanager
@@ -127,14 +139,21 @@ class Libraries:
         sharders = [(module.FullyShardedDataParallel, '__init__'), (module, 'fully_shard')]
         return [self._scope.wrap(owner, name, refuse) for owner, name in sharders]
 
-    def _safetensors(self, module: ModuleType) -> list[Patch]:
-        def serialize(original: Function, tensors: object, filename: object, *args: object, **kwargs: object) -> None:
-            original(tensors, self._overlay.for_writing(filename), *args, **kwargs)
-
-        return [self._scope.wrap(module, 'serialize_file', serialize, all_threads=True)]
+    def _hub(self, module: Any) -> list[Patch]:
+        """Nothing is uploaded. The module's functions are methods that were bound beforehand."""
+        names = ('create_repo', 'create_commit', 'upload_file', 'upload_folder', 'upload_large_folder')
+        owners = (module, module.HfApi)
+        return [self._scope.answer(owner, name, Inert()) for owner in owners for name in names if hasattr(owner, name)]
 
     def _progress_bar(self, module: Any) -> list[Patch]:
         def iterate(original: Function, bar: Any) -> object:
             return self._loops.shortened(bar.iterable) if isinstance(bar.iterable, range) else original(bar)
 
-        return [self._scope.wrap(module.tqdm, '__iter__', iterate)]
+        def construct(original: Function, bar: Any, *args: object, **kwargs: object) -> None:
+            original(bar, *args, **kwargs)
+            self._undo.callback(_switch_off, weakref.ref(bar))
+
+        return [
+            self._scope.wrap(module.tqdm, '__iter__', iterate),
+            self._scope.wrap(module.tqdm, '__init__', construct),
+        ]

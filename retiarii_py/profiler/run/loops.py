@@ -45,10 +45,12 @@ class _Turn(NamedTuple):
 class _Turns:
     """Watches the turns of one loop, and says when the rest would show nothing new."""
 
-    def __init__(self, recorder: RunRecorder) -> None:
+    def __init__(self, recorder: RunRecorder, will_be_cut: bool = True) -> None:
         self._recorder = recorder
         self._progress = recorder.progress
         self._turns: list[_Turn] = []
+        if will_be_cut:
+            self._progress.open_loops[self] = self._progress.passes
 
     def begin_turn(self) -> None:
         """The previous turn, if any, is over."""
@@ -80,7 +82,12 @@ class _Turns:
     @property
     def may_grow(self) -> bool:
         """Whether no turn has yet shown that memory stays level."""
-        return all(growth > 0 for growth in self._growth()[-1:])
+        return not self._fetches_ahead and all(growth > 0 for growth in self._growth()[-1:])
+
+    @property
+    def _fetches_ahead(self) -> bool:
+        """Whether the loop takes several batches before it trains on them, so that memory only seems to grow."""
+        return self.trains and any(start.calls == end.calls for start, end in itertools.pairwise(self._turns[-3:]))
 
     def has_shown_all(self) -> bool:
         """Whether the turns repeat themselves, so that the rest can be left out."""
@@ -118,15 +125,16 @@ class _Turns:
         recorder.has_improvised = True
         self._progress.has_skipped_training |= self.trains
         growth = self._growth()
-        if len(growth) < 2 or min(growth[-2:]) <= 0:
+        if len(growth) < 2 or min(growth[-2:]) <= 0 or self._fetches_ahead:
             return False
         where = f'each turn of the loop at {recorder.log.lines[-1][1]} keeps {format_bytes(growth[-1])} more'
         if remaining is None:
             recorder.note(f'{where}. Its length is unknown, so only its first turns are counted')
             return False
-        if kept := self._survivors(-3):
-            for storage in kept:
-                self._multiply(storage, round_up(storage.nbytes, GRAIN) * remaining)
+        kept = self._survivors(-3)
+        for storage in kept:
+            self._multiply(storage, round_up(storage.nbytes, GRAIN) * remaining)
+        if 2 * sum(round_up(storage.nbytes, GRAIN) for storage in kept) >= min(growth[-2:]):
             caveat = ', but a later copy of it all, as by torch.cat, is not'
         elif joined := max(self._survivors(-2), key=lambda storage: storage.nbytes, default=None):
             # Each turn replaces all that was gathered by a longer copy, and for a moment both exist.
@@ -177,7 +185,7 @@ class _Batches:
         self._recorder = loops.recorder
         self._batches = batches
         self._length = length
-        self._turns = _Turns(loops.recorder)
+        self._turns = _Turns(loops.recorder, loops.cuts_training)
         self._given = 0
         self._first_shapes: list[tuple[int, ...]] | None = None
         self._waiting: list[object] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 from torch.optim import Optimizer
@@ -37,6 +38,7 @@ class RunProgress:
         has_validated: Whether the run has validated after it trained.
         has_skipped_training: Whether turns of a loop that trains were left out.
         input_sizes: The elements in the inputs of each call of a model with gradients.
+        open_loops: For each running loop that will be cut short, the passes before it. The innermost is the last.
         end: The lengths of the log's events and operators when the run was left.
         step: Where in the log's operators the last whole training step is.
         last_pass: The same for the last backward pass, with the forward passes that led to it.
@@ -52,6 +54,8 @@ class RunProgress:
         self.has_skipped_training = False
         self.input_sizes: list[int] = []
         self._sampling_since: tuple[int, int] | None = None
+        self.open_loops = weakref.WeakKeyDictionary[object, int]()
+        self._first_validation: tuple[int, int] | None = None  # the passes and updates before it
         self._passes_in_step = 0
         self.end: tuple[int, int] | None = None
         self.step = slice(0, 0)
@@ -104,8 +108,16 @@ class RunProgress:
 
     @property
     def awaits_training(self) -> bool:
-        """Whether the run has validated and not trained since."""
-        return self.has_validated and self.passes == self._passes_at_validation
+        """Whether the run has validated and not trained since it first did."""
+        return self._first_validation is not None and self.passes == self._first_validation[0]
+
+    @property
+    def _may_validate_again(self) -> bool:
+        """Whether it validated in the middle of the loop that trains, after which a larger validation often comes."""
+        if self._first_validation is None or self.updates - self._first_validation[1] > _IDLE_UPDATES:
+            return False
+        starts = [start for start in self.open_loops.values() if start < self.passes]
+        return bool(starts) and starts[-1] < self._passes_at_validation
 
     def _enter(self, part: Part, position: int) -> None:
         if part != self.part:
@@ -141,6 +153,8 @@ class RunProgress:
         self._evaluating_since = None
         self._passes_at_validation = self.passes
         self.has_validated = self.passes > 0
+        if self.has_validated:
+            self._first_validation = self._first_validation or (self.passes, self.updates)
 
     def backward_begins(self) -> None:
         """Whatever was evaluated since the last pass was part of training. A run on the CPU is left at once."""
@@ -185,7 +199,7 @@ class RunProgress:
             return
         if self.has_validated:
             again = self.passes - self._passes_at_validation
-            if again >= (_MOST_PASSES_AGAIN if has_grown else passes_again):
+            if again >= (_MOST_PASSES_AGAIN if has_grown else passes_again) and not self._may_validate_again:
                 self._leave()
             return
         passes, operators = self._settled_at = self._settled_at or (self.passes, len(self._log.operators))

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._util.calls import Function
 from ..._util.state import Patch, patched
-from .distributed import count_buckets
+from .distributed import count_buckets, gpu_count
 from .loops import Loops
 from .outsiders import set_attributes
 
@@ -26,12 +26,12 @@ _TRAINER_SETTINGS = (
 
 
 def _count_of(devices: object) -> int:
-    """How many devices a trainer's argument asks for. 'auto' finds the one GPU that the run sees."""
+    """How many devices a trainer's argument asks for. 'auto' finds those that the run sees."""
     if isinstance(devices, str) and ',' in devices:
         devices = [index for index in devices.split(',') if index.strip()]
     if isinstance(devices, list | tuple):
         return len(devices)
-    return int(str(devices)) if str(devices).isdigit() else 1
+    return int(str(devices)) if str(devices).isdigit() else gpu_count()
 
 
 class LightningAdapter:
@@ -71,12 +71,17 @@ class LightningAdapter:
             trainer,
             **arguments
             | {
-                'logger': arguments.get('logger') is not False and self._package.loggers.logger.DummyLogger(),
+                'logger': arguments.get('logger') is not False and self._logger(),
                 'callbacks': [*(each for each in callbacks if not isinstance(each, _displays(kinds))), hurry()],
                 'enable_progress_bar': False,
                 'enable_model_summary': False,
             },
         )
+
+    def _logger(self) -> object:
+        """One that logs nothing. Modules save their samples in its folder."""
+        folders = dict.fromkeys(('log_dir', 'save_dir'), os.getcwd())
+        return type('DummyLogger', (self._package.loggers.logger.DummyLogger,), folders)()
 
     def _start(self, original: Function, trainer: Any, *args: object, **kwargs: object) -> object:
         if trainer not in self._ranks:

@@ -46,6 +46,7 @@ def test_the_code_sees_a_gpu_of_the_named_kind():
         for x in (host.cuda(), host.to('cuda:0'), host.to(made), made.new_ones(2), drawn, torch.tensor([1]).to(0)):
             assert x.is_cuda and not x.is_meta and x.device == torch.device('cuda', 0)
             assert x.cpu().device.type == 'cpu'
+        assert torch.cuda.FloatTensor(numpy.ones(2)).is_cuda and torch.ones(2).type(torch.cuda.LongTensor).is_cuda
         del x, made, drawn
         assert torch.cuda.max_memory_allocated() >= 12 * MiB and torch.cuda.memory_allocated() == 0
         torch.cuda.empty_cache()
@@ -152,6 +153,7 @@ def test_weights_take_no_memory_on_the_host(tmp_path):
     assert profile_run(train).breakdown['weights'] == 4 * 8193 * 8192 * 2
 
 
+@pytest.mark.filterwarnings('ignore:.*torch.jit')
 def test_no_file_changes_and_the_run_finds_what_it_wrote(tmp_path, capsys):
     (tmp_path / 'old').mkdir()
     for name in ('best.pt', 'log.txt', 'old/data'):
@@ -171,9 +173,12 @@ def test_no_file_changes_and_the_run_finds_what_it_wrote(tmp_path, capsys):
             pass
         os.replace(file.name, tmp_path / 'log.txt')
         os.rename(tmp_path / 'old' / 'data', tmp_path / 'moved')
-        (tmp_path / 'old' / 'data').unlink()
+        assert not os.listdir(tmp_path / 'old') and (tmp_path / 'moved').read_text() == 'mine'
         shutil.rmtree(tmp_path / 'old')
-        shutil.copy(tmp_path / 'best.pt', tmp_path / 'copy.pt')
+        assert not (tmp_path / 'old').exists()
+        os.makedirs(tmp_path / 'old')
+        torch.jit.trace(nn.Tanh(), loops.X).save(str(tmp_path / 'best.pt'))
+        shutil.copy2(tmp_path / 'best.pt', tmp_path / 'copy.pt')
         writer = threading.Thread(target=Path.touch, args=[tmp_path / 'from a thread'])
         writer.start()
         writer.join()
@@ -204,6 +209,45 @@ def test_a_data_set_saves_its_download_but_no_made_up_features(tmp_path):
 
     profile_run(Features)
     assert [path.name for path in tmp_path.iterdir()] == ['download']
+
+
+@pytest.mark.parametrize('in_cache', [False, True])
+def test_where_downloads_are_kept_older_files_are_still_safe(tmp_path, monkeypatch, in_cache):
+    (tmp_path / 'old').mkdir()
+    for name in ('old/best.pt', 'split.txt'):
+        (tmp_path / name).write_text('mine')
+
+    def download():
+        shutil.rmtree(tmp_path / 'old')
+        (tmp_path / 'split.txt').write_text('new')
+        assert (tmp_path / 'split.txt').read_text() == 'new'
+        os.makedirs(tmp_path / 'new' / 'partial')
+        (tmp_path / 'new' / 'partial' / 'images').write_text('data')
+        os.rename(tmp_path / 'new' / 'partial', tmp_path / 'whole')
+
+    class Downloaded(Dataset):
+        def __init__(self):
+            download()
+
+    if in_cache:
+        monkeypatch.setenv('TORCH_HOME', str(tmp_path))
+    profile_run(lambda: (download() if in_cache else Downloaded(), train_briefly()))
+    files = {path.name: path.read_text() for path in tmp_path.rglob('*') if path.is_file()}
+    assert files == {'best.pt': 'mine', 'split.txt': 'mine', 'images': 'data'}
+
+
+def test_a_data_set_finds_what_the_run_has_prepared(tmp_path):
+    class Prepared(Dataset):
+        def __init__(self):
+            assert (tmp_path / 'data' / 'rows').read_text() == 'rows'
+
+    def train():
+        (tmp_path / 'data').mkdir()
+        (tmp_path / 'data' / 'rows').write_text('rows')
+        Prepared()
+        train_briefly()
+
+    assert profile_run(train).params
 
 
 @pytest.mark.parametrize('turn', [0, 7])
@@ -388,6 +432,15 @@ def every_tenth_epoch(step, validate):
             validate()
 
 
+def after_a_small_one(step, validate):
+    for _ in range(25):
+        for index, _ in enumerate(DataLoader(range(1000))):
+            step()
+            if index % 100 == 0:
+                validate(rows=8)
+        validate()
+
+
 class WithAccumulation:
     def __init__(self, step, validate):
         self.updates = 1
@@ -403,7 +456,7 @@ class WithAccumulation:
 
 
 @pytest.mark.parametrize(
-    'loop', [over_a_range, as_in_the_tutorial, without_an_end, every_tenth_epoch, WithAccumulation]
+    'loop', [over_a_range, as_in_the_tutorial, without_an_end, every_tenth_epoch, after_a_small_one, WithAccumulation]
 )
 def test_validation_that_comes_every_so_many_steps_is_counted(loop):
     def train():
@@ -416,8 +469,8 @@ def test_validation_that_comes_every_so_many_steps_is_counted(loop):
                 optimizer.step()
 
         @torch.no_grad()
-        def validate():
-            model.eval()(torch.zeros(100_000, 16).cuda())
+        def validate(rows=100_000):
+            model.eval()(torch.zeros(rows, 16).cuda())
             model.train()
 
         loop(step, validate)

@@ -118,6 +118,25 @@ def test_the_trainer_of_transformers_with_pretrained_weights(tmp_path, monkeypat
     assert (transformers.TrainingArguments(tmp_path / 'out').device.type == 'cuda') == torch.cuda.is_available()
 
 
+def test_the_predictions_that_transformers_gathers_are_counted_and_its_tokenizer_is_not_saved(tmp_path):
+    transformers = pytest.importorskip('transformers')
+    tokenizers = pytest.importorskip('tokenizers')
+    pytest.importorskip('accelerate')
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8192, n_positions=64, use_cache=False)
+    rows = [{'input_ids': torch.arange(64), 'labels': torch.arange(64)}] * 800
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+    def train():
+        tokenizer.save_pretrained(tmp_path)
+        arguments = transformers.TrainingArguments(tmp_path, eval_strategy='epoch', gradient_accumulation_steps=4)
+        model = transformers.GPT2LMHeadModel(config)
+        transformers.Trainer(model, arguments, None, rows, rows, compute_metrics=lambda _: {}).train()
+
+    result = profile_run(train)
+    assert result.peak_allocated == pytest.approx(2 * 800 * 64 * 8192 * 4, rel=0.05)  # the logits, and a longer copy
+    assert not list(tmp_path.iterdir())
+
+
 def test_accelerate():
     accelerate = pytest.importorskip('accelerate')
 

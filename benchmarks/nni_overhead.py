@@ -4,7 +4,7 @@ Each runs `nni_search.py`, whose trials build a small network, call it once and 
 time from one trial's end to the next one's; the time to the first trial is shown apart. NNI's server listens on every
 interface, so everything runs in a network namespace with loopback alone.
 
-    python benchmarks/nni_overhead.py [--trials 3] [--nni2 PYTHON]
+    python benchmarks/nni_overhead.py [--trials 3] [--long 1000] [--nni2 PYTHON]
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from pathlib import Path
 import psutil
 from nni_environment import add_nni2_argument, confine, nni2_python
 
-_LONG = 1000
 _SECONDS_PER_TRIAL = 300
 
 
@@ -64,20 +63,21 @@ def end_with_children(process: psutil.Popen) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('--trials', type=int, default=3, help='at least 2')
+    parser.add_argument('--long', type=int, default=1000, help='trials of the long searches, which only we run')
     add_nni2_argument(parser)
     args = parser.parse_args()
-    if args.trials < 2:
-        parser.error('--trials must be at least 2')
+    if min(args.trials, args.long) < 2:
+        parser.error('--trials and --long must be at least 2')
     nni2 = nni2_python(args.nni2)  # while pip can still reach its index
-    confine(['--trials', str(args.trials), '--nni2', nni2])
+    confine(['--trials', str(args.trials), '--long', str(args.long), '--nni2', nni2])
 
     python, retiarii_run = [sys.executable], [sys.executable, '-m', 'retiarii_py', 'run']
     searches = [
         ('NNI 2.10.1', [nni2], 'nni2', args.trials),
         ('NNI 3.0', python, 'nni3', args.trials),
         ('retiarii run', retiarii_run, 'nni2', args.trials),
-        ('retiarii run', retiarii_run, 'nni2', _LONG),
-        ('NNI 3.0 with our engine', python, 'nni3-ours', _LONG),
+        ('retiarii run', retiarii_run, 'nni2', args.long),
+        ('NNI 3.0 with our engine', python, 'nni3-ours', args.long),
     ]
     print(f'{"":24}{"trials":>7}{"first trial":>13}{"each further":>15}{"vs 2.10.1":>12}{"vs 3.0":>10}')
     figures = []

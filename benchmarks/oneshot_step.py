@@ -1,6 +1,6 @@
 """The time of one DARTS step, architecture and weights, beside NNI 3.0's on the same spaces.
 
-    python benchmarks/oneshot_step.py [--rounds 3] [--steps 20]
+    python benchmarks/oneshot_step.py [--rounds 3] [--steps 20] [--space NAME]
 
 Both run inside their Lightning trainer on one thread, in turns. A figure is the median CPU time between two batches.
 NNI runs in this process, without its server.
@@ -153,12 +153,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--rounds', type=int, default=3)
     parser.add_argument('--steps', type=int, default=20)
+    parser.add_argument('--space', action='append', choices=SPACES, help='only this row; may be repeated')
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter('ignore')
     print('| Space | retiarii-py | NNI 3.0 | Ratio |\n|---|---|---|---|')
-    for name, (build, shape) in SPACES.items():
+    for name in options.space or SPACES:
+        build, shape = SPACES[name]
         times: dict[bool, list[float]] = {True: [], False: []}
         for _, ours in itertools.product(range(options.rounds), times):
             times[ours] += step_times(ours, build, shape, options.steps)

@@ -99,6 +99,7 @@ class _Search:
             self._strategy.model = Supernet.load(run.base_model, self._store.directory)
             for trial in run.stored:
                 run.log.count(trial)
+            self._show_pick(best_trials(run.stored, run.strategy.optimize_mode))
             return Ending('The supernet is trained already.')
 
         self._build()
@@ -178,6 +179,7 @@ class _Search:
 
     def _after_epoch(self) -> None:
         self._save_record()
+        self._show_pick([])
         last = self._training.epochs[-1]
         total = self._max_epochs or 0
         position = f'{last["epoch"]}/{total}' if total > 0 else last['epoch']
@@ -216,6 +218,13 @@ class _Search:
         for trial in trials:
             run.log.ended(trial)
         self._save_record()
+        self._show_pick(ranked)
+
+    def _show_pick(self, ranked: list[Trial]) -> None:
+        """Tell the supernet, where scripts for NNI ask: the best trial's sample, or else that of the last epoch."""
+        for last in self._record['epochs'][-1:]:
+            sample = ranked[0].sample if ranked else last['sample']
+            self._strategy._supernet()._note_progress(sample, last['probabilities'])
 
     def _validated(self, path: Path) -> Trial:
         """The trial of one path: its metrics with the supernet's weights, which are saved in its folder."""

@@ -84,6 +84,14 @@ class OneShotStrategy(Strategy):
         """
         return self._supernet().sub_state_dict(arch)
 
+    def export_top_models(self, top_k: int = 1) -> list[dict[str, Any]]:
+        """A list with the sample that the search has picked, as in NNI.
+
+        Args:
+            top_k: Has no effect. The experiment's method of this name gives further picks.
+        """
+        return [self._supernet().export()]
+
     def _supernet(self) -> Supernet:
         if self.model is None:
             raise RuntimeError(f'This {type(self).__name__} has no supernet yet: run its experiment first.')

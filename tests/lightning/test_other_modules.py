@@ -139,3 +139,12 @@ def test_a_step_for_each_of_two_optimizers(tmp_path):
     saved = torch.load(tmp_path / 'weights.pt')
     torch.testing.assert_close(saved['0.bias'], network()[0].bias - 6)
     torch.testing.assert_close(saved['2.bias'], network()[2].bias - 3 * 2 - 3 * 1)
+
+
+def test_a_hook_that_lightning_dropped_is_not_passed_over_in_silence(tmp_path):
+    class Old(Own):
+        def on_epoch_end(self):
+            pass
+
+    with pytest.warns(UserWarning, match='never calls Old.on_epoch_end'):
+        run_trial(Lightning(Old(), Trainer(max_epochs=1), **loaders()), tmp_path)

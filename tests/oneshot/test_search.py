@@ -62,8 +62,11 @@ def test_a_search_stores_its_epochs_and_a_trained_pick(search, capfd, method, na
     [model], loaded = experiment.export_top_models(formatter='instance'), RetiariiExperiment.load(experiment.directory)
     assert accuracy(model, shape) == pytest.approx(max(trial.metric for trial in loaded.trials))
     assert all(trial.cost.params and trial.history for trial in loaded.trials)
+    assert experiment.strategy.export_top_models() == experiment.export_top_models()
     epochs = epochs_of(experiment)
     assert [epoch['epoch'] for epoch in epochs] == [1, 2]
+    last_chances = [chance for chances in epochs[-1]['probabilities'].values() for chance in chances]
+    assert sorted(experiment.strategy.model.export_probs().values()) == sorted(last_chances)
     for label, chances in epochs[-1]['probabilities'].items():
         assert len(chances) == len(experiment.space.decisions[label].candidates)
         assert label in ('two', 'some') or math.isclose(sum(chances), 1, abs_tol=1e-4)

@@ -18,7 +18,7 @@ from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
 from .batches import first_batches
 from .candidate import CandidateAsFactory, CandidateWatch, attach
-from .legacy import EpochEndHooks
+from .legacy import EpochEndHooks, warn_of_dropped_hooks
 from .modules import ClassificationModule, LightningModule, RegressionModule, SupervisedLearningModule
 from .optimizer_index import StepForEachOptimizer, adapt_hooks
 from .pausing import EpochSaver
@@ -255,6 +255,7 @@ class Lightning(Evaluator):
         if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
             callbacks = [old_hooks, *callbacks]
         adapt_hooks(self.module)
+        warn_of_dropped_hooks(self.module)
         if StepForEachOptimizer.is_needed(self.module):
             callbacks = [self._callback(StepForEachOptimizer, self.module), *callbacks]
         self.trainer = new_trainer(self._template, self._package, directory, callbacks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any
 
@@ -27,6 +28,12 @@ _DROPPED = frozenset({
     'log_gpu_memory', 'move_metrics_to_cpu', 'prepare_data_per_node', 'process_position', 'track_grad_norm',
 })  # fmt: skip
 OLD_ARGUMENTS = frozenset({*_RENAMED, *_SWITCHES, *_DEVICES, *_DROPPED, 'resume_from_checkpoint'})
+_DROPPED_HOOKS = {
+    'on_epoch_start': 'on_train_epoch_start',
+    'on_epoch_end': 'on_train_epoch_end',
+    'training_step_end': 'training_step',
+    'validation_step_end': 'validation_step',
+}
 
 
 def modernized(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +61,19 @@ def modernized(arguments: dict[str, Any]) -> dict[str, Any]:
     if new.get('precision') in (16, '16', 'bf16'):
         new['precision'] = f'{new["precision"]}-mixed'
     return new
+
+
+def warn_of_dropped_hooks(module: pl.LightningModule) -> None:
+    """Lightning 2 passes over these in silence. One that the module's own methods name may be a helper."""
+    functions = (each for cls in type(module).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
+    hooks = [name for name in _DROPPED_HOOKS if hasattr(type(module), name)]
+    named = {name for function in functions for name in function.__code__.co_names} if hooks else set()
+    for name in hooks:
+        if name not in named:
+            warnings.warn(
+                f'Lightning 2 never calls {type(module).__name__}.{name}. Move its code to {_DROPPED_HOOKS[name]}.',
+                stacklevel=1,
+            )
 
 
 class EpochEndHooks:

@@ -6,8 +6,9 @@ import functools
 import itertools
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path as FilePath
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -63,6 +64,10 @@ class Supernet(nn.Module):
         >>> Supernet(Net()).inherit({'width': 2})(torch.ones(1, 4)).shape
         torch.Size([1, 2])
     """
+
+    _pick: Mapping[str, object] | None = None
+    """The best sample of its search so far."""
+    _probabilities: Mapping[str, Sequence[float]] = MappingProxyType({})
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -126,6 +131,24 @@ class Supernet(nn.Module):
         sample, _ = self._space.mutate({**drawn, **(memo or {})})
         self.select(sample)
         return dict(sample)
+
+    def export(self) -> dict[str, Any]:
+        """The sample that the search has picked or, while it runs, the likeliest after the last epoch."""
+        if self._pick is None:
+            raise RuntimeError('No search has trained this supernet for an epoch, so it has picked nothing.')
+        return self._space.revived(self._pick)
+
+    def export_probs(self) -> dict[str, float]:
+        """The probability of each candidate after the search's last epoch, by `'label/candidate'`."""
+        return {
+            f'{label}/{candidate}': chance
+            for label, chances in self._probabilities.items()
+            for candidate, chance in zip(self._mixer.decisions[label].candidates, chances, strict=True)
+        }
+
+    def _note_progress(self, pick: Mapping[str, object], probabilities: Mapping[str, Sequence[float]]) -> None:
+        self._pick = pick
+        self._probabilities = probabilities
 
     def sub_state_dict(self, sample: Mapping[str, object]) -> dict[str, Any]:
         """Select a candidate, and return a copy of its weights for its `load_state_dict`.

@@ -1,14 +1,17 @@
 """How long the report of a large run takes to write and to open, and how large it is.
 
-    python benchmarks/report_size.py [--trials 10000] [--labels 20] [--epochs 50]
+    python benchmarks/report_size.py [--trials 10000] [--labels 20] [--epochs 50] [--unshared] [--browsers 3]
 
-The run is made up: evolution on an additive score, with learning curves, rejections and failures. Opening is timed in
-headless Chromium, from the start of navigation.
+The run is made up: evolution on an additive score, with learning curves, rejections and failures. Each trial has a
+picture: its graph is put together from those of really profiled layers, and its timeline is a real one with noise. With
+`--unshared` no two trials have an operation in common. Opening is timed in headless Chromium, from the start of
+navigation.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
 import random
@@ -21,7 +24,16 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
+from retiarii_py.cost.pictures import profile_with_picture
+from retiarii_py.cost.targets import ProfileTarget
 from retiarii_py.mutators.mutation import Mutation, MutatorRecord
+from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.report.content import content_of
+from retiarii_py.store.gallery import GalleryWriter
+from retiarii_py.store.pictures import Picture
 from retiarii_py.store.store import Store
 from retiarii_py.trial import Cost, Trial
 
@@ -34,7 +46,62 @@ TRACEBACK = (
 )
 
 
-def make_run(directory: Path, trials: int, labels: int, epochs: int) -> Path:
+class Cell(nn.Module):
+    """One of `OPERATIONS` in a residual block."""
+
+    def __init__(self, operation: str, width: int = 64) -> None:
+        super().__init__()
+        if operation == 'attention':
+            self.op: nn.Module = nn.TransformerEncoderLayer(width, 4, 256)
+        elif operation == 'skip':
+            self.op = nn.Identity()
+        else:
+            size = 5 if operation == 'conv5' else 3
+            layers = [nn.Conv1d(width, width, size, padding='same', groups=width if operation == 'separable' else 1)]
+            layers += [nn.Conv1d(width, width, 1)] if operation == 'separable' else []
+            self.op = nn.Sequential(*layers, nn.BatchNorm1d(width), nn.ReLU())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.op(x)
+
+
+class Painter:
+    """Pictures of chains of cells, without profiling each chain."""
+
+    def __init__(self, rng: random.Random, unshared: bool) -> None:
+        self._rng = rng
+        self._unshared = unshared
+        self._cells = {operation: self._picture(nn.Sequential(Cell(operation))).nodes for operation in OPERATIONS}
+        self._timeline = self._picture(nn.Sequential(*map(Cell, OPERATIONS * 3))).timeline
+
+    def _picture(self, model: nn.Module) -> Picture:
+        profiler = MemoryProfiler(torch.empty(512, 64, 64), gpu='A100')
+        return profile_with_picture(ProfileTarget(model, model, profiler))[1]
+
+    def picture(self, operations: list[str]) -> Picture:
+        """That of one chain."""
+        first, *_, last = self._cells['skip']
+        inner = [
+            node._replace(path=f'{place}{node.path[1:]}')
+            for place, operation in enumerate(operations)
+            for node in self._cells[operation][1:-1]
+        ]
+        if self._unshared:
+            inner = [node._replace(flops=self._rng.randrange(10**9)) for node in inner]
+        timeline = dict(self._timeline)
+        timeline['kinds'] = {kind: self._noisy(sizes) for kind, sizes in timeline['kinds'].items()}
+        times = timeline['seconds_by_module']
+        timeline['seconds_by_module'] = {name: round(time * self._rng.uniform(1, 2), 6) for name, time in times.items()}
+        return Picture([first, *inner, last], timeline)
+
+    def _noisy(self, sizes: list[int] | int) -> list[int] | int:
+        if isinstance(sizes, int):
+            return sizes
+        levels = {size: size and size + 512 * self._rng.randrange(size // 2048 + 1) for size in set(sizes)}
+        return [levels[size] for size in sizes]
+
+
+def make_run(directory: Path, trials: int, labels: int, epochs: int, unshared: bool = False) -> Path:
     """Store a run of that size in the new folder `directory`."""
     rng = random.Random(0)
     gains = {f'op{at}': {op: rng.random() / (2 + at) for op in OPERATIONS} for at in range(labels)}
@@ -52,6 +119,8 @@ def make_run(directory: Path, trials: int, labels: int, epochs: int) -> Path:
     }
     population: list[Trial] = []
     with Store.create(directory, facts) as store:
+        painter = Painter(random.Random(0), unshared)
+        gallery = GalleryWriter(store)
         for number in range(1, trials + 1):
             parent = max(rng.sample(population[-200:], 2), key=_metric) if len(population) >= 200 else None
             changes = {label: rng.choice(OPERATIONS) for label in (rng.sample(list(gains), 1) if parent else gains)}
@@ -72,6 +141,7 @@ def make_run(directory: Path, trials: int, labels: int, epochs: int) -> Path:
                     store.put_intermediate(number, epoch, trial.metric * (1 - 0.8**epoch * rng.uniform(0.7, 0.9)))
                 population.append(trial)
             store.put(trial)
+            gallery.put_picture(number, gallery.frame_of(painter.picture(list(sample.values()))))
     return directory
 
 
@@ -113,26 +183,33 @@ def open_report(browser: Any, url: str) -> tuple[float, float]:
 def main() -> None:
     """Print the time to write the report, its size and the time to open it."""
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (('trials', 10_000), ('labels', 20), ('epochs', 50)):
+    for name, default in (('trials', 10_000), ('labels', 20), ('epochs', 50), ('browsers', 3)):
         parser.add_argument(f'--{name}', type=int, default=default)
+    parser.add_argument('--unshared', action='store_true')
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        run = make_run(Path(folder, 'run'), args.trials, args.labels, args.epochs)
+        run = make_run(Path(folder, 'run'), args.trials, args.labels, args.epochs, args.unshared)
         began = time.perf_counter()
         subprocess.run([sys.executable, '-m', 'retiarii_py', 'report', run], check=True, stdout=subprocess.DEVNULL)
         print(f'{args.trials} trials, {args.labels} choices, {args.epochs} intermediate results each')
         print(f'write  {time.perf_counter() - began:5.2f} s   (the whole command)')
         report = run / 'report.html'
         print(f'size   {report.stat().st_size / 1e6:5.2f} MB')
+        drawings = json.loads(content_of(run))['drawings']
+        for part in ('graph', 'timeline'):
+            kept = sum(str(frame[part]) in drawings['blocks'] for frame in drawings['pictures'].values())
+            print(f'       {kept} trials have their {part} in it')
+        if not args.browsers:
+            return
         seconds = []
-        for attempt in range(3):
+        for attempt in range(args.browsers):
             if (browser := start_chromium(Path(folder, f'profile{attempt}'))) is None:
                 sys.exit('Opening is not timed: chromium and chromedriver are not on PATH.')
             with browser:
                 time.sleep(3)  # the browser's own start is not the page's time
                 seconds.append(open_report(browser, report.as_uri()))
         shown, drawn = map(statistics.median, zip(*seconds, strict=True))
-        print(f'open   {shown:5.2f} s   (the first screen, median of 3 new browsers)')
+        print(f'open   {shown:5.2f} s   (the first screen, median of {args.browsers} new browsers)')
         print(f'       {drawn:5.2f} s   (every section)')
 
 

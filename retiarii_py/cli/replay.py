@@ -42,7 +42,7 @@ def _run(args: argparse.Namespace) -> int:
         trials = store.trials()
         best = best_trials(trials, store.get('optimize_mode'))
         space = store.get('space', {})
-        gallery = Gallery(store)
+        gallery = Gallery(store, trials)
     by_id = {trial.id: trial for trial in trials}
     if args.trial and args.trial not in by_id:
         return fail(no_such_trial(args.trial, by_id))

@@ -8,6 +8,7 @@ from .arguments import (
     Subparsers,
     add_directory,
     fail,
+    positive,
 )
 
 
@@ -16,6 +17,14 @@ def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser('report', help='write a run as one HTML file that opens offline')
     add_directory(parser)
     parser.add_argument('-o', '--output', metavar='FILE', help='default: report.html in DIR')
+    parser.add_argument(
+        '--trials',
+        type=positive,
+        nargs='+',
+        default=[],
+        metavar='ID',
+        help='keep the pictures of these trials, where a large run leaves some out',
+    )
     parser.set_defaults(run=_run)
 
 
@@ -23,8 +32,8 @@ def _run(args: argparse.Namespace) -> int:
     from ..report import write_report
 
     try:
-        print(write_report(args.directory, args.output))
+        print(write_report(args.directory, args.output, args.trials))
     except (OSError, ValueError, ImportError) as error:
         hint = ' Choose another place with --output.' if isinstance(error, OSError) else ''
-        return fail(f'the report cannot be written. {error}.{hint}')
+        return fail(f'the report cannot be written. {str(error).rstrip(".")}.{hint}')
     return 0

@@ -15,19 +15,21 @@ from .._util.state import preserved_random_state
 from ..errors import InvalidMutation, SpaceError, UnsupportedOperation
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..trial import COST_NAMES
+from ..store.pictures import Picture
+from ..trial import COST_NAMES, Cost, PlanJson
 from ..units import format_bytes
 from .faults import is_candidates_fault
 from .hardware import GpuKind, Hardware
 from .limits import Limits
 from .measures import Measure, needs_weights, take, timed_device
+from .pictures import profile_with_picture, timeline_of
 from .targets import ProfileTarget, RunTarget
-from .verdict import Verdict, within_limits
+from .verdict import Verdict, cost_of, within_limits
 
 if TYPE_CHECKING:
     import torch
 
-    from ..profiler import MemoryProfiler, RunProfiler
+    from ..profiler import MemoryProfiler, Profile, RunProfiler
 
 _logger = logging.getLogger(__name__)
 
@@ -82,6 +84,17 @@ class Scorer:
                     verdict = self._attempt(verdict, [name], partial(self._measured, verdict, name, sample))
         return verdict
 
+    def draw(self, sample: Sample, plan: PlanJson | None = None) -> tuple[Cost, Picture]:
+        """The cost and the picture of `sample`, whatever the limits. The timeline follows `plan`. Errors are raised."""
+        from .._util.caches import restored_caches
+
+        with restored_caches():
+            target = self.target(sample)
+            profile, picture = profile_with_picture(target)
+            if plan:
+                picture = dataclasses.replace(picture, timeline=timeline_of(self._under_plan(sample, target, plan)))
+        return cost_of(profile), picture
+
     def unknown(self, reason: str) -> Verdict:
         """The verdict on a candidate whose scoring crashed or hung. The last line of `reason` is its gist."""
         return Verdict().partly_unknown(reason, refuse=bool(self.required))
@@ -135,21 +148,21 @@ class Scorer:
     def _profiled(self, sample: Sample) -> Verdict:
         target = self.target(sample)
         if self.hardware is not None and target.gpu is None:
-            return self._on_each_kind(target, self.hardware)
-        return self._with_plan(within_limits(target.profile(), self.limits), target, self.limits)
+            return self._on_each_kind(sample, target, self.hardware)
+        return self._with_plan(_verdict(*profile_with_picture(target), self.limits), sample, target, self.limits)
 
-    def _on_each_kind(self, target: ProfileTarget | RunTarget, hardware: Hardware) -> Verdict:
+    def _on_each_kind(self, sample: Sample, target: ProfileTarget | RunTarget, hardware: Hardware) -> Verdict:
         """A candidate may run on the kinds of GPU on which it is within the limits. Failing that, a plan picks one."""
         targets = {kind.name: target.on(kind.name) for kind in hardware.kinds}
-        profiles = {name: each.profile() for name, each in targets.items()}
-        verdicts = {kind: within_limits(profiles[kind.name], self._limits_on(kind)) for kind in hardware.kinds}
+        profiled = {name: profile_with_picture(each) for name, each in targets.items()}
+        verdicts = {kind: _verdict(*profiled[kind.name], self._limits_on(kind)) for kind in hardware.kinds}
         admitting = {kind: verdict for kind, verdict in verdicts.items() if verdict.refusal is None}
         if hardware.suffice(admitting):
             return hardware.combined(admitting)
         refusals = []
         for kind, verdict in verdicts.items():
             if hardware.suffice([kind]):
-                verdict = self._with_plan(verdict, targets[kind.name], self._limits_on(kind))
+                verdict = self._with_plan(verdict, sample, targets[kind.name], self._limits_on(kind))
                 if verdict.refusal is None:
                     return hardware.combined({kind: verdict})
             if verdict.refusal is not None:
@@ -182,7 +195,9 @@ class Scorer:
         refusal = self.limits.refusal({name: value})
         return verdict.refused(refusal) if refusal else verdict
 
-    def _with_plan(self, unplanned: Verdict, target: ProfileTarget | RunTarget, limits: Limits) -> Verdict:
+    def _with_plan(
+        self, unplanned: Verdict, sample: Sample, target: ProfileTarget | RunTarget, limits: Limits
+    ) -> Verdict:
         """The verdict once the candidate is checkpointed, if only memory refuses it and plans are allowed."""
         if not unplanned.only_memory or self.max_recomputation is None:
             return unplanned
@@ -203,7 +218,23 @@ class Scorer:
             cost = dataclasses.replace(cost, step_time=step_time)
         details = unplanned.details.copy()
         details['checkpoint_plan'] = {**plan.to_json(), 'unplanned_peak_reserved': unplanned.cost.peak_reserved}
-        return Verdict(cost, details=details)
+        timeline = timeline_of(self._under_plan(sample, target, details['checkpoint_plan']))
+        picture = unplanned.picture and dataclasses.replace(unplanned.picture, timeline=timeline)
+        return Verdict(cost, details=details, picture=picture)
+
+    def _under_plan(self, sample: Sample, target: ProfileTarget | RunTarget, plan: PlanJson) -> Profile:
+        from ..checkpoint import Plan, apply_plan
+
+        if isinstance(target, RunTarget):
+            return target.planned or target.follow(plan)
+        step = apply_plan(target.model, Plan.from_json(plan))
+        if self.profiler is None:
+            step, _ = self.space.evaluator_for(sample).profile_target(step)
+        return target.profiler(step)
+
+
+def _verdict(profile: Profile, picture: Picture, limits: Limits) -> Verdict:
+    return dataclasses.replace(within_limits(profile, limits), picture=picture)
 
 
 def _reason(error: BaseException) -> str:

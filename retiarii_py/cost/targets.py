@@ -54,6 +54,18 @@ class ProfileTarget(NamedTuple):
         return find_plan(self.step, self.profiler.inputs, limit, submodule=self.model, **self.profiler.keywords)
 
 
+class _WatchedFactory(CandidateFactory):
+    """Tells the graph that is being taken, if any, which of the run's modules are the candidate."""
+
+    def __call__(self, **overrides: object) -> torch.nn.Module:
+        from ..profiler.recording.dataflow import Dataflow
+
+        model = super().__call__(**overrides)
+        if flow := Dataflow.current():
+            flow.watch(model)
+        return model
+
+
 @dataclass
 class RunTarget:
     """A candidate with the evaluator that is followed as it trains it."""
@@ -61,6 +73,8 @@ class RunTarget:
     space: SearchSpace
     sample: Sample
     profiler: RunProfiler
+    planned: RunProfile | None = None
+    """Its run under the plan that `plan` has returned."""
     _unplanned: RunProfile | None = None
 
     @property
@@ -80,7 +94,7 @@ class RunTarget:
     def follow(self, plan: PlanJson | None = None) -> RunProfile:
         """Follow the evaluator anew, with the candidate under `plan` if there is one."""
         evaluator = self.space.evaluator_for(self.sample)
-        model_cls = CandidateFactory(self.space, self.sample, plan)
+        model_cls = _WatchedFactory(self.space, self.sample, plan)
         with evaluator._rehearsal(self.space.revived(self.sample)) as twin:
             name = getattr(vars(twin).get('function'), '__name__', type(twin).__name__)
             space = self.space.source.cls
@@ -120,6 +134,7 @@ class RunTarget:
                 raise LimitTooLow(limit, min(smallest, max(error.smallest + rest, limit + 1))) from None
             planned = self.follow(plan.to_json())
             if planned.fits(limit):
+                self.planned = planned
                 reserved = min(planned.peak_reserved, limit)
                 return dataclasses.replace(plan, peak_allocated=planned.peak_allocated, peak_reserved=reserved)
             smallest = min(smallest, planned.peak_reserved)

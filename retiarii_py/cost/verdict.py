@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..mutators import Model
+from ..store.pictures import Picture
 from ..trial import Cost, TrialDetails, known_values
 from ..units import format_bytes
 from .limits import Limits
@@ -33,6 +34,8 @@ class Verdict:
     """For the user, about a candidate that is trained although something of its cost is unknown."""
     only_memory: bool = False
     """Whether the memory limit alone refuses it, so that a checkpointing plan could save it."""
+    picture: Picture | None = field(default=None, repr=False, compare=False)
+    """For the report, if it was profiled."""
 
     @property
     def values(self) -> dict[str, float]:
@@ -48,7 +51,8 @@ class Verdict:
         """This verdict with one more reason against the candidate, which is then refused for good."""
         details = self.details.copy()
         details.pop('unknown_cost', None)
-        return Verdict(self.cost, f'{self.refusal} {reason}' if self.refusal else reason, details)
+        refusal = f'{self.refusal} {reason}' if self.refusal else reason
+        return Verdict(self.cost, refusal, details, picture=self.picture)
 
     def with_details(self, details: TrialDetails) -> Verdict:
         """This verdict with more details."""

@@ -47,7 +47,7 @@ class ActiveRun:
     open_ended: bool = False
     """Whether to wait for `wake` when the strategy has nothing to propose, rather than end."""
     scorers: InlineScorers | None = None
-    """Left open by the loop, for drawing the best trials."""
+    """Left open by the loop, for drawing the steps to the best trials."""
     events: queue.SimpleQueue[Event | None] = field(default_factory=queue.SimpleQueue)
     """What the loop waits on. `None` only wakes it."""
     interruption: Ending | None = None

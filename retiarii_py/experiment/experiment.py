@@ -297,18 +297,20 @@ class RetiariiExperiment(Results):
 
         Args:
             path: The file, or a folder for it.
-            trials: The ids of trials to draw as dataflow graphs, beside the best.
+            trials: The ids of trials that must have their pictures, however large the run. The steps that led to them
+                are drawn too, unless the experiment comes from `load`, which lacks the code.
         """
         from ..report import write_report
         from .drawing import store_drawings
 
-        if wanted := list(trials):
+        wanted = list(trials)
+        if wanted and self._space is not None:
             with Store.take(self.directory) as store:
                 store_drawings(store, self.space, self._config or RetiariiExeConfig(), wanted)
         elif self._config and not self._drawn:  # the search was interrupted
             with suppress(StoreError), Store.take(self.directory) as store:  # a live run draws when it ends
                 self._draw_best(store, self._config)
-        return write_report(self.directory, path)
+        return write_report(self.directory, path, wanted)
 
     def retrain(self, top_k: int = 3, seeds: int = 3, config: RetiariiExeConfig | None = None) -> list[Retrained]:
         """Train the best candidates again with new seeds, and return their results, the best mean first.

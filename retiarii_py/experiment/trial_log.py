@@ -10,6 +10,7 @@ from collections import Counter, deque
 
 from ..cost.verdict import Verdict
 from ..space.decision import Sample
+from ..store.gallery import GalleryWriter
 from ..store.schema import trial_directory
 from ..store.store import Store
 from ..trial import STATE_FOLDER, Ranking, Trial, TrialDetails, is_own
@@ -40,6 +41,7 @@ class TrialLog:
         self.ranking = ranking
         self.best: list[Trial] = []
         self._store = store
+        self._gallery = GalleryWriter(store)
         self._ids = itertools.count(stored[-1].id + 1 if stored else 1)
         self._weights = KeptWeights(keep_weights, ranking)
         self._uncommitted: dict[int, Trial] = {}
@@ -52,8 +54,10 @@ class TrialLog:
         return self.counts.total() - self.counts['rejected']
 
     def new_trial(self, candidate: Candidate, verdict: Verdict) -> Trial:
-        """A running trial with the next id, unless it has one. Nothing is written until it starts or ends."""
+        """A running trial with the next id, unless it has one. Only its picture is written until it starts or ends."""
         trial_id = candidate.trial_id or next(self._ids)
+        if verdict.picture:
+            self._gallery.put_picture(trial_id, self._gallery.frame_of(verdict.picture))
         return Trial(
             trial_id,
             'running',

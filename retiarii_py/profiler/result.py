@@ -44,11 +44,10 @@ def _bytes_by_kind(storages: Iterable[Storage]) -> dict[str, int]:
     return sizes
 
 
-def _highest_of_each_span(levels: list[int], spans: int) -> set[int]:
+def _highest_of_each_span(levels: list[int], spans: int) -> list[int]:
     """Cut `levels` into at most `spans` stretches, and give the index of the highest level in each."""
     stride = max(1, math.ceil(len(levels) / max(1, spans)))
-    indices = range(len(levels))
-    return {max(indices[start : start + stride], key=levels.__getitem__) for start in indices[::stride]}
+    return [levels.index(max(levels[start : start + stride]), start) for start in range(0, len(levels), stride)]
 
 
 class Profile:
@@ -189,24 +188,21 @@ class Profile:
         bytes, and `kinds`: the bytes of each kind, which fall short of `allocated` by the allocator's rounding.
         """
         levels = self._replay.allocated
-        chosen = _highest_of_each_span(levels, points)
-        live = self._loop.resident()
-        sizes = _bytes_by_kind(live)
+        moments = _highest_of_each_span(levels, points)
+        skipped = self._loop.skipped
         timeline = []
-        for moment, (position, storage, change) in enumerate(self._loop.walk(live)):
-            sizes[storage.kind] += change
-            if moment in chosen:
-                op = self._loop.log.operator_at(position)
-                point = {
-                    'position': moment / max(1, len(levels) - 1),
-                    'phase': op.phase.value,
-                    'operator': op.name,
-                    'module': op.module,
-                    'allocated': levels[moment],
-                    'reserved': self._replay.reserved[moment],
-                    'kinds': dict(sizes),
-                }
-                timeline.append(point)
+        for moment, kinds in zip(moments, self._loop.bytes_by_kind(moments), strict=True):
+            op = self._loop.log.operator_at(moment if moment < skipped.start else moment + len(skipped))
+            point = {
+                'position': moment / max(1, len(levels) - 1),
+                'phase': str(op.phase),
+                'operator': op.name,
+                'module': op.module,
+                'allocated': levels[moment],
+                'reserved': self._replay.reserved[moment],
+                'kinds': kinds,
+            }
+            timeline.append(point)
         return timeline
 
     def summary(self, depth: int | None = None) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..space.values import from_json
-from ..store.gallery import ATTACHMENT
-from ..store.lineage import inherited_mutations
+from ..store.gallery import Gallery
+from ..store.lineage import inherited_mutations, no_such_trial
 from ..store.store import Store
 from ..trial import COST_FIELDS, Trial, best_trials, cause, values_of
+from .drawings import drawings_of
 from .importance import importances
 from .labels import Labels
 from .snippet import constructor_call
@@ -30,10 +31,10 @@ _ERROR_CHARACTERS = 24_000_000
 _CAUSE_CHARACTERS = 400
 
 
-def content_of(directory: Path, live: bool = False) -> str:
+def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) -> str:
     """The run in `directory`, as JSON without a `<`, so that no text in it can end a script element.
 
-    `live` says that a search is going on there.
+    `live` says that a search is going on there. The pictures of the trials `wanted` are never left out.
     """
     with Store(directory) as store:
         trials = store.trials()
@@ -42,13 +43,16 @@ def content_of(directory: Path, live: bool = False) -> str:
         labels = Labels(store.get('space', {}))
         config = store.get('config', {})
         limits = {'limits': store.get('limits', {}), 'lowerLimits': store.get('lower_limits', {})}
-        drawings = store.attachment(ATTACHMENT) or {}
+        gallery = Gallery(store, trials)
         one_shot = store.attachment('oneshot')
         retrained = store.attachments('retrained')
 
     mode = facts['optimize_mode'] or 'maximize'
     ranked = best_trials(trials, mode)
     by_id = {trial.id: trial for trial in trials}
+    for trial_id in wanted:
+        if trial_id not in by_id:
+            raise ValueError(no_such_trial(trial_id, by_id))
     samples: dict[int, list[int]] = {}
     rows: dict[int, _Row] = {}
     for trial in trials:
@@ -83,7 +87,7 @@ def content_of(directory: Path, live: bool = False) -> str:
         'oneShot': one_shot,
         'labels': labels.table,
         'importance': importance,
-        'drawings': {name: drawings.get(name, {}) for name in ('nodes', 'frames', 'trials')},
+        'drawings': drawings_of(gallery, trials, ranked, wanted),
     }
     return json.dumps(content, separators=(',', ':'), allow_nan=False).replace('<', '\\u003c')
 

@@ -10,12 +10,14 @@ import importlib.util
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path, PosixPath
 
 from .._util.files import replacing
 from ..store.lock import is_live
 from ..store.schema import STORE_FILE
 from .content import content_of
+from .drawings import COMPRESSION
 
 REPORT_FILE = 'report.html'
 
@@ -38,12 +40,15 @@ class Report(PosixPath):
         )
 
 
-def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str] | None = None) -> Report:
+def write_report(
+    directory: str | os.PathLike[str], path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()
+) -> Report:
     """Write a run as one HTML file that needs nothing else. It runs none of the user's code.
 
     Args:
         directory: The run's folder. The search may still be going on.
         path: The file to write, or a folder for it. By default `report.html` in `directory`.
+        trials: The ids of trials whose stored pictures are kept, where a large run leaves some out.
 
     Returns:
         The file's path, which a notebook shows as the page.
@@ -53,7 +58,7 @@ def write_report(directory: str | os.PathLike[str], path: str | os.PathLike[str]
     """
     directory = Path(directory).expanduser().absolute()
     live = is_live(directory)
-    page = render(content_of(directory, live), written=time.time() if live else None)
+    page = render(content_of(directory, live, list(trials)), written=time.time() if live else None)
     target = directory if path is None else Path(path).expanduser().absolute()
     if target.is_dir():
         target /= REPORT_FILE
@@ -80,7 +85,7 @@ def render(content: str, version: str | None = None, written: float | None = Non
 
     packed = len(content) > _PACK_ABOVE
     if packed:
-        content = base64.b64encode(gzip.compress(content.encode(), compresslevel=5, mtime=0)).decode()
+        content = base64.b64encode(gzip.compress(content.encode(), compresslevel=COMPRESSION, mtime=0)).decode()
     template = jinja2.Template((_SOURCE / 'index.html').read_text('utf-8'), autoescape=True)
     return template.render(content=content, packed=packed, version=version, written=written, **_assets()).encode()
 

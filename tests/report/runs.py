@@ -13,6 +13,8 @@ from retiarii_py import (
     strategy,
 )
 from retiarii_py.profiler import MemoryProfiler
+from retiarii_py.store.gallery import Gallery
+from retiarii_py.store.pictures import GraphNode, Picture
 from retiarii_py.store.store import Store
 
 MARKUP = '</script><img src=x onerror="window.injected=1"><b>&amp;<!--'
@@ -101,13 +103,23 @@ def search(folder, model=None, evaluate=score, chooser=None, mutators=None, plat
     return experiment
 
 
-def drawings_of(experiment):
+def gallery_of(experiment):
     with Store(experiment.directory) as store:
-        return store.attachment('drawings')
+        return Gallery(store, store.trials())
 
 
-def frame_of(drawings, trial, count=None):
-    """The stored network of a trial, with its nodes in place of their positions."""
-    count = len(trial.history) if count is None else count
-    frame = drawings['frames'][drawings['trials'][str(trial.id)]['frames'][str(count)]]
-    return {**frame, 'nodes': frame['nodes'] and [drawings['nodes'][at] for at in frame['nodes']]}
+def picture_of(experiment, trial, count=None):
+    """The stored network of a trial, or of a step on the way to it, as it was before it was stored."""
+    gallery = gallery_of(experiment)
+    frame = gallery.frame(trial, len(trial.history) if count is None else count)
+
+    def nodes(parts, names, classes):
+        for name, number in zip(parts[::2], parts[1::2], strict=True):
+            block = gallery.blocks[number]
+            if len(block) == 2:
+                yield from nodes(block[1], [*names, name], [*classes, block[0]])
+            else:
+                yield GraphNode(*block[:3], '.'.join(names), classes, *block[3:])
+
+    graph = list(nodes(gallery.blocks[frame['graph']][1], [], [])) if 'graph' in frame else None
+    return Picture(graph, gallery.blocks[frame['timeline']] if 'timeline' in frame else None, frame.get('problem'))

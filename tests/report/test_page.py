@@ -80,11 +80,12 @@ def test_the_player_steps_scrubs_and_plays_by_keyboard(page, copied, evolved):
     page.until(lambda: page.texts('#step-player output') == [f'Step {len(best.history)} of {len(best.history)}'])
     assert page.texts('#step-player .play') == ['Play']
 
-    # A trial without stored graphs is drawn from the choices that each of its steps uses.
-    drawn = runs.drawings_of(copied)['trials']
-    plain = max((trial for trial in copied.trials if str(trial.id) not in drawn), key=lambda trial: len(trial.sample))
+    # Every trial has a graph. A step without one is drawn from the choices that it uses.
+    plain = copied.trials[7]
     page.type('#replay-trial', plain.id)
-    assert f'exp.report(trials=[{plain.id}])' in page.texts('#memory .note')[0]
+    assert 'body.0.op.0' in page.find('#architecture').get_property('textContent') and page.trace('memory', 'reserved')
+    slider.send_keys(Keys.ARROW_LEFT)
+    assert f'exp.report(trials=[{plain.id}])' in page.find('#architecture').text
     page.run("document.getElementById('architecture-view').value = 'choices'")
     slider.send_keys(Keys.HOME)
     for model in replay(evolved.space, plain.history):

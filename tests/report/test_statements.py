@@ -53,7 +53,7 @@ def test_a_transformer_layer_shows_what_changed_in_it(page, tmp_path):
     assert [path for _, path in boxes(page, '#architecture .marked')] == ['first.linear1', 'first.linear2']
     page.find('#step-player input').send_keys(Keys.ARROW_LEFT)
     assert 'first.self_attn · num_heads=4' in page.texts('#architecture .marked text')
-    assert '1 operation changed' in page.texts('#architecture .note')[0]
+    assert '3 operations changed' in page.texts('#architecture .note')[0]
     page.type('#compare-second', 2)
     assert '2 operations changed' in page.texts('#first-network .note')[0]
     page.find('#architecture [data-key="rest.layers#1"]').send_keys(Keys.ENTER)
@@ -106,7 +106,7 @@ def test_removed_blocks_and_new_links_are_marked_and_nothing_else(page, skipping
     assert '2 operations removed (dashed)' in page.texts('#architecture .note')[0]
 
     kept = {title.split('\n')[1]: title for title in page.texts('#architecture .box > title')}
-    assert '\n0 B kept' in kept['same'] and '16.00 KiB kept' in kept['pool']
+    assert 'same' not in kept and '16.00 KiB kept' in kept['pool']
     page.type('#replay-trial', 99)
     assert page.texts('#replay-trial-problem') == ['This run has no trial 99. Its trials are 1 to 4.']
 

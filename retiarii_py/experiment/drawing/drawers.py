@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import queue
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..._util.state import preserved_random_state
@@ -21,9 +22,9 @@ from ...engines.workers.template import HAS_WORKERS, Template
 from ...engines.workers.thread import Task, WorkerThread
 from ...mutators import SearchSpace
 from ...space.decision import Sample
-from ...store.gallery import Picture
+from ...store.pictures import Picture
 from ...store.store import Store
-from ...trial import PlanJson
+from ...trial import Cost, PlanJson
 from ..config import RetiariiExeConfig
 from ..scoring import profiler_of
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _WARM_WAIT_SECONDS = 1.0
 _START_SECONDS = 120.0
+_LONGEST_PROBLEM = 300
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,36 @@ class PictureRequest:
 
     decided: Sample
     """The candidate nearest to these choices is drawn."""
-    known: Collection[str]
-    """The keys of the samples whose graphs are stored already."""
-    with_timeline: bool = False
+    known: Collection[bytes] = ()
+    """The keys of the samples that need not be drawn again."""
     plan: PlanJson | None = None
     """The checkpointing plan, as JSON, that the timeline follows."""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """The answer to a `PictureRequest`. Of a sample that is known it has only the key."""
+
+    key: bytes
+    picture: Picture = field(default_factory=Picture)
+    cost: Cost | None = None
+    traceback: str | None = None
+    """Of the error that left it without a graph. A worker hands it to the driver, which logs it."""
+
+
+def _draw(scorer: Scorer, request: PictureRequest) -> Drawing:
+    """An error in the user's code ends up in the picture."""
+    key = scorer.space.key(request.decided)
+    try:
+        sample = scorer.space.nearest(request.decided)
+        key = scorer.space.key(sample)
+        if key in request.known:
+            return Drawing(key)
+        cost, picture = scorer.draw(sample, request.plan)
+    except Exception as error:
+        problem = f'{type(error).__name__}: {error}'[:_LONGEST_PROBLEM]
+        return Drawing(key, Picture(problem=problem), traceback=traceback.format_exc())
+    return Drawing(key, picture, cost)
 
 
 class InlineDrawer:
@@ -53,15 +80,13 @@ class InlineDrawer:
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
 
-    def draw(self, request: PictureRequest, timeout: float) -> Picture:
+    def draw(self, request: PictureRequest, timeout: float) -> Drawing:
         """The picture, or `TimeoutError` after `timeout` seconds."""
-        from .dataflow import picture_of
-
         try:
             with turn, preserved_random_state(), redirect_stdout(io.StringIO()), warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 with alarm(timeout):
-                    return picture_of(self._scorer, request)
+                    return _draw(self._scorer, request)
         except TimeUp as error:
             raise _too_slow(timeout) from error  # its traceback shows where the code hung
 
@@ -82,7 +107,7 @@ class WorkerDrawer:
         self._replies = replies
         self._extra_seconds = extra_seconds
 
-    def draw(self, request: PictureRequest, timeout: float) -> Picture:
+    def draw(self, request: PictureRequest, timeout: float) -> Drawing:
         """The picture, or `TimeoutError` after `timeout` seconds, or `WorkerDied`."""
         self._submit(lambda thread: self._replies.put(_ask_worker(thread, request, timeout)))
         try:
@@ -91,7 +116,7 @@ class WorkerDrawer:
             raise _too_slow(timeout) from None
         if isinstance(reply, Broken):
             raise reply.error
-        assert isinstance(reply, Picture)
+        assert isinstance(reply, Drawing)
         return reply
 
 
@@ -117,7 +142,7 @@ def open_drawer(
             WorkerThread.close_all([thread])
 
 
-def _ask_worker(thread: WorkerThread, request: PictureRequest, timeout: float) -> Picture | Broken:
+def _ask_worker(thread: WorkerThread, request: PictureRequest, timeout: float) -> Drawing | Broken:
     """Runs in the worker's thread."""
     worker = thread.worker()
     worker.request(_draw_in_worker, request)
@@ -128,10 +153,8 @@ def _ask_worker(thread: WorkerThread, request: PictureRequest, timeout: float) -
         return Broken(error if isinstance(error, WorkerDied) else _too_slow(timeout))
 
 
-def _draw_in_worker(worker: Worker, request: PictureRequest) -> Picture:
-    from .dataflow import picture_of
-
-    return picture_of(worker.shared, request)
+def _draw_in_worker(worker: Worker, request: PictureRequest) -> Drawing:
+    return _draw(worker.shared, request)
 
 
 def _too_slow(timeout: float) -> TimeoutError:

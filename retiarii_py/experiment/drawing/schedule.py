@@ -7,17 +7,19 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...engines.workers.lifeline import WorkerDied
 from ...errors import WorkerError
 from ...mutators import SearchSpace
-from ...store.gallery import Gallery
+from ...store.gallery import Frame, Gallery, GalleryWriter
 from ...store.lineage import ancestry, inherited_mutations, no_such_trial
+from ...store.pictures import Picture
 from ...store.store import Store
-from ...trial import Trial, best_trials, is_own, pareto_front
+from ...trial import COST_FIELDS, Cost, OptimizeMode, PlanJson, Trial, best_trials, is_own, pareto_front
 from ..config import RetiariiExeConfig, seconds
-from .drawers import PictureRequest, open_drawer
+from .drawers import InlineDrawer, PictureRequest, WorkerDrawer, open_drawer
 
 if TYPE_CHECKING:
     from ...engines.scorers import InlineScorers
@@ -41,6 +43,15 @@ class _HistoryStep(NamedTuple):
     trial: Trial
     mutations: int
 
+    @property
+    def is_last(self) -> bool:
+        """Whether it is the trial's own network."""
+        return self.mutations == len(self.trial.history)
+
+    @property
+    def plan(self) -> PlanJson | None:
+        return self.trial.checkpoint_plan if self.is_last else None
+
 
 class _Round(NamedTuple):
     """Networks to draw, the more useful first, and the time that they have together."""
@@ -56,7 +67,7 @@ def store_drawings(
     trials: Iterable[int] | None = None,
     scorers: InlineScorers | None = None,
 ) -> None:
-    """Store graphs and memory timelines for some trials and their ancestors.
+    """Store the pictures that are missing on the way to some trials.
 
     Ctrl-C ends it at once, and what has been drawn so far is kept.
 
@@ -70,26 +81,27 @@ def store_drawings(
     """
     if config.profiler is None and not (space.evaluator and space.evaluator.knows_its_step):
         if trials is not None:
-            warnings.warn('No graph can be drawn without example inputs: set config.profiler.', stacklevel=3)
+            warnings.warn('No graph can be drawn without a profiler: set config.profiler.', stacklevel=3)
         return
+    stored = store.trials()
     if trials is not None:
-        rounds = _rounds_for(store, list(trials))
+        rounds = _rounds_for(stored, list(trials))
         try:
-            _draw(store, space, config, scorers, rounds)
+            _draw(store, space, config, scorers, stored, rounds)
         except _HUNG_OR_CRASHED as error:
             _logger.debug('Drawing ended early.', exc_info=True)
             warnings.warn(f'Not every graph could be drawn. {error}', stacklevel=3)
         return
     try:
-        _draw(store, space, config, scorers, _rounds_for_the_best(store))
+        _draw(store, space, config, scorers, stored, _rounds_for_the_best(stored, store.get('optimize_mode')))
     except _HUNG_OR_CRASHED:
         _logger.debug('Drawing ended early.', exc_info=True)
     except Exception:  # the results are safe, and the report does without pictures
         _logger.warning('The best trials could not be drawn for the report.', exc_info=True)
 
 
-def _rounds_for(store: Store, ids: list[int]) -> list[_Round]:
-    by_id = {trial.id: trial for trial in store.trials()}
+def _rounds_for(trials: list[Trial], ids: list[int]) -> list[_Round]:
+    by_id = {trial.id: trial for trial in trials}
     for trial_id in ids:
         if trial_id not in by_id:
             raise ValueError(no_such_trial(trial_id, by_id))
@@ -97,9 +109,7 @@ def _rounds_for(store: Store, ids: list[int]) -> list[_Round]:
     return [_Round(ends, math.inf), _Round(between, math.inf)]
 
 
-def _rounds_for_the_best(store: Store) -> list[_Round]:
-    trials = store.trials()
-    mode = store.get('optimize_mode')
+def _rounds_for_the_best(trials: list[Trial], mode: OptimizeMode) -> list[_Round]:
     wanted = [*best_trials(trials, mode)[:_BEST], *pareto_front(trials, mode)]
     ends, between = _steps_to(wanted, {trial.id: trial for trial in trials}, _MOST_TRIALS)
     share = _STEPS_SHARE * _elapsed(trials)
@@ -109,7 +119,7 @@ def _rounds_for_the_best(store: Store) -> list[_Round]:
     least, most = _OTHERS_SECONDS
     if share >= least:
         everyone = _distinct([*(step.trial for step in ends), *best_trials(trials, mode), *trials])
-        others = [_HistoryStep(trial, len(trial.history)) for trial in everyone[len(ends) : _MOST_TRIALS]]
+        others = _own_networks(everyone[:_MOST_TRIALS])[len(ends) :]
         rounds.append(_Round(others, min(share, most)))
     return rounds
 
@@ -120,7 +130,7 @@ def _steps_to(
     """The networks of `wanted` and their ancestors, and those on the way between them. The more useful come first."""
     ancestors = _distinct(ancestor for trial in wanted for ancestor in reversed(ancestry(trial, by_id)))
     drawn = _distinct([*wanted, *ancestors])[:most_trials]
-    ends = [_HistoryStep(trial, len(trial.history)) for trial in drawn]
+    ends = _own_networks(drawn)
 
     drawn_ids = {trial.id for trial in drawn}
     between: list[_HistoryStep] = []
@@ -134,6 +144,12 @@ def _steps_to(
     return ends, between
 
 
+def _own_networks(trials: list[Trial]) -> list[_HistoryStep]:
+    """One that the scorer has failed to profile would only fail again, or hang."""
+    profiled = [trial for trial in trials if trial.cost or 'unknown_cost' not in trial.details]
+    return [_HistoryStep(trial, len(trial.history)) for trial in profiled]
+
+
 def _distinct(trials: Iterable[Trial]) -> list[Trial]:
     return list({trial.id: trial for trial in trials}.values())
 
@@ -143,12 +159,64 @@ def _elapsed(trials: list[Trial]) -> float:
     return max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
 
 
+class _Album:
+    """Has the networks drawn that the gallery lacks, each sample once, and writes them."""
+
+    def __init__(self, store: Store, space: SearchSpace, trials: list[Trial]) -> None:
+        self._space = space
+        self._gallery = Gallery(store, trials)
+        self._writer = GalleryWriter(store)
+        self._frames: dict[bytes, Frame] = {}  # by the key of their sample
+
+    def lacks(self, step: _HistoryStep) -> bool:
+        """A trial that is there is noted, since a step may lead to the same network."""
+        frame = self._gallery.frame(*step)
+        cost = step.trial.cost
+        if frame and 'graph' in frame and 'traced' not in frame and cost and step.is_last and not step.plan:
+            self._frames[self._space.key(step.trial.sample)] = Frame(graph=frame['graph'], cost=_figures(cost))
+        return frame is None
+
+    def draw(self, step: _HistoryStep, drawer: InlineDrawer | WorkerDrawer, timeout: float) -> None:
+        trial = step.trial
+        if step.is_last:
+            request = PictureRequest(trial.sample, plan=step.plan)
+        else:
+            decided = {mutation.label: mutation.value for mutation in trial.history[: step.mutations]}
+            request = PictureRequest(decided, known=set(self._frames))
+        drawing = drawer.draw(request, timeout)
+        if drawing.traceback:
+            _logger.debug('Trial %d, after %d mutations:\n%s', trial.id, step.mutations, drawing.traceback)
+        if step.is_last:
+            self._writer.put_picture(trial.id, self._frame_of(drawing.picture, drawing.cost))
+        if drawing.key not in self._frames:
+            self._frames[drawing.key] = self._frame_of(replace(drawing.picture, timeline=None), drawing.cost)
+        if not step.is_last:
+            steps = self._gallery.steps.setdefault(trial.id, {})
+            steps[str(step.mutations)] = self._frames[drawing.key]
+            self._writer.put_steps(trial.id, {count: each for count, each in steps.items() if 'traced' not in each})
+
+    def _frame_of(self, picture: Picture, cost: Cost | None) -> Frame:
+        frame = self._writer.frame_of(picture)
+        if cost:
+            frame['cost'] = _figures(cost)
+        return frame
+
+
+def _figures(cost: Cost) -> list[int]:
+    return [cost[name] for name in COST_FIELDS]
+
+
 def _draw(
-    store: Store, space: SearchSpace, config: RetiariiExeConfig, scorers: InlineScorers | None, rounds: list[_Round]
+    store: Store,
+    space: SearchSpace,
+    config: RetiariiExeConfig,
+    scorers: InlineScorers | None,
+    trials: list[Trial],
+    rounds: list[_Round],
 ) -> None:
     """Draw what is missing of each round's steps, for as many seconds as the round has."""
-    gallery = Gallery(store)
-    missing = [_Round([step for step in steps if not gallery.has(*step)], budget) for steps, budget in rounds]
+    album = _Album(store, space, trials)
+    missing = [_Round([step for step in steps if album.lacks(step)], budget) for steps, budget in rounds]
     if not any(steps for steps, _ in missing):
         return
     least, default = _PICTURE_SECONDS
@@ -161,18 +229,6 @@ def _draw(
                     left = deadline - time.monotonic()
                     if left < 0:
                         break
-                    picture = drawer.draw(_request(step, gallery), timeout=max(least, min(left, most)))
-                    for traceback in picture.tracebacks:
-                        _logger.debug('Trial %d, after %d mutations:\n%s', step.trial.id, step.mutations, traceback)
-                    gallery.add(step.trial, step.mutations, picture)
+                    album.draw(step, drawer, timeout=max(least, min(left, most)))
     finally:
-        gallery.save(store)
-
-
-def _request(step: _HistoryStep, gallery: Gallery) -> PictureRequest:
-    trial = step.trial
-    known = set(gallery.frame_of_sample)
-    if step.mutations == len(trial.history):
-        return PictureRequest(trial.sample, known, with_timeline=True, plan=trial.checkpoint_plan)
-    decided = {mutation.label: mutation.value for mutation in trial.history[: step.mutations]}
-    return PictureRequest(decided, known)
+        store.commit()

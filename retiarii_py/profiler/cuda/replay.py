@@ -9,6 +9,7 @@ from ..recording.log import Log, MemoryKind, Operator, Storage
 from .allocator import MemoryBlock, OutOfMemory, new_allocator, wants_expandable_segments
 
 _LASTING = (MemoryKind.WEIGHTS, MemoryKind.STATE, MemoryKind.WORKSPACES)
+_KIND_NAMES = [str(kind) for kind in MemoryKind]
 
 
 @dataclass
@@ -80,10 +81,33 @@ class Loop:
 
     def resident(self) -> set[Storage]:
         """The storages that are live between steps."""
-        live = set(self._lasting())
-        for _ in self.walk(live):
-            pass
-        return live
+        events = set(self.events())
+        candidates = events.union([storage.index for storage in self.log.storages if storage.kind in _LASTING])
+        return {self.log.storages[index] for index in candidates if index >= 0 and ~index not in events}
+
+    def events(self) -> list[int]:
+        """The events of a step."""
+        return self.log.events[: self.skipped.start] + self.log.events[self.skipped.stop :]
+
+    def bytes_by_kind(self, moments: list[int]) -> Iterator[dict[str, int]]:
+        """What is live after each of `moments`, which count the events of a step and must rise."""
+        storages = self.log.storages
+        events = self.events()
+        sizes = dict.fromkeys(MemoryKind, 0)
+        changes = [0] * len(storages)  # what each storage's allocation adds, and its release takes away
+        resident = self.resident()
+        for storage in resident:
+            sizes[storage.kind] += storage.nbytes
+        done = 0
+        for moment in moments:
+            for event in events[done : moment + 1]:
+                if event < 0:
+                    sizes[storages[~event].kind] -= changes[~event]
+                elif (storage := storages[event]) not in resident:
+                    sizes[storage.kind] += storage.nbytes
+                    changes[event] = storage.nbytes
+            done = moment + 1
+            yield dict(zip(_KIND_NAMES, sizes.values(), strict=True))
 
     def walk(self, live: set[Storage]) -> Iterator[tuple[int, Storage, int]]:
         """Apply a step to `live`, yielding each event's position, its storage and the change in bytes."""

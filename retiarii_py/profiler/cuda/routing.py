@@ -100,14 +100,17 @@ def _kernel(name: str, key: torch.DispatchKey) -> Function:
     casts = name in autocast.POLICIES
     is_enabled = torch.is_autocast_enabled  # torch's own, before `as_on_cuda` wraps it
 
+    def run_with_casts(*args: Any, **kwargs: Any) -> object:
+        args, kwargs = _recorder().casts.arguments(name, args, kwargs)
+        return run(*args, **kwargs)
+
     def kernel(*args: Any, **kwargs: Any) -> object:
         with set_dispatch_key_excluded(key, True), no_torch_function():
+            call = run_with_casts if casts and is_enabled('cuda') else run
             flow = _thread.recorder and _thread.recorder.dataflow
             if flow and flow.wants_operators:
-                return flow.call_function(kernel, op, args, kwargs)
-            if casts and is_enabled('cuda'):
-                args, kwargs = _recorder().casts.arguments(name, args, kwargs)
-            return run(*args, **kwargs)
+                return flow.call_function(call, op, args, kwargs)
+            return call(*args, **kwargs)
 
     return kernel
 

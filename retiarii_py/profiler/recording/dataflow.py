@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import weakref
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
@@ -28,9 +27,11 @@ from .traits import Overload
 if TYPE_CHECKING:
     from .recorder import Recorder
 
+Kind = Literal['input', 'layer', 'function', 'constant', 'output']
+
 _COPIES = {'to_copy', 'clone', 'copy'}
 
-_waiting: ContextVar[Dataflow | None] = ContextVar('dataflow', default=None)
+_current: ContextVar[Dataflow | None] = ContextVar('dataflow', default=None)
 
 
 class Place(NamedTuple):
@@ -43,20 +44,25 @@ class Place(NamedTuple):
 _TOP = Place('', ())
 
 
-@dataclass(slots=True, eq=False)
 class Operation:
-    """One box of a graph. A `'constant'` depends on no input, and counts toward the first operation that reads it."""
+    """One box of a graph. A `'constant'` depends on no input, and counts toward the first operation that reads it.
 
-    kind: Literal['input', 'layer', 'function', 'constant', 'output']
-    name: str = ''
-    settings: str = ''
-    place: Place = _TOP
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    inputs: list[Operation] = field(default_factory=list)
-    flops: int = 0
-    params: int = 0
-    storages: list[Storage] = field(default_factory=list)
-    """Those that it allocated; once the pass has ended, those of them that are kept for backward."""
+    Attributes:
+        storages: Those that it allocated; once the pass has ended, those of them that are kept for backward.
+    """
+
+    __slots__ = ('flops', 'inputs', 'kind', 'name', 'params', 'place', 'settings', 'shapes', 'storages')
+
+    def __init__(self, kind: Kind, name: str, settings: str = '', place: Place = _TOP) -> None:
+        self.kind = kind
+        self.name = name
+        self.settings = settings
+        self.place = place
+        self.shapes: tuple[tuple[int, ...], ...] = ()
+        self.inputs: list[Operation] = []
+        self.flops = 0
+        self.params = 0
+        self.storages: list[Storage] = []
 
     @property
     def kept_bytes(self) -> int:
@@ -75,19 +81,21 @@ class Operation:
 class _Pass:
     """The graph of one forward pass, as it grows."""
 
-    def __init__(self, recorder: Recorder, is_whole: bool) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.learns = torch.is_grad_enabled()
-        self.rank = (self.learns, is_whole)
-        """A later pass takes the place of an earlier one, unless it ranks lower."""
         self.operations: list[Operation] = []
         self._log = recorder.log
         self._tracker = recorder.tracker
         self._writers: dict[Storage | int, Operation] = {}
-        self._counted: set[int] = set()  # a shared weight counts where it is first used
+        self._counted: set[int] = set()
         self._operators_seen = len(self._log.operators)
         self._storages_seen = len(self._log.storages)
         self._output = Operation('output', 'output')
         self._length_at_output = 0
+
+    def rank(self) -> tuple[bool, int, int]:
+        """A training step ranks above validation, a look at the shapes, and a call of one more head."""
+        return self.learns, sum([operation.flops for operation in self.operations]), len(self.operations)
 
     def _key(self, tensor: Tensor) -> Storage | int:
         """An input that is still on the host has no storage in the log."""
@@ -101,28 +109,49 @@ class _Pass:
             for tensor in tensors_in(value):
                 writer = self._writers.get(self._key(tensor))
                 if writer is None or (writer.kind == 'constant' and not writer.params):
-                    self.operations.append(Operation('input', name, shapes=[tuple(tensor.shape)]))
-                    self._writers[self._key(tensor)] = self.operations[-1]
+                    writer = self._writers[self._key(tensor)] = Operation('input', name)
+                    writer.shapes = (tuple(tensor.shape),)
+                    self.operations.append(writer)
 
     def set_output(self, result: object) -> None:
         """The result of an outermost call. If no other follows, the graph ends here."""
         tensors = tensors_in(result, objects=False)
         writers = dict.fromkeys(self._writers.get(self._key(tensor)) for tensor in tensors)
         self._output.inputs = [writer for writer in writers if writer and writer.kind != 'constant']
-        self._output.shapes = [tuple(tensor.shape) for tensor in tensors]
+        self._output.shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         self._length_at_output = len(self.operations)
         for operation in self.operations:
             operation.storages = [storage for storage in operation.storages if storage.alive and self.learns]
 
+    def add_layer(self, layer: nn.Module, place: Place, read: list[Tensor], written: list[Tensor]) -> None:
+        """`layer` has run."""
+        name, settings = captions.module_caption(layer)
+        operation = Operation('layer', name, settings, place)
+        if not self.add(operation, read, written):
+            return
+        for weight in layer.parameters() if children_of(layer) else parameters_of(layer).values():
+            if weight is not None:
+                self._count(operation, weight)
+
+    def name_last_after(self, module: nn.Module, written: list[Tensor]) -> None:
+        """The last operation is all that `module` has run, so it is drawn as a layer."""
+        only = self.operations[-1]
+        only.kind = 'layer'
+        only.name, settings = captions.module_caption(module)
+        only.settings = settings or only.settings
+        if written:
+            only.shapes = (tuple(written[0].shape),)
+
     def add(self, operation: Operation, read: list[Tensor], written: list[Tensor]) -> bool:
         """Give `operation` all that the log has gained since the last. Returns whether it is to be drawn."""
-        operators = self._log.operators[self._operators_seen :]
-        if not operators:
+        log = self._log
+        if len(log.operators) == self._operators_seen or not written:
             return False
-        operation.flops = sum([operator.flops for operator in operators])
-        operation.storages = self._log.storages[self._storages_seen :]
-        self._operators_seen += len(operators)
-        self._storages_seen += len(operation.storages)
+        for operator in log.operators[self._operators_seen :]:
+            operation.flops += operator.flops
+        operation.storages = log.storages[self._storages_seen :]
+        self._operators_seen = len(log.operators)
+        self._storages_seen = len(log.storages)
         for tensor in read:
             self._read(operation, tensor)
 
@@ -135,25 +164,29 @@ class _Pass:
         for tensor in written:
             if tensor.is_meta:
                 self._writers[self._key(tensor)] = writer
-        if writer is not operation or operation.kind == 'constant' or not written:
+        if writer is not operation or operation.kind == 'constant':
             return False
-        operation.shapes = [tuple(written[0].shape)]
+        operation.shapes = (tuple(written[0].shape),)
         self.operations.append(operation)
         return True
 
     def _read(self, operation: Operation, tensor: Tensor) -> None:
-        base = base_of(tensor)
-        weight = tensor if base is None else base
-        if isinstance(weight, nn.Parameter):
-            if id(weight) not in self._counted:
-                self._counted.add(id(weight))
-                operation.params += weight.numel()
-            return
         writer = self._writers.get(self._key(tensor))
-        if writer is not None and writer.kind == 'constant':
+        if writer is None:
+            base = base_of(tensor)
+            weight = tensor if base is None else base
+            if isinstance(weight, nn.Parameter):
+                self._count(operation, weight)
+        elif writer.kind == 'constant':
             operation.absorb(writer)
-        elif writer is not None and writer not in operation.inputs:
+        elif writer not in operation.inputs:
             operation.inputs.append(writer)
+
+    def _count(self, operation: Operation, weight: Tensor) -> None:
+        """A shared weight counts where it is first used."""
+        if id(weight) not in self._counted:
+            self._counted.add(id(weight))
+            operation.params += weight.numel()
 
     def finished(self) -> list[Operation]:
         """Without the inputs and functions that lead nowhere and cost nothing, such as checks of a mask."""
@@ -169,8 +202,8 @@ class _Pass:
 class Dataflow:
     """While entered, it follows the first recorder that is made, through the models that it is told to `watch`.
 
-    Of several forward passes it keeps the one that the first backward pass follows. A loop that calls the model's
-    parts, and not the model, makes one pass of those calls.
+    Of the forward passes up to the first backward pass, it keeps the largest with gradients. A loop that calls the
+    model's parts, and not the model, makes one pass of those calls.
 
     Attributes:
         wants_operators: Whether the recorder is to show it the operator that runs now.
@@ -179,40 +212,45 @@ class Dataflow:
     def __init__(self) -> None:
         self.wants_operators = False
         self._recorder: Recorder | None = None
-        # Models are held weakly, so that `del model` frees their memory.
-        self._models = weakref.WeakSet[nn.Module]()
-        self._places = weakref.WeakKeyDictionary[nn.Module, Place]()
+        self._classes: set[type] = set()
+        # Modules are held weakly, so that `del model` frees their memory.
+        self._places: dict[int, tuple[weakref.ref[nn.Module], Place]] = {}
         self._stack: list[tuple[nn.Module, Place]] = []
         self._open: _Pass | None = None
         self._chosen: _Pass | None = None
         self._is_done = False
 
     def __enter__(self) -> Dataflow:
-        self._token = _waiting.set(self)
+        self._token = _current.set(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        _waiting.reset(self._token)
+        _current.reset(self._token)
         self._close_pass()
         self._recorder = None
 
     @staticmethod
     def claimed_by(recorder: Recorder) -> Dataflow | None:
         """The one that waits for a recorder, if any."""
-        flow = _waiting.get()
+        flow = _current.get()
         if flow is None or flow._recorder is not None:
             return None
         flow._recorder = recorder
         return flow
 
+    @staticmethod
+    def current() -> Dataflow | None:
+        """The one that is entered, if any."""
+        return _current.get()
+
     def watch(self, model: nn.Module) -> None:
         """Follow the calls of `model` and of its modules."""
-        self._models.add(model)
+        self._classes.add(type(model))
         self._locate(model, _TOP, set())
 
     def _locate(self, module: nn.Module, place: Place, seen: set[int]) -> None:
         seen.add(id(module))
-        self._places[module] = place
+        self._places[id(module)] = (weakref.ref(module), place)
         prefix = f'{place.path}.' if place.path else ''
         for name, child in children_of(module).items():
             if child is not None and id(child) not in seen:
@@ -222,29 +260,36 @@ class Dataflow:
         """In the order in which they ran, with the output last. None if no module of a model was called."""
         return self._chosen.finished() if self._chosen else []
 
-    def call_module(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+    def _known_place(self, module: nn.Module) -> Place | None:
+        known = self._places.get(id(module))
+        return known[1] if known is not None and known[0]() is module else None
+
+    def _new_place(self, module: nn.Module) -> Place:
+        """A module may have been added since its model was built, or be made for one call."""
+        parent, around = self._stack[-1]
+        self._locate(parent, around, set())
+        name = type(module).__name__
+        return self._known_place(module) or Place(f'{around.path}.{name}'.lstrip('.'), (*around.classes, name))
+
+    def call_module(self, call: Function, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         """Return `call(*args, **kwargs)`, which runs `module`."""
-        if self._is_done or (self._stack and not self.wants_operators):
-            return call(*args, **kwargs)
-        if self._stack:
+        if self._stack and self.wants_operators:
             return self._call_inner(call, module, args, kwargs)
-        if module not in self._places and self._is_copy(module):
+        if self._stack or self._is_done:
+            return call(*args, **kwargs)
+        is_copy = type(module) in self._classes and not type(module).__module__.startswith('torch.')
+        if is_copy and self._known_place(module) is None:
             self.watch(module)
-        if module not in self._places:
+        if self._known_place(module) is None:
             return call(*args, **kwargs)
         return self._call_outermost(call, module, args, kwargs)
 
-    def _is_copy(self, module: nn.Module) -> bool:
-        is_generic = type(module).__module__.startswith('torch.')
-        return not is_generic and any(type(module) is type(model) for model in self._models)
-
     def _call_outermost(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         assert self._recorder is not None
-        is_whole = module in self._models
+        is_whole = self._known_place(module) is _TOP
         if is_whole or (self._open and not self._open.learns and torch.is_grad_enabled()):
             self._close_pass()
-        graph = self._open = self._open or _Pass(self._recorder, is_whole)
-        self.wants_operators = True
+        graph = self._open = self._open or _Pass(self._recorder)
         with no_torch_function():
             graph.add_inputs(module, args, kwargs)
         result = self._call_inner(call, module, args, kwargs)
@@ -257,7 +302,7 @@ class Dataflow:
     def _call_inner(self, call: Function, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         graph = self._open
         assert graph is not None
-        place = self._place_of(module)
+        place = self._known_place(module) or self._new_place(module)
         is_layer = captions.is_layer(module)
         start = len(graph.operations)
         self._stack.append((module, place))
@@ -267,32 +312,13 @@ class Dataflow:
         finally:
             self._stack.pop()
             self.wants_operators = True
-        is_one_function = len(graph.operations) == start + 1 and not children_of(module) and bool(self._stack)
-        if not (is_layer or is_one_function):
-            return result
-        with no_torch_function(), no_torch_dispatch():  # a layer's own `extra_repr` must not get into the log
-            name, settings = captions.module_caption(module)
-            written = tensors_in(result, objects=False)
-            if is_layer:
-                read = [*tensors_in((*args, *kwargs.values())), *_weights_of(module)]
-                graph.add(Operation('layer', name, settings, place), read, written)
-            elif written:
-                only = graph.operations[-1]
-                only.kind = 'layer'
-                only.name = name
-                only.settings = settings or only.settings
-                only.shapes = [tuple(written[0].shape)]
+        if is_layer:
+            with no_torch_function(), no_torch_dispatch():  # a layer's own `extra_repr` must not get into the log
+                graph.add_layer(module, place, _tensors(args, kwargs), _tensors((result,)))
+        elif len(graph.operations) == start + 1 and not children_of(module) and place is not _TOP:
+            with no_torch_function(), no_torch_dispatch():
+                graph.name_last_after(module, _tensors((result,)))
         return result
-
-    def _place_of(self, module: nn.Module) -> Place:
-        """A module may have been added since its model was built, or be made for one call."""
-        place = self._places.get(module)
-        if place is not None:
-            return place
-        parent, around = self._stack[-1]
-        self._locate(parent, around, set())
-        name = type(module).__name__
-        return self._places.setdefault(module, Place(f'{around.path}.{name}'.lstrip('.'), (*around.classes, name)))
 
     def call_function(self, call: Function, op: Overload, args: Args, kwargs: Kwargs) -> object:
         """Return `call(*args, **kwargs)`, which is `op`. It is one operation, whichever kernels it takes."""
@@ -308,14 +334,14 @@ class Dataflow:
         """`op` has run outside any layer."""
         assert self._open is not None
         module, place = self._stack[-1] if self._stack else (None, _TOP)
-        operation = Operation('function', captions.operator_name(op), place=place)
-        read = tensors_in((*args, *kwargs.values()), objects=False)
-        if not self._open.add(operation, read, tensors_in(result, objects=False)):
+        caption = captions.operator_caption(op)
+        operation = Operation('function', caption.name, '', place)
+        if not self._open.add(operation, _tensors(args, kwargs), _tensors((result,))):
             return
-        operation.settings = captions.operator_settings(op, args, kwargs)
-        if operation.params and module is not None and place.path:  # such as the projections of attention
+        if operation.params and module is not None and place is not _TOP:  # such as the projections of attention
             with no_torch_dispatch():
-                operation.settings = captions.module_caption(module).settings or operation.settings
+                _, operation.settings = captions.module_caption(module)
+        operation.settings = operation.settings or caption.settings(args, kwargs)
 
     def backward_begins(self) -> None:
         """The pass so far is the one to keep, unless it is the model itself that takes a gradient."""
@@ -324,12 +350,20 @@ class Dataflow:
             self._is_done = self._chosen is not None and self._chosen.learns
 
     def _close_pass(self) -> None:
-        if self._open and (self._chosen is None or self._open.rank >= self._chosen.rank):
+        if self._open and (self._chosen is None or self._open.rank() >= self._chosen.rank()):
             self._chosen = self._open
         self._open = None
         self.wants_operators = False
 
 
-def _weights_of(layer: nn.Module) -> list[Tensor]:
-    weights = layer.parameters() if children_of(layer) else parameters_of(layer).values()
-    return [weight for weight in weights if weight is not None]
+def _tensors(args: Args, kwargs: Kwargs | None = None) -> list[Tensor]:
+    """As `tensors_in`, but quick for the flat arguments that nearly every call has."""
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += _tensors(value)
+        elif isinstance(value, dict):
+            found += _tensors((), value)
+    return found

@@ -6,6 +6,7 @@ import enum
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 # The notes that more than one part of the recorder makes.
@@ -16,6 +17,8 @@ GUESSED = (
 )
 UNCOMPILED = 'torch.compile is not modelled, so the figures are those of the uncompiled model'
 RANDOM = 'the model reads a random number, so the figures hold for one draw'
+
+_start_of = attrgetter('start')
 
 
 class _Named(str, enum.Enum):
@@ -145,5 +148,5 @@ class Log:
 
     def operator_at(self, position: int) -> Operator:
         """The operator during or after which `events[position]` happened."""
-        started = bisect_right(self.operators, position, key=lambda op: op.start)
+        started = bisect_right(self.operators, position, key=_start_of)
         return self.operators[max(0, started - 1)]

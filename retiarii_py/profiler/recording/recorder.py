@@ -14,6 +14,7 @@ Both `profile` and the fx view drive it::
 from __future__ import annotations
 
 import contextlib
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -231,10 +232,7 @@ class Recorder:
 
     def _followed(self, call: Function, module: nn.Module) -> Function:
         """`call`, which runs `module`, as part of the dataflow graph."""
-        flow = self.dataflow
-        if flow is None:
-            return call
-        return lambda *args, **kwargs: flow.call_module(call, module, args, kwargs)
+        return call if self.dataflow is None else functools.partial(self.dataflow.call_module, call, module)
 
     def _labelled(self, path: str, call: Function) -> Function:
         def labelled(*args: object, **kwargs: object) -> object:

@@ -1,5 +1,7 @@
 // What differs between two graphs: operations that are new, set differently or gone, and links that are new.
 
+const MOST_PAIRS = 10_000_000;
+
 /**
  * Sets `changed`, `reshaped` and `newSettings` on each of `operations`, and its `newInputs` and `lostInputs`.
  * Returns the operations with those of `others` that are gone among them, in their old places and marked `removed`.
@@ -55,6 +57,19 @@ function withRemoved(operations, others, twins, successors) {
   return merged;
 }
 
+/** For graphs too large for `aligned`, such as an unrolled loop's: twins have the same id, and keep their order. */
+function alignedByIds(operations, others) {
+  const places = new Map(others.map((other, place) => [other.id, place]));
+  const twins = new Map();
+  let last = -1;
+  for (const operation of operations) {
+    if (!(places.get(operation.id) > last)) continue;
+    last = places.get(operation.id);
+    twins.set(operation, others[last]);
+  }
+  return twins;
+}
+
 /** A map from operations to their twins in `others`: the longest common subsequence, in which layers count double. */
 function aligned(operations, others) {
   const isAlike = (a, b) => a.name === b.name && a.path === b.path;
@@ -65,6 +80,7 @@ function aligned(operations, others) {
 
   const ours = operations.slice(start);
   const theirs = others.slice(start);
+  if (ours.length * theirs.length > MOST_PAIRS) return alignedByIds(operations, others);
   const longest = Array.from({ length: ours.length + 1 }, () => new Uint16Array(theirs.length + 1));
   const paired = (i, j) =>
     isAlike(ours[i], theirs[j]) ? longest[i + 1][j + 1] + (ours[i].kind === 'layer' ? 2 : 1) : 0;

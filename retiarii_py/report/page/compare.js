@@ -4,7 +4,8 @@ import { byId, goTo, html, refill } from './dom.js';
 import { NONE, bytes, decimal, duration, percent, signed } from './format.js';
 import { NetworkFigure } from './network.js';
 import { trialPicker } from './picker.js';
-import { frameOf, memoryFront, optionText, run, sampleOf, toneOf } from './run.js';
+import { frameOf, hasGraph } from './pictures.js';
+import { memoryFront, optionText, run, sampleOf, toneOf } from './run.js';
 
 const comparedFigures = [new NetworkFigure('first-network'), new NetworkFigure('second-network')];
 const firstPicker = trialPicker('compare-first', () => run.best ?? run.trials[0], drawComparison);
@@ -40,7 +41,7 @@ export function drawComparison() {
   );
   // Both are drawn the same way, so that their differences can be marked.
   const frames = trials.map((trial) => frameOf(trial));
-  const view = frames.filter((frame) => frame?.nodes).length === 1 ? 'choices' : 'folded';
+  const view = frames.filter(hasGraph).length === 1 ? 'choices' : 'folded';
   const sides = trials.map((trial, side) => ({ owner: trial, sample: sampleOf(trial), frame: frames[side] }));
   sides.forEach((shown, side) =>
     comparedFigures[side].draw(

@@ -1,34 +1,18 @@
 // A stored graph as nested modules, and which modules to show open.
 
-import { run } from './run.js';
+import { nodesOf } from './pictures.js';
 
 const COMFORTABLE = 26; // boxes that opening a whole level of modules may lead to
 const CROWDED = 48; // and those that opening up a change may lead to
 const LONGEST_RUN = 40; // parts of one module; more are split into groups
 
-/** The operations of a frame, in order. `gallery.py` describes the stored form. */
+/** The operations of a frame, in order, each with an `id` and its `inputs`. */
 export function operationsOf(frame) {
   const seen = new Map();
   const operations = [];
-  for (const [kind, name, settings, path, classes, shapes, kept, flops, params, back] of frame.nodes.map(
-    (at) => run.drawings.nodes[at],
-  )) {
+  for (const { back, ...node } of nodesOf(frame)) {
     const inputs = back.map((distance) => operations[operations.length - distance]);
-    operations.push({
-      id: numbered(seen, `${path}:${name}`),
-      kind,
-      name,
-      settings,
-      path,
-      classes,
-      shapes,
-      kept,
-      flops,
-      params,
-      inputs,
-      newInputs: [],
-      lostInputs: [],
-    });
+    operations.push({ ...node, id: numbered(seen, `${node.path}:${node.name}`), inputs, newInputs: [], lostInputs: [] });
   }
   return operations;
 }

@@ -1,6 +1,7 @@
 // The steps from the space to a trial. Choices not yet decided are at their first candidate.
 
-import { ancestry, frameOf, mutationsOf, run, sampleOf } from './run.js';
+import { frameOf, hasGraph, stepFrameOf } from './pictures.js';
+import { ancestry, mutationsOf, run, sampleOf } from './run.js';
 
 /**
  * Step 0 is the space, and each later one a mutation: its `owner` set `label` from option `from` to `to`. A step has
@@ -14,10 +15,12 @@ export function stepsTo(trial) {
   const step = (owner, count, complete, change = {}) => {
     const sample = complete ? sampleOf(owner) : inUse(decided, owner);
     const same = complete ? owner : trialWith(sample);
-    const frame = frameOf(owner, count) ?? (same && frameOf(same));
+    const frames = [!complete && stepFrameOf(owner, count), same && frameOf(same)].filter(Boolean);
+    const frame = frames.find(hasGraph) ?? frames[0];
     return {
       owner,
       count,
+      isBetween: !complete,
       sample,
       frame,
       trial: same,

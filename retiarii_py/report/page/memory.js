@@ -3,7 +3,8 @@
 import { byId, colour } from './dom.js';
 import { PALETTE, blank, chart } from './figures.js';
 import { byteScale, bytes, literally, percent, shortTime, tail, timeScale } from './format.js';
-import { run, timelineOf, whyNoPicture } from './run.js';
+import { frameOf, timelineOf, whyNoPicture } from './pictures.js';
+import { run } from './run.js';
 import { widthOf } from './text.js';
 
 /** From the bottom up: what lasts longest first. */
@@ -76,10 +77,7 @@ export function drawModuleTimes(trial) {
 export function drawMemory(trial) {
   const title = `Memory over a step of trial ${trial.id}`;
   const timeline = timelineOf(trial);
-  if (!timeline) {
-    const reason = trial.unknownCost && !trial.cost ? `Its cost is unknown: ${trial.unknownCost}` : whyNoPicture(trial);
-    return blank('memory', `No timeline is stored for this trial. ${reason}`, title);
-  }
+  if (!timeline) return blank('memory', `No timeline. ${whyNoPicture(trial, frameOf(trial), 'timeline')}`, title);
   const { position, reserved, kinds, phases, peak } = timeline;
   const highest = Math.max(...reserved, trial.measured?.peak_reserved ?? 0);
   const { divisor, unit } = byteScale(highest);

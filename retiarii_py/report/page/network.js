@@ -7,10 +7,12 @@ import { canvasOf } from './figures.js';
 import { isChain, modulesOf, modulesToOpen, operationsOf } from './folding.js';
 import { bytes, count, plural, shortened, tail } from './format.js';
 import { labelNumber } from './history.js';
-import { optionText, run, whyNoPicture } from './run.js';
+import { hasGraph, whyNoPicture } from './pictures.js';
+import { optionText, run } from './run.js';
 
 const MOST_UNGROUPED = 18;
 const LONGEST_TITLE = 48;
+const OTHER_VERSION = 'was drawn by another version of retiarii-py';
 
 export class NetworkFigure {
   constructor(id) {
@@ -27,7 +29,7 @@ export class NetworkFigure {
     const follow = key !== this.key;
     Object.assign(this, { request, key });
     const { shown, title, view = 'folded' } = request;
-    const asGraph = shown.frame?.nodes?.length && view !== 'choices';
+    const asGraph = hasGraph(shown.frame) && view !== 'choices';
     const { boxes, arrows, note, hint } = asGraph ? this.graph(request) : this.choices(request);
     const canvas = canvasOf(this.id, 'diagram', { title, note, hint });
     drawDiagram(canvas, boxes, arrows, { description: title, follow });
@@ -42,7 +44,8 @@ export class NetworkFigure {
 
   graph({ shown, other, otherName, view, showsRemoved }) {
     const own = operationsOf(shown.frame);
-    const merged = other?.frame?.nodes && markChanges(own, operationsOf(other.frame));
+    const isComparable = hasGraph(other?.frame) && other.frame.traced === shown.frame.traced;
+    const merged = isComparable && markChanges(own, operationsOf(other.frame));
     const operations = merged && showsRemoved ? merged : own;
     const root = modulesOf(operations);
     const suggested = modulesToOpen(root);
@@ -71,12 +74,15 @@ export class NetworkFigure {
     const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(
       (alike) => alike.find((link) => link.state === 'new') ?? alike.find((link) => !link.state) ?? alike[0],
     );
-    const verdict = merged ? `Against ${otherName}: ${verdictOn(merged, showsRemoved)}. ` : '';
+    let verdict = merged ? `Against ${otherName}: ${verdictOn(merged, showsRemoved)}. ` : '';
+    const hasOther = hasGraph(other?.frame);
+    if (other && !merged) verdict = `Nothing is marked: ${otherName} ${hasOther ? OTHER_VERSION : 'has no graph'}. `;
+    const remedy = other && !hasOther ? whyNoPicture(other.owner, other.frame, 'graph', other.isBetween) : '';
     return {
       boxes,
       arrows,
       note: `${verdict}Boxes show the memory kept for backward and the output's shape.`,
-      hint: 'Click a stack to unfold it.',
+      hint: `Click a stack to unfold it. ${remedy}`.trim(),
     };
   }
 
@@ -123,7 +129,7 @@ export class NetworkFigure {
       }
       if (open) labels.forEach((label) => add(label, id));
     }
-    const lacking = [shown, other].find((each) => each && !each.frame?.nodes);
+    const lacking = [shown, other].find((each) => each && !hasGraph(each.frame));
     const note = boxes.some((box) => box.marked) ? `Orange: chosen anew, or differently from ${otherName}.` : '';
     const isAsked = view === 'choices' && (showsRemoved || !lacking);
     return { boxes, note, hint: isAsked ? '' : whyNoGraph(lacking) };
@@ -220,7 +226,7 @@ function moduleOfChoice(number) {
   return parts.slice(0, Math.max(0, numberedAt) + 1).join('.');
 }
 
-function whyNoGraph({ frame, owner }) {
-  if (frame?.problem) return `Drawn from the choices, since trial ${owner.id} could not be traced. ${frame.problem}`;
-  return `Drawn from the choices, since no graph of this network is stored. ${whyNoPicture(owner)}`;
+function whyNoGraph({ frame, owner, isBetween }) {
+  const network = isBetween ? 'this step' : `trial ${owner.id}`;
+  return `Drawn from the choices, since ${network} has no graph. ${whyNoPicture(owner, frame, 'graph', isBetween)}`;
 }

@@ -7,6 +7,7 @@ import { stepsTo } from './history.js';
 import { drawMemory, drawModuleTimes } from './memory.js';
 import { NetworkFigure } from './network.js';
 import { trialPicker } from './picker.js';
+import { hasGraph } from './pictures.js';
 import { Player } from './player.js';
 import { FLOPS, MEMORY, PARAMS } from './quantities.js';
 import { optionText, resultText, run, toneOf } from './run.js';
@@ -94,14 +95,17 @@ function showStep(position) {
   if (entry.offsetTop < list.scrollTop || entry.offsetTop + entry.offsetHeight > list.scrollTop + list.clientHeight) {
     list.scrollTop = entry.offsetTop - list.clientHeight / 2;
   }
-  const view = step.frame?.nodes ? byId('architecture-view').value : 'folded';
+  const view = hasGraph(step.frame) ? byId('architecture-view').value : 'folded';
   const key = `${step.owner.id} ${position} ${view}`;
-  byId('architecture-view').hidden = !step.frame?.nodes;
+  byId('architecture-view').hidden = !hasGraph(step.frame);
+  // A graph is compared with the last one before it, which is further back if the steps between were not drawn.
+  const lastDrawn = steps.slice(0, position).findLastIndex((each) => hasGraph(each.frame));
+  const earlier = hasGraph(step.frame) && view !== 'choices' && lastDrawn >= 0 ? lastDrawn : position - 1;
   architecture.draw(
     {
       shown: step,
-      other: steps[position - 1],
-      otherName: 'the step before',
+      other: steps[earlier],
+      otherName: earlier === position - 1 ? 'the step before' : `step ${steps[earlier].count}`,
       showsRemoved: true,
       touched: step.label,
       title: changeText(step, position),

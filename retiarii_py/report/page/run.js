@@ -16,7 +16,7 @@ export function setRun(content, isFollowed) {
   const trialsById = new Map(trials.map((trial) => [trial.id, trial]));
   const ranked = content.ranking.map((id) => trialsById.get(id));
   const sign = content.optimize_mode === 'minimize' ? -1 : 1;
-  const profiled = trials.some((trial) => trial.cost) || content.drawings.frames.length > 0;
+  const profiled = trials.some((trial) => trial.cost) || Object.keys(content.drawings.pictures).length > 0;
   const [metric, ...quantities] = quantitiesOf(content, sign);
   run = { ...content, following, trials, profiled, trialsById, ranked, best: ranked[0], sign, metric, quantities };
 }
@@ -81,23 +81,6 @@ export function hoverText(trial) {
   ];
   return lines.filter(Boolean).join('<br>');
 }
-
-/** Why a trial has no stored graph or timeline, and how to get them. */
-export function whyNoPicture(trial) {
-  if (!run.profiled) return 'That needs example inputs: set config.profiler for the search.';
-  if (run.following) return 'Pictures are drawn when the search ends.';
-  return (
-    'When a search ends, pictures are drawn for its best trials, as far as time allows. To add this one, call ' +
-    `exp.report(trials=[${trial.id}]) after exp.run(config) or exp.resume(directory) in the search's own script.`
-  );
-}
-
-/** The stored network after `steps` mutations of the trial's history, or after all of them. */
-export function frameOf(trial, steps = ancestry(trial).reduce((sum, each) => sum + mutationsOf(each).length, 0)) {
-  return run.drawings.frames[run.drawings.trials[trial.id]?.frames[steps]];
-}
-
-export const timelineOf = (trial) => run.drawings.trials[trial.id]?.timeline;
 
 /** The metric below which a `share` of the finished trials lie, counted from the best. */
 export const metricAt = (share) => run.ranked[Math.round(share * (run.ranked.length - 1))].metric;

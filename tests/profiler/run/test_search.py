@@ -19,10 +19,8 @@ from retiarii_py import (
     strategy,
 )
 from retiarii_py.cli import main
-from retiarii_py.cost.scorer import Scorer
-from retiarii_py.experiment.drawing.dataflow import picture_of
-from retiarii_py.experiment.drawing.drawers import PictureRequest
 from retiarii_py.profiler import RunProfiler
+from tests.report.runs import picture_of
 
 MiB = 1 << 20
 
@@ -80,8 +78,7 @@ def test_a_plan_makes_the_whole_run_fit_and_the_picture_shows_it(make_config):
     plan = trials[64].details['checkpoint_plan']
     assert trials[64].status == 'succeeded'
     assert trials[64].cost.peak_reserved <= 300 * MiB < plan['unplanned_peak_reserved']
-    request = PictureRequest(decided={'width': 64}, known=frozenset(), with_timeline=True, plan=plan)
-    picture = picture_of(Scorer(experiment.space, RunProfiler()), request)
+    picture = picture_of(experiment, trials[64])
     assert picture.problem is None and picture.nodes
     assert picture.timeline['peak']['allocated'] == trials[64].cost.peak_allocated
     assert [part for part, _ in picture.timeline['phases']][-1] == 'training'

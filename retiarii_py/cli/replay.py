@@ -11,7 +11,7 @@ from ..space.values import shown
 from ..store.gallery import Gallery
 from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
-from ..trial import Cost, Trial, best_trials, cause
+from ..trial import Cost, Trial, cause
 from ..units import format_bytes, format_count
 from .arguments import (
     Subparsers,
@@ -40,7 +40,7 @@ def _run(args: argparse.Namespace) -> int:
 
     with Store(args.directory) as store:
         trials = store.trials()
-        best = best_trials(trials, store.get('optimize_mode'))
+        best = store.ranking().best(trials)
         space = store.get('space', {})
         gallery = Gallery(store, trials)
     by_id = {trial.id: trial for trial in trials}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ..cost.measures import in_seconds
 from ..space.values import from_json
 from ..store.gallery import Gallery
 from ..store.lineage import inherited_mutations, no_such_trial
 from ..store.store import Store
-from ..trial import COST_FIELDS, Trial, best_trials, cause, values_of
+from ..trial import COST_FIELDS, Ranking, Trial, cause, values_of
 from .drawings import drawings_of
 from .importance import importances
 from .labels import Labels
@@ -20,8 +22,8 @@ from .snippet import constructor_call
 
 _Row: TypeAlias = dict[str, object]
 
-_FACTS = ('name', 'created', 'seed', 'optimize_mode', 'strategy', 'model', 'versions', 'git', 'ending')
-_TIMED_MEASURES = ('Latency', 'MeasuredLatency')
+_FACTS = ('name', 'created', 'seed', 'strategy', 'model', 'versions', 'git', 'ending')
+_DEFAULT_ENTRY = 'default metric'
 
 # The page stays small whatever the run holds: past these totals, curves are thinned and tracebacks lose their middle.
 _CURVE_POINTS = 300_000
@@ -37,7 +39,9 @@ def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) 
     `live` says that a search is going on there. The pictures of the trials `wanted` are never left out.
     """
     with Store(directory) as store:
-        trials = store.trials()
+        ranking = store.ranking()
+        trials = [_with_ranked_metric(trial, ranking) for trial in store.trials()]
+        objectives = dict(store.get('objectives', []))
         facts = {name: store.get(name) for name in _FACTS}
         changes = store.get('changes', [])
         labels = Labels(store.get('space', {}))
@@ -47,8 +51,7 @@ def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) 
         one_shot = store.attachment('oneshot')
         retrained = store.attachments('retrained')
 
-    mode = facts['optimize_mode'] or 'maximize'
-    ranked = best_trials(trials, mode)
+    ranked = [trial for trial in ranking.best(trials) if trial.metric is not None]
     by_id = {trial.id: trial for trial in trials}
     for trial_id in wanted:
         if trial_id not in by_id:
@@ -73,6 +76,9 @@ def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) 
     content = {
         **_finite(facts),
         **_finite(limits),
+        'optimizeMode': ranking.optimize_mode,
+        'rankedEntry': ranking.entry,
+        'objectives': objectives,
         'folder': store.directory.name,
         'live': live and not facts['ending'],
         'budget': config.get('max_trial_number'),
@@ -92,6 +98,17 @@ def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) 
     return json.dumps(content, separators=(',', ':'), allow_nan=False).replace('<', '\\u003c')
 
 
+def _with_ranked_metric(trial: Trial, ranking: Ranking) -> Trial:
+    """What the page calls the metric is what the best trial is picked by, which may be another entry of the result."""
+    if ranking.entry is None:
+        return trial
+    metrics = {name: value for name, value in trial.metrics.items() if name != 'default'}
+    if trial.metric is not None:
+        metrics[_DEFAULT_ENTRY] = trial.metric
+    value = ranking.value(trial)
+    return dataclasses.replace(trial, metric=value if math.isfinite(value) else None, metrics=metrics)
+
+
 def _finite(record: Mapping[str, object]) -> dict[str, Any]:
     """`record` with `None` for NaN and the infinities, which a browser's JSON does not have."""
     return json.loads(json.dumps(record), parse_constant=lambda _: None)
@@ -100,7 +117,8 @@ def _finite(record: Mapping[str, object]) -> dict[str, Any]:
 def _measure_units(trials: list[Trial], classes: Mapping[str, str]) -> dict[str, str | None]:
     """The name of each measure, with `'seconds'` if its class says that it is a time."""
     names = dict.fromkeys(name for trial in trials for name in trial.measures)
-    return {name: 'seconds' if classes.get(name) in _TIMED_MEASURES else None for name in names}
+    times = in_seconds(classes)
+    return {name: 'seconds' if name in times else None for name in names}
 
 
 def _own_mutations(trial: Trial, trials: Mapping[int, Trial]) -> Iterable[tuple[str, object]]:

@@ -201,7 +201,7 @@ class Store:
 
     def ranking(self) -> Ranking:
         """What makes one of this run's trials the best."""
-        return Ranking.of(self.get('optimize_mode'), dict(self.get('objectives', [])))
+        return Ranking.of(self.get('optimize_mode', 'maximize'), dict(self.get('objectives', [])))
 
     def trials(self) -> list[Trial]:
         """Every trial, in id order, as of one moment."""

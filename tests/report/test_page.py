@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -8,12 +9,14 @@ import torch
 
 from benchmarks.report_size import make_run
 from retiarii_py import current_trial, report_intermediate_result, strategy
+from retiarii_py.cli import main
 from retiarii_py.mutators import replay
 from retiarii_py.profiler import MemoryProfiler
-from retiarii_py.report import document, write_report
+from retiarii_py.report import document, drawings, write_report
 from retiarii_py.store.store import Store
 from retiarii_py.trial import best_trials, pareto_front
 from retiarii_py.units import format_bytes, format_count
+from tests.released.test_stored import STORED
 from tests.report import runs
 from tests.report.runs import MARKUP
 from tests.report.test_drawings import Activation
@@ -83,7 +86,7 @@ def test_the_player_steps_scrubs_and_plays_by_keyboard(page, copied, evolved):
     # Every trial has a graph. A step without one is drawn from the choices that it uses.
     plain = copied.trials[7]
     page.type('#replay-trial', plain.id)
-    assert 'body.0.op.0' in page.find('#architecture').get_property('textContent') and page.trace('memory', 'reserved')
+    assert '2 operations changed' in page.texts('#architecture .note')[0] and page.trace('memory', 'reserved')
     slider.send_keys(Keys.ARROW_LEFT)
     assert f'exp.report(trials=[{plain.id}])' in page.find('#architecture').text
     page.run("document.getElementById('architecture-view').value = 'choices'")
@@ -112,7 +115,7 @@ def test_a_large_network_folds_by_module_and_figures_save(page, tmp_path):
     assert len(page.texts('#architecture .box')) == folded + 7
     assert page.run('return document.activeElement.ariaExpanded') == 'true'
     page.find('#architecture-view').send_keys('Every')
-    assert len(page.texts('#architecture .box:not([aria-expanded])')) == 127
+    assert len(page.texts('#architecture .box:not([aria-expanded])')) == 126
 
     saved = tmp_path / 'saved'
     page.browser.execute_cdp_cmd('Browser.setDownloadBehavior', {'behavior': 'allow', 'downloadPath': str(saved)})
@@ -206,3 +209,25 @@ def test_a_large_run_is_packed_and_a_zoom_brings_back_hidden_dots(page, tmp_path
     zoomed = {trial.id for trial in ranked if 1000 <= trial.id <= 1020}
     page.until(lambda: zoomed <= {x for x, _ in page.trace('by-trial', 'trial')})
     assert page.run("return document.querySelector('#by-trial .canvas').layout.xaxis.range") == [1000, 1020]
+
+
+def test_a_large_page_leaves_pictures_out_and_its_advice_brings_one_back(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(drawings, '_MOST_BYTES', 1)
+    run = make_run(tmp_path / 'run', 30, 3, 0, unshared=True)
+    with Store(run) as store:
+        worst = best_trials(store.trials(), 'maximize')[-1].id
+    page.open(write_report(run))
+    page.type('#replay-trial', worst)
+    advice = f'retiarii report DIRECTORY --trials {worst}'
+    assert advice in page.find('#architecture').text and advice in page.find('#memory').text
+
+    assert main(advice.replace('DIRECTORY', str(run)).split()[1:]) == 0
+    page.open(run.joinpath('report.html'))
+    page.type('#replay-trial', worst)
+    assert 'kept for backward' in page.texts('#architecture .note')[0] and page.trace('memory', 'activations')
+
+
+def test_a_run_of_the_first_release_keeps_its_pictures(page, tmp_path):
+    page.open(write_report(shutil.copytree(STORED / 'DARTS', tmp_path / 'run')))
+    assert 'Linear' in page.texts('#architecture text') and page.trace('memory', 'weights')
+    assert page.texts('#architecture .note')[0].startswith('Against the step before')

@@ -71,6 +71,18 @@ def test_every_number_is_a_column_and_an_axis(page, make_config):
     assert set(page.trace('pareto', 'Pareto front')) == unbeaten(1)
 
 
+def test_the_best_is_the_export_when_an_objective_replaces_the_metric(page, make_config):
+    experiment = experiment_with(strategy.RegularizedEvolution(objectives={'recall': 'maximize'}, seed=0))
+    experiment.run(make_config(max_trial_number=5))
+    best = max(experiment.trials, key=lambda trial: trial.metrics['recall'])
+    assert experiment.export_top_models() == [best.sample] and best != best_trials(experiment.trials, 'maximize')[0]
+    page.open(experiment.report())
+    assert {'Best recall', f'trial {best.id} · higher is better'} <= set(page.texts('#summary dt, #summary dd'))
+    assert page.texts('#by-trial h3') == ['recall by trial'] and page.shown_ids()[0] == best.id
+    assert page.trace('by-trial', 'best so far')[-1][1] == best.metrics['recall']
+    assert page.texts('#trial-table th')[2:5] == ['recall', 'val_loss', 'default metric']
+
+
 def test_paused_trials_and_those_of_another_run_are_told_apart(page, make_config):
     first = experiment_with(strategy.Random(seed=0))
     first.run(make_config(max_trial_number=2))
@@ -109,6 +121,6 @@ def test_pauses_unknown_costs_changes_and_measured_peaks(page, tmp_path):
     assert {'Unknown', '50 s'} <= set(page.texts('#summary .value'))
     assert page.texts('#trial-table .badge.muted') == ['unknown cost']
     assert 'Not shown: 1 trial' in page.texts('#pareto .note')[0]
-    assert 'Its cost is unknown: KeyError: 3' in page.texts('#memory .note')[0]
+    assert 'could not be profiled. KeyError: 3' in page.texts('#memory .note')[0]
     assert page.trace('measured', 'reserved')[0] == (1, pytest.approx(1 / 1.1))
     assert page.texts('#measured .note') == ['The median error of the reserved peak is 3.0%.']

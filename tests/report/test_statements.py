@@ -54,6 +54,9 @@ def test_a_transformer_layer_shows_what_changed_in_it(page, tmp_path):
     page.find('#step-player input').send_keys(Keys.ARROW_LEFT)
     assert 'first.self_attn · num_heads=4' in page.texts('#architecture .marked text')
     assert '3 operations changed' in page.texts('#architecture .note')[0]
+    assert boxes(page, '#architecture .marked') == [['MultiheadAttention', 'first.self_attn']]
+    page.find('#architecture .marked').send_keys(Keys.ENTER)
+    assert 'attention' in page.texts('#architecture .marked text')
     page.type('#compare-second', 2)
     assert '2 operations changed' in page.texts('#first-network .note')[0]
     page.find('#architecture [data-key="rest.layers#1"]').send_keys(Keys.ENTER)

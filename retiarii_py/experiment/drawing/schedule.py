@@ -17,7 +17,7 @@ from ...store.gallery import Frame, Gallery, GalleryWriter
 from ...store.lineage import ancestry, inherited_mutations, no_such_trial
 from ...store.pictures import Picture
 from ...store.store import Store
-from ...trial import COST_FIELDS, Cost, OptimizeMode, PlanJson, Trial, best_trials, is_own, pareto_front
+from ...trial import COST_FIELDS, Cost, OptimizeMode, PlanJson, Ranking, Trial, is_own, pareto_front
 from ..config import RetiariiExeConfig, seconds
 from .drawers import InlineDrawer, PictureRequest, WorkerDrawer, open_drawer
 
@@ -93,7 +93,14 @@ def store_drawings(
             warnings.warn(f'Not every graph could be drawn. {error}', stacklevel=3)
         return
     try:
-        _draw(store, space, config, scorers, stored, _rounds_for_the_best(stored, store.get('optimize_mode')))
+        _draw(
+            store,
+            space,
+            config,
+            scorers,
+            stored,
+            _rounds_for_the_best(stored, store.ranking(), store.get('optimize_mode')),
+        )
     except _HUNG_OR_CRASHED:
         _logger.debug('Drawing ended early.', exc_info=True)
     except Exception:  # the results are safe, and the report does without pictures
@@ -109,8 +116,8 @@ def _rounds_for(trials: list[Trial], ids: list[int]) -> list[_Round]:
     return [_Round(ends, math.inf), _Round(between, math.inf)]
 
 
-def _rounds_for_the_best(trials: list[Trial], mode: OptimizeMode) -> list[_Round]:
-    wanted = [*best_trials(trials, mode)[:_BEST], *pareto_front(trials, mode)]
+def _rounds_for_the_best(trials: list[Trial], ranking: Ranking, mode: OptimizeMode) -> list[_Round]:
+    wanted = [*ranking.best(trials)[:_BEST], *pareto_front(trials, mode)]
     ends, between = _steps_to(wanted, {trial.id: trial for trial in trials}, _MOST_TRIALS)
     share = _STEPS_SHARE * _elapsed(trials)
     least, most = _STEPS_SECONDS
@@ -118,7 +125,7 @@ def _rounds_for_the_best(trials: list[Trial], mode: OptimizeMode) -> list[_Round
 
     least, most = _OTHERS_SECONDS
     if share >= least:
-        everyone = _distinct([*(step.trial for step in ends), *best_trials(trials, mode), *trials])
+        everyone = _distinct([*(step.trial for step in ends), *ranking.best(trials), *trials])
         others = _own_networks(everyone[:_MOST_TRIALS])[len(ends) :]
         rounds.append(_Round(others, min(share, most)))
     return rounds

@@ -1,7 +1,7 @@
 // A figure is a caption, a canvas that holds a chart or a diagram, a note, and buttons that save it.
 
 import { ask, button, byId, colour, html } from './dom.js';
-import { decimal } from './format.js';
+import { decimal, literally } from './format.js';
 import { hoverText, metricAt, run, trialOf } from './run.js';
 import { saveFigure, titleOf } from './saving.js';
 import { FONT } from './text.js';
@@ -177,13 +177,14 @@ export const wholeTicks = (most) => (most <= 8 ? { dtick: 1, tickformat: 'd' } :
 
 /** The metric's axis. A few results that are far worse than the rest, such as a diverged loss, are left off it. */
 export function metricAxis() {
-  const axis = { title: 'Metric' };
+  const title = literally(run.metric.name);
+  const axis = { title };
   if (run.ranked.length < 10) return axis;
   const [best, usual, worst] = [metricAt(0), metricAt(0.9), metricAt(1)];
   const span = usual - best;
   if (!span || (worst - best) / span < 50) return axis;
   const range = [best - 0.08 * span, best + 2 * span].sort((a, b) => a - b);
-  return { title: `Metric (cut off at ${decimal(best + 2 * span, 3)})`, range };
+  return { title: `${title} (cut off at ${decimal(best + 2 * span, 3)})`, range };
 }
 
 /** One marker for each trial. */

@@ -12,7 +12,13 @@ export function operationsOf(frame) {
   const operations = [];
   for (const { back, ...node } of nodesOf(frame)) {
     const inputs = back.map((distance) => operations[operations.length - distance]);
-    operations.push({ ...node, id: numbered(seen, `${node.path}:${node.name}`), inputs, newInputs: [], lostInputs: [] });
+    operations.push({
+      ...node,
+      id: numbered(seen, `${node.path}:${node.name}`),
+      inputs,
+      newInputs: [],
+      lostInputs: [],
+    });
   }
   return operations;
 }

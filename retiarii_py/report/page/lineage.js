@@ -202,7 +202,7 @@ function metricScale(scored) {
     cmin: Math.min(...ends),
     cmax: Math.max(...ends),
     colorbar: {
-      title: { text: 'Metric', font: { size: 11 } },
+      title: { text: literally(run.metric.name), font: { size: 11 } },
       thickness: 10,
       outlinewidth: 0,
       tickfont: { size: 11 },

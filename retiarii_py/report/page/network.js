@@ -160,7 +160,7 @@ function verdictOn(operations, showsRemoved) {
   return present.some((operation) => operation.reshaped) ? 'other shapes (orange)' : 'the same operations';
 }
 
-/** A short chain is spelled out, and a stack of like parts says how many they are. */
+/** A short chain of layers is spelled out, and a stack of like parts says how many they are. */
 function boxTitle(item) {
   const { parts, operations } = item;
   if (!parts) return item.name;
@@ -168,7 +168,8 @@ function boxTitle(item) {
   const names = (present.length ? present : parts).map((part) => part.name);
   if (names.length > 1 && new Set(names).size === 1) return `${names.length} × ${names[0]}`;
   const chain = operations.map((operation) => operation.name).join(' › ');
-  return isChain(item) && chain.length <= LONGEST_TITLE ? chain : item.name;
+  const hasLayer = operations.some((operation) => operation.kind === 'layer'); // else it is one, such as attention
+  return hasLayer && isChain(item) && chain.length <= LONGEST_TITLE ? chain : item.name;
 }
 
 function describe(item) {
@@ -181,6 +182,8 @@ function describe(item) {
   const total = (name) => operations.reduce((sum, operation) => sum + operation[name], 0);
   const last = operations.at(-1);
   const shapes = last.shapes.map((shape) => shape.join('×') || 'scalar').join(', ');
+  const changes = new Set(operations.map((operation) => operation.newSettings).filter(Boolean));
+  const [newSettings] = changes.size === 1 ? changes : [];
   const facts = [
     `${item.name}${item.settings ? `(${item.settings})` : ''}`,
     path,
@@ -193,7 +196,7 @@ function describe(item) {
   return {
     title: shortened(boxTitle(item), LONGEST_TITLE),
     figure: total('kept') ? bytes(total('kept')) : '',
-    subtitle: [kind === 'input' ? 'input' : tail(path, 36), item.newSettings && shortened(item.newSettings, 44)]
+    subtitle: [kind === 'input' ? 'input' : tail(path, 36), newSettings && shortened(newSettings, 44)]
       .filter(Boolean)
       .join(' · '),
     subfigure: shortened(shapes, 30),

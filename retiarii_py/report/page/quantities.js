@@ -26,20 +26,22 @@ const IN_SECONDS = { write: shortTime, scale: timeScale };
 const UNITLESS = { write: decimal, scale: plainScale };
 const STEP_TIME = { field: 'step_time', name: 'Step time', sign: -1, of: valueNamed('step_time'), ...IN_SECONDS };
 
-/** The metric, and then each quantity that some trial has. A run does not say which way its own ones are better. */
-export function quantitiesOf({ trials, measures }, sign) {
+/** The metric, and then each quantity that some trial has. Only an objective says which way it is better. */
+export function quantitiesOf({ trials, measures, objectives, rankedEntry }, sign) {
   const costs = [MEMORY, ALLOCATED, PARAMS, FLOPS, STEP_TIME];
   const names = new Set([...Object.keys(measures), ...trials.flatMap((trial) => Object.keys(trial.values ?? {}))]);
   const named = [...names]
-    .filter((field) => !costs.some((cost) => cost.field === field))
+    .filter((field) => field !== rankedEntry && !costs.some((cost) => cost.field === field))
     .map((field) => {
       const isMeasure = Object.hasOwn(measures, field);
       const isTime = measures[field] === 'seconds';
       const guess = isMeasure || LOWER_IS_BETTER.test(field) ? -1 : 1;
+      const given = Object.hasOwn(objectives, field) && (objectives[field] === 'maximize' ? 1 : -1);
+      const direction = { sign: given || guess, isGuessed: !given && !isTime };
       const units = isTime ? IN_SECONDS : UNITLESS;
-      return { field, name: field, of: valueNamed(field), sign: guess, isGuessed: !isTime, isMeasure, ...units };
+      return { field, name: field, of: valueNamed(field), isMeasure, ...direction, ...units };
     });
-  const metric = { field: 'default', name: 'Metric', of: (trial) => trial.metric, sign, ...UNITLESS };
+  const metric = { field: 'default', name: rankedEntry ?? 'Metric', of: (trial) => trial.metric, sign, ...UNITLESS };
   return [metric, ...[...costs, ...named].filter(({ of }) => trials.some((trial) => of(trial) !== undefined))];
 }
 

@@ -2,7 +2,7 @@
 
 import { button, byId, colour, goTo, html, refill, tile } from './dom.js';
 import { blank, chart, cursorAt, wholeTicks } from './figures.js';
-import { NONE, bytes, count, decimal, shortened, signed } from './format.js';
+import { NONE, bytes, count, decimal, literally, shortened, signed } from './format.js';
 import { stepsTo } from './history.js';
 import { drawMemory, drawModuleTimes } from './memory.js';
 import { NetworkFigure } from './network.js';
@@ -12,7 +12,8 @@ import { Player } from './player.js';
 import { FLOPS, MEMORY, PARAMS } from './quantities.js';
 import { optionText, resultText, run, toneOf } from './run.js';
 
-const METRIC = { name: 'Metric', of: (step) => step?.metric, write: decimal };
+const METRIC = { of: (step) => step?.metric, write: decimal };
+const nameOf = (measure) => measure.name ?? run.metric.name;
 
 const architecture = new NetworkFigure('architecture');
 const stepPlayer = new Player(byId('step-player'), 'Step', showStep);
@@ -123,16 +124,17 @@ function stepTile(measure, position) {
   const { trial } = steps[position];
   if (value === undefined) {
     const noCost = trial?.unknownCost ? 'unknown' : 'not profiled';
-    return tile(measure.name, NONE, measure === METRIC ? (trial?.status ?? 'not trained') : noCost);
+    return tile(nameOf(measure), NONE, measure === METRIC ? (trial?.status ?? 'not trained') : noCost);
   }
-  if (measure === METRIC && trial.status !== 'succeeded') return tile(measure.name, measure.write(value), trial.status);
+  if (measure === METRIC && trial.status !== 'succeeded')
+    return tile(nameOf(measure), measure.write(value), trial.status);
   const since = steps.slice(0, position).findLastIndex((step) => measure.of(step) !== undefined);
-  if (since < 0) return tile(measure.name, measure.write(value));
+  if (since < 0) return tile(nameOf(measure), measure.write(value));
   const change = value - measure.of(steps[since]);
   const amount = change ? signed(change, measure === METRIC ? (gap) => decimal(gap, 3) : measure.write) : 'the same';
   const remark = since === position - 1 ? amount : `${amount} since step ${steps[since].count}`;
   return tile(
-    measure.name,
+    nameOf(measure),
     measure.write(value),
     remark,
     change ? toneOf(change, measure === METRIC ? run.sign : -1) : null,
@@ -163,7 +165,7 @@ function drawJourney(position) {
     const suffix = place ? place + 1 : '';
     const domain = [1 - (place + 0.8) / panels.length, 1 - place / panels.length];
     layout[`yaxis${suffix}`] = {
-      title: measure === PARAMS ? 'Params' : measure.name,
+      title: measure === PARAMS ? 'Params' : literally(nameOf(measure)),
       domain,
       nticks: 3,
       ticksuffix: unit,

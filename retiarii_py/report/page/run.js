@@ -15,7 +15,7 @@ export function setRun(content, isFollowed) {
   );
   const trialsById = new Map(trials.map((trial) => [trial.id, trial]));
   const ranked = content.ranking.map((id) => trialsById.get(id));
-  const sign = content.optimize_mode === 'minimize' ? -1 : 1;
+  const sign = content.optimizeMode === 'minimize' ? -1 : 1;
   const profiled = trials.some((trial) => trial.cost) || Object.keys(content.drawings.pictures).length > 0;
   const [metric, ...quantities] = quantitiesOf(content, sign);
   run = { ...content, following, trials, profiled, trialsById, ranked, best: ranked[0], sign, metric, quantities };

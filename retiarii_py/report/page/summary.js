@@ -12,6 +12,7 @@ export function drawSummary() {
   document.title = `${run.name} · search report`;
   byId('name').textContent = run.name;
   byId('origin').textContent = `${run.model?.class} · ${run.strategy} · ${moment(run.created)}`;
+  for (const name of document.querySelectorAll('.metric-name')) name.textContent = run.metric.name;
   refill(byId('summary'), bestTiles(), tallyTile(), timeTile());
   refill(
     byId('changes'),
@@ -31,11 +32,12 @@ function changeNotice({ after_trial: last, differences }) {
 function bestTiles() {
   const { best } = run;
   const direction = `${run.sign > 0 ? 'higher' : 'lower'} is better`;
-  if (!best) return tile('Best metric', NONE, direction);
+  const name = `Best ${run.rankedEntry ?? 'metric'}`;
+  if (!best) return tile(name, NONE, direction);
   const which = best.origin ? `trial ${best.id}, from another run` : `trial ${best.id}`;
   const measures = run.quantities.filter((each) => each.isMeasure && each.of(best) !== undefined);
   return [
-    tile('Best metric', decimal(best.metric), `${which} · ${direction}`),
+    tile(name, decimal(best.metric), `${which} · ${direction}`),
     costTiles(best),
     measures
       .slice(0, MOST_MEASURE_TILES)

@@ -6,6 +6,7 @@ classes and functions go to it by value. Spawned or forked, it reports to the tr
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import socket
@@ -16,11 +17,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ...evaluator.reporting import ReportedMetric, RunningTrial, current_trial, running
-from ...space.decision import Sample
 from ...space.fixing import fixed_arch
 from .payload import Preamble, Reducers, pack_for_child, unpack
 
@@ -48,7 +47,7 @@ class Relay:
     def sharing(self, trial: RunningTrial) -> Iterator[SharedTrial]:
         """A stand-in for `trial`, to which all its processes may report while the block lasts."""
         self._on_intermediate = trial._on_intermediate
-        self._trial = SharedTrial(self, trial.id, trial.sample, trial.directory, trial.seed, trial.run_id)
+        self._trial = SharedTrial(self, _settings_of(trial))
         try:
             yield self._trial
         finally:
@@ -93,11 +92,17 @@ def _distributed_rank() -> int:
     return 0
 
 
+def _settings_of(trial: RunningTrial) -> dict[str, Any]:
+    """The fields of `trial` that are the same in each of its processes."""
+    names = (field.name for field in dataclasses.fields(trial))
+    return {name: getattr(trial, name) for name in names if name not in ('_on_intermediate', '_final', '_loops')}
+
+
 class SharedTrial(RunningTrial):
     """A running trial whose reports reach the worker from any of its processes."""
 
-    def __init__(self, relay: Relay, id: int, sample: Sample, directory: Path, seed: int, run_id: str) -> None:
-        super().__init__(id, sample, directory, seed, run_id, functools.partial(relay.send, id))
+    def __init__(self, relay: Relay, settings: dict[str, Any]) -> None:
+        super().__init__(**settings, _on_intermediate=functools.partial(relay.send, settings['id']))
         self._relay = relay
         self.told_to_stop = False
         """In the worker: whether any process of the trial has had that answer."""
@@ -107,7 +112,7 @@ class SharedTrial(RunningTrial):
         self._relay.send(self.id, result)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SharedTrial, (self._relay, self.id, self.sample, self.directory, self.seed, self.run_id)
+        return SharedTrial, (self._relay, _settings_of(self))
 
 
 class _PackedProcess:

@@ -112,6 +112,20 @@ def test_only_changed_tensors_are_saved(make_config, tmp_path, space, changed, w
             exp.export_top_models(formatter='instance')
 
 
+def save_untrained(model_cls):
+    save_weights(model_cls())
+    return float(current_trial()._optimize_mode == 'minimize')
+
+
+def test_a_worker_knows_how_its_trial_saves_and_what_is_better(make_config, tmp_path):
+    torch.save(torch.nn.Linear(32, 32).state_dict(), tmp_path / 'backbone.pt')
+    search = strategy.Random(optimize_mode='minimize')
+    exp = RetiariiExperiment(probe(tmp_path / 'backbone.pt'), FunctionalEvaluator(save_untrained), strategy=search)
+    exp.run(make_config('local'))
+    [trial] = exp.trials
+    assert trial.metric == 1 and '0.weight' not in torch.load(trial.directory / 'weights.pt')[1]
+
+
 @pytest.fixture
 def bert(tmp_path):
     transformers = pytest.importorskip('transformers')

@@ -2,7 +2,8 @@
 
     python benchmarks/run_accuracy.py [--data DIR] [--short] [SOURCE ...]
 
-DIR has a folder for each source, whose README gives its protocol. Needs transformers, peft and torchvision.
+DIR has a folder for each source, whose README gives its protocol. Needs transformers, peft and torchvision,
+and litgpt for `llm-litgpt`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+import llm_scripts
 import memory_accuracy
 import torch
 import torch.nn.functional as F
@@ -171,9 +173,35 @@ def layers(data: Path, short: bool) -> Errors:
         )
 
 
+def gpt2(data: Path, short: bool) -> Errors:
+    """GPT-2 on an A100. Rows 1, 2 and 4 differ from the one before them in nothing that the script has."""
+    for row in read(data / 'llm-memory' / 'gpt2_a100.csv', short):
+        if row['step'] not in ('1', '2', '4'):
+            result = profile_run(llm_scripts.train_gpt2, int(row['step']), gpu='A100')
+            yield row['change'], {'reserved': result.peak_reserved / 2**30 / float(row['reserved_gib']) - 1}
+
+
+def litgpt(data: Path, short: bool) -> Errors:
+    """Fine-tuning on an A10G, but for the rows that ran out of memory, or that the README says cannot be right."""
+    for row in read(data / 'llm-memory' / 'litgpt.csv', short):
+        if row['peak_alloc_gb'] != 'OOM' and row['config'] != 'phi-3/full.yaml':
+            result = profile_run(llm_scripts.tune_with_litgpt, row, gpu='A10G')
+            yield row['config'], {'allocated': result.peak_allocated / 1e9 / float(row['peak_alloc_gb']) - 1}
+
+
+def peft_methods(data: Path, short: bool) -> Errors:
+    """Llama 3.2 on an L40S. The measurement includes generation and batches of many lengths."""
+    for row in read(data / 'llm-memory' / 'peft.csv', short):
+        result = profile_run(llm_scripts.tune_with_peft, row, gpu='L40S')
+        yield row['run'], {'reserved': result.peak_reserved / int(row['peak_reserved']) - 1}
+
+
 SOURCES = {
     't4-lora': t4_lora,
-    'llm-memory': layers,
+    'llm-layers': layers,
+    'llm-gpt2': gpt2,
+    'llm-litgpt': litgpt,
+    'llm-peft': peft_methods,
     'blackwell-laptop': lambda data, short: peakcast(data / 'blackwell-laptop', 'sm_120', short),
     'l40s': lambda data, short: peakcast(data / 'l40s', 'L40S', short),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from ..mutators import SearchSpace
@@ -20,16 +21,26 @@ class CandidateFactory:
         self.space = space
         self.sample = sample
         self.plan = plan
+        self._built = weakref.WeakSet[Any]()
         self.__name__ = space.source.cls.__name__
         self.__signature__ = inspect.Signature()  # Hugging Face's Trainer passes an argument if it sees a parameter
 
     def __call__(self, **overrides: object) -> torch.nn.Module:
         model = self.space.build(self.sample, **overrides)
+        self._built.add(model)
         if self.plan is None:
             return model
         from ..checkpoint import Plan, apply_plan
 
         return apply_plan(model, Plan.from_json(self.plan))
+
+    def has_built(self, module: torch.nn.Module) -> bool:
+        """Whether `module` is the candidate. Where the space is a class, a copy of the candidate counts too."""
+        space = self.space.source.cls
+        return isinstance(module, space) if isinstance(space, type) else module in self._built
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), '_built': weakref.WeakSet()}
 
     def __getattr__(self, name: str) -> Any:
         """It stands for the user's class, so it has that class's constants and names."""

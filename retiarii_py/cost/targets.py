@@ -97,9 +97,7 @@ class RunTarget:
         model_cls = _WatchedFactory(self.space, self.sample, plan)
         with evaluator._rehearsal(self.space.revived(self.sample)) as twin:
             name = getattr(vars(twin).get('function'), '__name__', type(twin).__name__)
-            space = self.space.source.cls
-            model_class = space if isinstance(space, type) else None  # a function does not say what it returns
-            return self.profiler.follow(twin.evaluate, model_cls, name=name, model_class=model_class)
+            return self.profiler.follow(twin.evaluate, model_cls, name=name, is_candidate=model_cls.has_built)
 
     def step(self) -> ProfileTarget:
         """The candidate alone, with the inputs and the precision that the run trained it with."""

@@ -24,10 +24,28 @@ class _AnyRemainder(int):
     __hash__ = int.__hash__
 
 
+class _Periods:
+    """Says once for each `%` in the user's code that its period is over."""
+
+    def __init__(self, is_open: Callable[[], bool], is_in_loop: Callable[[], bool]) -> None:
+        self.is_open = is_open
+        self.asked: set[tuple[CodeType, int]] = set()
+        self._is_in_loop = is_in_loop
+
+    def is_over(self, frame: FrameType) -> bool:
+        """The answer for the `%` that `frame` is working out."""
+        place = (frame.f_code, frame.f_lasti)
+        if place in self.asked or is_installed(frame.f_code.co_filename) or not (self.is_open() and self._is_in_loop()):
+            return False
+        self.asked.add(place)
+        return True
+
+
 def _stays_due(operation: Callable[[int, Any], Any]) -> Callable[[DueCounter, Any], Any]:
     def method(counter: DueCounter, other: Any) -> Any:
         result = operation(counter, other)
-        return DueCounter(result, counter.is_due) if type(result) is int else result
+        lasts = type(result) is int and counter.periods.is_open()
+        return DueCounter(result, counter.periods) if lasts else result
 
     return method
 
@@ -35,15 +53,15 @@ def _stays_due(operation: Callable[[int, Any], Any]) -> Callable[[DueCounter, An
 class DueCounter(int):
     """A counter with its true value, for which `%` may say that a period is over. So it does for sums and multiples."""
 
-    is_due: Callable[[FrameType], bool]
+    periods: _Periods
 
-    def __new__(cls, value: int, is_due: Callable[[FrameType], bool]) -> DueCounter:
+    def __new__(cls, value: int, periods: _Periods) -> DueCounter:
         counter = super().__new__(cls, value)
-        counter.is_due = is_due
+        counter.periods = periods
         return counter
 
     def __mod__(self, period: int) -> int:
-        if isinstance(period, int) and period > 1 and self.is_due(sys._getframe(1)):
+        if isinstance(period, int) and period > 1 and self.periods.is_over(sys._getframe(1)):
             return _AnyRemainder()
         return super().__mod__(period)
 
@@ -62,32 +80,29 @@ class StepCounters:
     """Finds the integers of the user's that grow from update to update, and makes them due.
 
     Args:
-        applies: Whether the code that is running may be told that a period is over.
+        is_open: Whether the caller is the run. A counter that outlives it turns plain with its next step.
+        is_in_loop: Whether the running code is the loop's own, and not a model's.
 
     Attributes:
-        has_hurried: Whether some code has been told so.
         are_due: Whether the counters have been replaced.
     """
 
-    def __init__(self, applies: Callable[[], bool]) -> None:
-        self.has_hurried = False
+    def __init__(self, is_open: Callable[[], bool], is_in_loop: Callable[[], bool]) -> None:
         self.are_due = False
-        self._applies = applies
+        self._is_open = is_open
+        self._is_in_loop = is_in_loop
+        self._periods: list[_Periods] = []
         self._first_values: dict[tuple[object, ...], int] = {}
+
+    @property
+    def has_hurried(self) -> bool:
+        """Whether some code has been told that its period is over."""
+        return any(periods.asked for periods in self._periods)
 
     def due(self, number: int) -> DueCounter:
         """`number`, for which each `%` in the user's code comes out right once."""
-        asked: set[tuple[CodeType, int]] = set()
-
-        def is_due(frame: FrameType) -> bool:
-            place = (frame.f_code, frame.f_lasti)
-            if place in asked or is_installed(frame.f_code.co_filename) or not self._applies():
-                return False
-            asked.add(place)
-            self.has_hurried = True
-            return True
-
-        return DueCounter(number, is_due)
+        self._periods.append(_Periods(self._is_open, self._is_in_loop))
+        return DueCounter(number, self._periods[-1])
 
     def observe(self, frames: Iterable[FrameType], replace: bool) -> None:
         """Note the integers that `frames` hold after an update. With `replace`, make those that have grown due."""
@@ -120,7 +135,9 @@ def _tables(variables: MutableMapping[str, Any], namespace: dict[str, Any]) -> I
 
 def _is_record(cls: type) -> bool:
     """Whether the attributes of its instances are the user's own."""
+    if issubclass(cls, type):
+        return False
     if cls.__name__ in ('Namespace', 'SimpleNamespace') or cls.__module__ == '__main__':
         return True
     file = getattr(sys.modules.get(cls.__module__), '__file__', None)
-    return file is not None and not is_installed(file) and not issubclass(cls, type)
+    return file is not None and not is_installed(file)

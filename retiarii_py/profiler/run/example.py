@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,17 +16,19 @@ from ..recording.recorder import PRECISIONS
 from ..recording.storages import StorageTracker
 from ..step import MemoryProfiler
 
+IsCandidate = Callable[[nn.Module], bool]
+
 
 class ExampleCall:
-    """The largest call with gradients of any instance of `model_class`, or failing that its largest without.
+    """The largest call with gradients of any module that `is_candidate`, or failing that its largest without.
 
     Attributes:
         profiler: For a step with that call's inputs and precision.
         params: Those of the model that was called, once its lazy layers have theirs.
     """
 
-    def __init__(self, model_class: type, tracker: StorageTracker, gpu: str | None) -> None:
-        self.model_class = model_class
+    def __init__(self, is_candidate: IsCandidate, tracker: StorageTracker, gpu: str | None) -> None:
+        self.is_candidate = is_candidate
         self.profiler: MemoryProfiler | None = None
         self.params = 0
         self._tracker = tracker

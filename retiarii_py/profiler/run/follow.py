@@ -27,7 +27,7 @@ from .cuda import PretendedCuda
 from .data import DataCache, loading_patches
 from .distributed import PretendedGroup
 from .effects import silenced, thread_patch
-from .example import ExampleCall
+from .example import ExampleCall, IsCandidate
 from .files import Overlay
 from .libraries import Libraries
 from .loops import Loops
@@ -92,7 +92,11 @@ class RunProfiler:
         self._data = DataCache()
 
     def follow(
-        self, function: Callable[..., object], *args: object, name: str | None = None, model_class: type | None = None
+        self,
+        function: Callable[..., object],
+        *args: object,
+        name: str | None = None,
+        is_candidate: IsCandidate | None = None,
     ) -> RunProfile:
         """What `profile_run` returns for `function(*args)`.
 
@@ -100,9 +104,9 @@ class RunProfiler:
             function: Trains a model.
             *args: Its arguments.
             name: Stands for the function in messages.
-            model_class: That of the model whose inputs the result's `step_profiler` is to have.
+            is_candidate: Picks out the model whose inputs the result's `step_profiler` is to have.
         """
-        return follow(function, args, {}, self.gpu, self._data, name, model_class)
+        return follow(function, args, {}, self.gpu, self._data, name, is_candidate)
 
     def on(self, gpu: str) -> RunProfiler:
         """A profiler for another GPU, which shares the data sets."""
@@ -124,7 +128,7 @@ def follow(
     gpu: str | None,
     data: DataCache,
     name: str | None = None,
-    model_class: type | None = None,
+    is_candidate: IsCandidate | None = None,
 ) -> RunProfile:
     """Record `function(*args, **kwargs)`, taking the data sets that it constructs from `data`."""
     if isinstance(function, nn.Module) or not callable(function):
@@ -133,8 +137,8 @@ def follow(
     import_compiler()  # optimizers import it, and it must not take the replacements for torch's own functions
     scope = Scope()
     recorder = RunRecorder(gpu, scope)
-    if model_class is not None:
-        recorder.example = ExampleCall(model_class, recorder.tracker, gpu)
+    if is_candidate is not None:
+        recorder.example = ExampleCall(is_candidate, recorder.tracker, gpu)
     with BORROWING_LOCK, preserved_globals(), restored_caches() as caches, contextlib.ExitStack() as stack:
         loops = _intercept(stack, recorder, data)
         recorder.on_user_frame = functools.partial(_watch, caches, loops)

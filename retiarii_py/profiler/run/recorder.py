@@ -46,7 +46,7 @@ class RunRecorder(Recorder):
         is_converting_script: Whether TorchScript's parameters are being moved, which must be replaced, not changed.
         has_improvised: Whether the code has been given a stand-in for a value, or less data than it asked for.
         error_in_model: The last error that came out of a model, and so is not due to a shortened loop.
-        example: Watches how the models of one class are called.
+        example: Watches how the candidate of a search is called.
         outermost: The frame that calls the user's function.
         on_user_frame: Is told each frame of the user's that works with the GPU.
     """
@@ -63,7 +63,7 @@ class RunRecorder(Recorder):
         self.outsiders = Outsiders(self.host)
         self.models = Models(self.tracker)
         self.progress = RunProgress(self.log, self._peak)
-        self.counters = StepCounters(lambda: scope.records() and self.is_in_loop)
+        self.counters = StepCounters(scope.records, lambda: self.is_in_loop)
         self.target: str | None = None
         self.moves_inputs = False
         self.is_converting_script = False
@@ -247,7 +247,7 @@ class RunRecorder(Recorder):
         if self.dataflow and not self._backward_depth:
             original = functools.partial(self._call_in_graph, original)
         example = self.example
-        if example is None or not isinstance(module, example.model_class) or self._backward_depth:
+        if example is None or not example.is_candidate(module) or self._backward_depth:
             return self._call_labelled(original, module, args, kwargs)
         example.observe(module, args, kwargs)
         result = self._call_labelled(original, module, args, kwargs)

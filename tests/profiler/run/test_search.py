@@ -84,6 +84,19 @@ def test_a_plan_makes_the_whole_run_fit_and_the_picture_shows_it(make_config):
     assert [part for part, _ in picture.timeline['phases']][-1] == 'training'
 
 
+@model_wrapper
+def deep_function():
+    return torch.nn.Sequential(*Deep())
+
+
+def test_a_space_that_is_a_function_gets_a_plan(make_config):
+    evaluator = FunctionalEvaluator(train, rows=65536, validation_rows=8)
+    experiment = RetiariiExperiment(deep_function(), evaluator, strategy=strategy.GridSearch())
+    experiment.run(make_config(profiler=RunProfiler(), memory_limit='300MiB', over_memory='checkpoint'))
+    [wide] = [trial for trial in experiment.trials if 'checkpoint_plan' in trial.details]
+    assert wide.status == 'succeeded' and wide.cost.peak_reserved <= 300 * MiB
+
+
 def test_no_plan_helps_validation(make_config):
     config = make_config(profiler=RunProfiler(), memory_limit='100MiB', over_memory='checkpoint')
     _, trials = search(config, validation_rows=200_000)

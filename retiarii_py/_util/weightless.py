@@ -90,6 +90,12 @@ def _address(value: Any) -> int:
     return value.untyped_storage().data_ptr() if value.is_cpu and value.layout == torch.strided else 0
 
 
+def _resets_buffer(func: Function, args: Args) -> bool:
+    """Whether a call sets a real tensor to one number, as every batch norm does three times."""
+    is_fill = func is Tensor.zero_ or (func is Tensor.fill_ and len(args) == 2 and type(args[1]) is int)
+    return is_fill and args[0].is_cpu
+
+
 def _names_a_gpu(func: Function, args: Args, kwargs: Kwargs) -> bool:
     device = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get('device')
     if device is None:
@@ -115,7 +121,7 @@ class _ConstructionMode(TorchFunctionMode):
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if (func in _INERT and not self._twins) or self._look_at_callers():
+        if ((func in _INERT or _resets_buffer(func, args)) and not self._twins) or self._look_at_callers():
             return func(*args, **kwargs)
         if self._twins:
             args, kwargs = tree_map_only(Tensor, self._twin_or_same, (args, kwargs))

@@ -121,10 +121,10 @@ def _label_parameters(recorder: Recorder, model: nn.Module) -> tuple[list[nn.Par
         counts[module] += parameter.numel()
         parameters.append(parameter)
         for tensor, kind in ((parameter, MemoryKind.WEIGHTS), (parameter.grad, MemoryKind.GRADIENTS)):
-            storage = None if tensor is None else recorder.storage(tensor)
-            if storage is not None:
-                storage.kind = kind
-                storage.module = module
+            entry = None if tensor is None else recorder.tracker.entry(tensor)
+            if entry is not None:
+                entry.storage.kind = kind
+                entry.storage.module = module
     return parameters, counts
 
 

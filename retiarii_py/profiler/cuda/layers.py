@@ -37,9 +37,10 @@ def batch_norm(
     cudnn: bool,
 ) -> Tensor:
     """cuDNN works on dense tensors only, so it keeps a copy of a strided input."""
+    channels = x.shape[1]
     for name, tensor in (('running_mean', mean), ('running_var', variance), ('weight', weight), ('bias', bias)):
-        if tensor is not None and tensor.numel() != x.shape[1]:
-            raise RuntimeError(f'{name} should contain {x.shape[1]} elements not {tensor.numel()}')
+        if tensor is not None and tensor.numel() != channels:
+            raise RuntimeError(f'{name} should contain {channels} elements not {tensor.numel()}')
     if weight is not None and bias is not None and cudnn and x.dim() >= 3 and x.numel():
         takes_dtype = x.dtype != torch.bfloat16 and weight.dtype in (torch.float32, torch.float64)
         if takes_dtype and training:

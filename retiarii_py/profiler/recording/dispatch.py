@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +23,7 @@ from ..._util.torch_compat import (
 from ..cuda.scratch import Scratch
 from . import memo
 from .flops import is_uncounted
-from .log import GUESSED, OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase
+from .log import GUESSED, OFFLOADED, RANDOM, Call, MemoryKind, Operator, Phase, Storage
 from .storages import GradientSum, LiveStorage
 from .traits import Overload, Traits, traits_of
 from .values import Value
@@ -38,6 +39,7 @@ _TO_COPY = PrivateOps.to_copy.default
 _PACK = PrivateOps.pack_padded_sequence.default
 _TRANSFERS = (_TO_COPY, aten.copy_.default)
 _SUPPRESSION = 'torchvision.nms'
+_IS_META = operator.attrgetter('is_meta')
 _SEQUENCES = (tuple, list)
 _MASKS = (torch.bool, torch.uint8)
 _LARGEST_COPIED = 4096  # elements up to which a recipe keeps its own copy of a CPU tensor
@@ -78,6 +80,8 @@ class OperatorMode(EagerDispatchMode):
         if kwargs:
             key += kwargs
             memo.describe(kwargs.values(), key, tensors)
+        if tensors and not kwargs and op is not _PACK and all(map(_IS_META, tensors)):  # nearly every call
+            return self._run_on_device(op, traits, args, kwargs, key, tensors)
         on_host = [tensor for tensor in tensors if not tensor.is_meta]
         device = kwargs.get('device')
         if len(on_host) == len(tensors) and device != META:
@@ -161,7 +165,7 @@ class OperatorMode(EagerDispatchMode):
         call = call or memo.plain_call(traits.name, (), result)
         log.operators.append(Operator(traits.name, recorder.phase, module, call.flops, len(log.events), call))
         kind = recorder.result_kind()
-        held = [log.allocate(size, MemoryKind.TEMPORARIES, module) for size in scratch.copies] if scratch else []
+        held = self._borrow(scratch.copies, module) if scratch and scratch.copies else []
         for position, output in enumerate(result if isinstance(result, _SEQUENCES) else (result,)):
             if isinstance(output, Tensor) and output.is_meta:
                 if output.layout is not torch.strided:
@@ -171,13 +175,16 @@ class OperatorMode(EagerDispatchMode):
                     self._follow_resize(output, entry, module)
                 if scratch and (workspace := scratch.workspaces.get(position)):
                     log.free(log.allocate(workspace, MemoryKind.TEMPORARIES, module, optional=True))
-        if scratch:
-            held += [log.allocate(size, MemoryKind.TEMPORARIES, module) for size in scratch.buffers]
+        if scratch and scratch.buffers:
+            held += self._borrow(scratch.buffers, module)
         if traits.uses_cublas:
             recorder.use_cublas()
         for storage in reversed(held):
             log.free(storage)
         return result
+
+    def _borrow(self, sizes: tuple[int, ...], module: str) -> list[Storage]:
+        return [self.log.allocate(size, MemoryKind.TEMPORARIES, module) for size in sizes]
 
     def _follow_resize(self, output: Tensor, entry: LiveStorage, module: str) -> None:
         """An operator may enlarge the storage that it writes to, which takes a new block and frees the old."""

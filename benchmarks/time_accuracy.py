@@ -90,11 +90,25 @@ def report_each(rows: Sequence[Row], predicted: np.ndarray, title: Callable[[Row
         report(name, chosen, {'ours': predicted[indices], **peers})
 
 
+def unaltered(rows: Sequence[Row]) -> list[bool]:
+    """For each row, whether it is one of 'timm-defaults' that has the same operators however the table was run."""
+
+    def calls(row: Row) -> list[object]:
+        return [(op.name, op.call.args) for op in row.operators if op.call]
+
+    inferred = {tuple(row.columns.values()): row for row in rows if row.table == 'timm'}
+    twins = [inferred.get(tuple(row.columns.values())) if row.table == 'timm-defaults' else None for row in rows]
+    return [twin is not None and calls(twin) == calls(row) for row, twin in zip(rows, twins, strict=True)]
+
+
 def report_timm(experiment: Experiment, worst: int) -> None:
     rows = [row for row in experiment.rows if row.table.startswith('timm')]
     predicted = experiment.predict_by_family(rows)
     print(f'\n{len({row.columns["model"] for row in rows})} timm models of {len({row.group for row in rows})} families')
     report_each(rows, predicted, lambda row: f'{row.table}, family left out, {row.gpu}')
+    beyond_doubt = [index for index, is_plain in enumerate(unaltered(rows)) if is_plain]
+    title = 'timm-defaults, unaltered by any option, {0.gpu}'.format
+    report_each([rows[index] for index in beyond_doubt], predicted[beyond_doubt], title)
     ratios = predicted / measured(rows)
     for index in np.argsort(-abs(np.log(ratios)))[:worst]:
         row = rows[index]

@@ -27,7 +27,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from retiarii_py._util.state import patched
 from retiarii_py.profiler import UnsupportedOperation, on_meta, profile
+from retiarii_py.profiler.cuda import attention
 from retiarii_py.profiler.recording.log import Call, Operand, Operator, Phase
 
 DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data'
@@ -147,7 +149,8 @@ def record_timm(row: dict[str, str], protocol: tuple[str, ...], training: bool) 
     loss = functools.partial(F.cross_entropy, target=labels) if training else None
     model.to(memory_format=layout)
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp('halfmath' in protocol)
-    return operators_of(model, images, loss=loss, precision='fp16', gpu='RTX 3090', training=training)
+    with patched([(attention, 'FUSES_UNBATCHED', False)]):  # the tables' versions of torch did not
+        return operators_of(model, images, loss=loss, precision='fp16', gpu='RTX 3090', training=training)
 
 
 @functools.lru_cache(maxsize=1)

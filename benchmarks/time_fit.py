@@ -49,7 +49,7 @@ TIMED = {
 PRIORS = {'all': (0.5, 0.5), 'generation': (0.08, 0.12), 'gpu': (0.08, 0.08)}
 # No kernel beats the hardware, though a gaming card runs above its nominal clock. Without these floors, kinds of
 # kernel that come together in networks would trade time with each other.
-FLOORS = {'memory': 1.07, 'tensor': 0.9, 'fp32': 0.9}
+FLOORS = {'memory': 1.0, 'tensor': 0.85, 'fp32': 0.9}
 FLOOR_STIFFNESS = 300
 WINOGRAD = 'convolution_3x3'  # it can do with fewer multiplications than are counted
 NOISE = 0.06  # errors beyond this count less than their square
@@ -128,7 +128,7 @@ def fit(rows: Sequence[Row], terms: Sequence[Terms]) -> dict[str, Constants]:
         penalty = standardized @ standardized + FLOOR_STIFFNESS * shortfall @ shortfall
         return weights @ softened + penalty / 2, gradient + standardized
 
-    solution = optimize.minimize(loss, np.zeros(len(effects)), jac=True, method='L-BFGS-B', options={'maxiter': 400})
+    solution = optimize.minimize(loss, np.zeros(len(effects)), jac=True, method='L-BFGS-B', options={'maxiter': 1500})
     fitted = dict(zip(effects, solution.x * priors, strict=True))
 
     def factor(gpu: str, kind: str | None, resource: str) -> float:

@@ -71,6 +71,17 @@ def test_no_gpu_beats_its_data_sheet_or_falls_far_short(gpu):
     assert 0.5 < 2 * x.nbytes / forward(torch.relu, x, gpu=gpu.name).step_time / (sheet.bandwidth_gb_s * 1e9) <= 1
 
 
+def test_data_sheets_agree_with_their_multiprocessors_and_clocks():
+    gigahertz = {6: (1.0, 1.8), 7: (1.3, 1.8), 8: (1.4, 2.65), 9: (1.7, 2.0), 10: (1.9, 2.1), 12: (2.2, 2.65)}
+    for gpu in KNOWN_GPUS:
+        sheet = gpu.sheet
+        lanes = 64 if gpu.capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
+        low, high = gigahertz[gpu.capability[0]]
+        assert low <= sheet.fp32_tflops * 1000 / (2 * lanes * sheet.multiprocessors) <= high, gpu.name
+        ratio = sheet.tensor_tflops / sheet.fp32_tflops  # a power of two, but for the clock at which each is quoted
+        assert any(ratio == pytest.approx(exact, rel=0.14) for exact in (0, 2, 4, 8, 16, 32)), gpu.name
+
+
 @pytest.mark.parametrize(('gpu', 'precision'), [('T4', 'bf16'), ('V100', 'bf16'), ('GTX 1080', 'fp16'), ('P4', 'fp16')])
 def test_a_precision_that_the_gpu_lacks_is_not_fast(gpu, precision):
     full, half = (forward(mlp(4096), meta(8192, 4096), gpu=gpu, precision=each) for each in ('fp32', precision))

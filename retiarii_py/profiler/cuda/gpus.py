@@ -102,20 +102,20 @@ _MODELS = {
         'H200': DataSheet(132, 66.9, 989, 4800, 50, 141, 700),
         'H800': DataSheet(132, 66.9, 989, 3350, 50, 80, 700),
         'GH200': DataSheet(132, 66.9, 989, 4000, 50, 96, 700),
-        'H20': DataSheet(78, 44.0, 148, 4000, 60, 96, 400),
+        'H20': DataSheet(78, 39.5, 148, 4000, 60, 96, 400),
     },
     (10, 0): {
         'B200': DataSheet(148, 75.0, 2250, 7700, 126, 180, 1000),
-        'GB200': DataSheet(148, 80.0, 2500, 8000, 126, 186, 1200),
+        'GB200': DataSheet(152, 80.0, 2500, 8000, 126, 186, 1200),
     },
     (12, 0): {
         'RTX 5090': DataSheet(170, 104.8, 209.5, 1792, 96, 32, 575),
         'RTX 5080': DataSheet(84, 56.3, 112.6, 960, 64, 16, 360),
         'RTX 5070': DataSheet(48, 30.9, 61.7, 672, 48, 12, 250),
         'RTX 5060': DataSheet(30, 19.2, 38, 448, 32, 8, 145),
-        'RTX PRO 6000': DataSheet(188, 125.0, 500, 1792, 128, 96, 600),
-        'RTX PRO 6000/Max-Q': DataSheet(188, 110.0, 439, 1792, 128, 96, 300),
-        'RTX PRO 6000/Server': DataSheet(188, 117.0, 468, 1597, 128, 96, 600),
+        'RTX PRO 6000': DataSheet(188, 125.0, 500, 1792, 128, 95.6, 600),
+        'RTX PRO 6000/Max-Q': DataSheet(188, 110.0, 439, 1792, 128, 95.6, 300),
+        'RTX PRO 6000/Server': DataSheet(188, 117.0, 468, 1597, 128, 95.6, 600),
     },
 }
 # Words that make a different card of a model. One that the table lacks is taken for its model, and said to be so.

@@ -11,18 +11,18 @@ Unit = Literal['tensor', 'fp32', 'scalar']
 
 HALF = ('float16', 'bfloat16')
 
-# The float16 TFLOP/s that a watt sustains, from each compute capability on. A card with few watts lowers its clock.
+# The TFLOP/s that a watt sustains, on tensor cores and in float32, from each compute capability on. A card with few
+# watts lowers its clock.
 _TFLOPS_PER_WATT = {
-    (6, 0): 0.35,
-    (7, 0): 0.6,
-    (8, 0): 0.95,
-    (8, 6): 0.6,
-    (8, 9): 0.95,
-    (9, 0): 1.45,
-    (10, 0): 2.0,
-    (12, 0): 1.1,
+    (6, 0): (0.35, 0.05),
+    (7, 0): (0.5, 0.086),
+    (8, 0): (0.72, 0.136),
+    (8, 6): (0.45, 0.086),
+    (8, 9): (0.65, 0.136),
+    (9, 0): (1.1, 0.207),
+    (10, 0): (1.5, 0.286),
+    (12, 0): (0.8, 0.157),
 }
-_FP32_ENERGY = 7  # of an operation on the ordinary cores, in operations on tensor cores
 _CACHE_BYTES_PER_CYCLE = 24  # that one multiprocessor gets from the L2 cache
 
 
@@ -60,13 +60,13 @@ class Rates:
     def __init__(self, gpu: Gpu) -> None:
         sheet = gpu.sheet
         generation = max((known for known in _TFLOPS_PER_WATT if known <= gpu.capability), default=(6, 0))
-        sustained = sheet.watts * _TFLOPS_PER_WATT[generation] * 1e12
+        tensor_per_watt, fp32_per_watt = _TFLOPS_PER_WATT[generation]
         lanes = 64 if gpu.capability in ((6, 0), (7, 0), (7, 5), (8, 0)) else 128
         cycles = sheet.fp32_tflops * 1e12 / (2 * lanes)  # of all multiprocessors together
         self.capability = gpu.capability
         self.multiprocessors = sheet.multiprocessors
-        self.tensor = Arithmetic('tensor', sheet.tensor_tflops * 1e12, sustained)
-        self.fp32 = Arithmetic('fp32', sheet.fp32_tflops * 1e12, sustained / _FP32_ENERGY)
+        self.tensor = Arithmetic('tensor', sheet.tensor_tflops * 1e12, sheet.watts * tensor_per_watt * 1e12)
+        self.fp32 = Arithmetic('fp32', sheet.fp32_tflops * 1e12, sheet.watts * fp32_per_watt * 1e12)
         self.instructions = 64 * cycles
         self.bandwidth = sheet.bandwidth_gb_s * 1e9
         self.cache_bandwidth = max(_CACHE_BYTES_PER_CYCLE * cycles, self.bandwidth)

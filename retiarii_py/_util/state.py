@@ -144,7 +144,7 @@ class ModuleState:
         """Notes `items` and what is in them. Of those that `module` does not hold, only generators count."""
         empty = []
         for item in items:
-            cls = type(item)  # every attribute of every module comes by here, and `isinstance` is slow to say no
+            cls: type = type(item)  # every attribute of every module comes by here, and `isinstance` is slow to say no
             if cls in _COMMON_VALUES:
                 continue
             if cls in _COMMON_CONTAINERS and not item:

@@ -182,3 +182,21 @@ def test_a_sample_that_is_no_candidate():
 def test_what_no_supernet_can_hold_is_refused(build, reason):
     with pytest.raises(SpaceError, match=f"'it'.*{reason}.*Bayesian"):
         Supernet(space_of(build))
+
+
+def test_weights_are_inherited_where_the_constructor_leaves_out_an_identity():
+    def layers():
+        optional = nn.LayerChoice({'none': nn.Identity(), 'linear': nn.Linear(4, 4)}, label='optional')
+        parts = [optional, nn.Linear(4, 4), nn.Linear(4, 4)]
+        return nn.Sequential(*(part for part in parts if not isinstance(part, nn.Identity)))
+
+    supernet = Supernet(space_of(layers))
+    x = torch.randn(2, 4)
+    for option in 'none', 'linear':
+        torch.testing.assert_close(supernet.inherit({'optional': option})(x), supernet(x))
+
+
+def test_a_cell_of_nas_bench_101_is_refused_before_training():
+    space = space_of(lambda: nn.NasBench101Cell([lambda width: nn.ReLU()], 4, 4, torch.nn.Linear, 3, label='graph'))
+    with pytest.raises(SpaceError, match="cannot hold 'graph'"):
+        Supernet(space)

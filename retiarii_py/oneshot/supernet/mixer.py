@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ...nn import Cell, InputChoice, LayerChoice, Repeat
+from ...nn import Cell, InputChoice, LayerChoice, NasBench101Cell, Repeat
 from ...space.blueprint import Blueprint
 from ...space.decision import Decision, Sample
 from ...space.expressions import ValueChoiceX, resolve
@@ -79,6 +79,8 @@ class Mixer:
     def _convert(self, module: nn.Module, has_loose_ends: bool) -> None:
         """Give `module` the forward pass that reads the selection, if it needs one."""
         fields = vars(module)
+        if isinstance(module, NasBench101Cell):
+            raise cannot_share([module.label], 'the wiring of a NasBench101Cell decides which layers it has')
         if isinstance(module, LayerChoice):
             fields['forward'] = MixedLayer(module, self.selection)
             self._mixed.add(module.label)

@@ -192,7 +192,7 @@ class Supernet(nn.Module):
 
     def _weights_for(self, candidate: nn.Module, sample: Mapping[str, object]) -> dict[str, Any]:
         self.select(sample)
-        owners = dict(self._on_path(self.model, ''))
+        owners = dict(self._on_path(self.model, '', dict(candidate.named_modules(remove_duplicate=False))))
         weights = candidate.state_dict(keep_vars=True)
         for name, wanted in weights.items():
             path, dot, key = name.rpartition('.')
@@ -216,11 +216,16 @@ class Supernet(nn.Module):
                 if part.shape == tensor.shape:
                     tensor.data.copy_(part)  # through `data`, so that a later search does not take it for loaded
 
-    def _on_path(self, module: Any, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-        """The modules of the selected candidate, under the names that they have there."""
+    def _selected(self, module: nn.Module) -> nn.Module:
+        """What `module` is on the selected path."""
+        if isinstance(module, LayerChoice):
+            return self._selected(module[self._mixer.selection.index(module._decision)])
+        return self._selected(module.selected) if isinstance(module, Switch) else module
+
+    def _on_path(self, part: nn.Module, prefix: str, built: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+        """The modules of the selected candidate, under the names that they have there. `built` has its own."""
         selection = self._mixer.selection
-        while isinstance(module, LayerChoice | Switch):
-            module = module.selected if isinstance(module, Switch) else module[selection.index(module._decision)]
+        module: Any = self._selected(part)
         yield prefix, module
         children = {name: child for name, child in children_of(module).items() if child is not None}
         if isinstance(module, Repeat):
@@ -231,8 +236,13 @@ class Supernet(nn.Module):
                 for number, (op, choice) in enumerate(zip(ops, sources, strict=True)):  # type: ignore[call-overload]
                     source = selection.inputs(choice._decision)[0]
                     children[f'ops.{node}.{number}'] = op[op.variant_of[source]] if isinstance(op, PerInput) else op
+        elif isinstance(module, nn.Sequential | nn.ModuleList):
+            counterpart = children_of(built.get(prefix.removesuffix('.'), module))
+            kept = [child for child in children.values() if not isinstance(self._selected(child), nn.Identity)]
+            if len(kept) == len(counterpart) < len(children):  # the constructor leaves out a chosen `Identity`
+                children = dict(zip(counterpart, kept, strict=True))
         for name, child in children.items():
-            yield from self._on_path(child, f'{prefix}{name}.')
+            yield from self._on_path(child, f'{prefix}{name}.', built)
 
 
 def _run_on(model: nn.Module, batch: object) -> object:

@@ -23,6 +23,7 @@ PlanJson: TypeAlias = dict[str, Any]
 COST_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops')
 """Those that every `Cost` has."""
 COST_NAMES = (*COST_FIELDS, 'step_time')
+_TIMED_MEASURES = ('Latency', 'MeasuredLatency')
 
 # In a trial's folder.
 LOG_FILE = 'trial.log'
@@ -183,6 +184,11 @@ def values_of(trial: Trial) -> dict[str, float]:
     """Every number that a trial has a name for: its costs, its measures, and the entries of a dict result."""
     entries = {name: value for name, value in trial.metrics.items() if isinstance(value, int | float)}
     return entries | known_values(trial.cost, trial.details)
+
+
+def in_seconds(classes: Mapping[str, str]) -> frozenset[str]:
+    """The measures that are known to be times, given the name of each one's class."""
+    return frozenset(name for name, cls in classes.items() if cls in _TIMED_MEASURES)
 
 
 def is_own(trial: Trial) -> bool:

@@ -11,10 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import get_args
 
-from ..cost.measures import in_seconds
 from ..experiment.tables import print_trials
 from ..store.store import Store
-from ..trial import COST_FIELDS, Status, Trial
+from ..trial import COST_FIELDS, Status, Trial, in_seconds
 from .arguments import (
     Subparsers,
     add_directory,

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 Measure: TypeAlias = Callable[['torch.nn.Module'], SupportsFloat]
 
 _TAKEN_NAMES = (*COST_NAMES, 'default', 'metric')
-_TIMED_CLASSES = ('Latency', 'MeasuredLatency')
 
 
 def check_measures(measures: object) -> None:
@@ -31,11 +30,6 @@ def check_measures(measures: object) -> None:
 def class_names(measures: Mapping[str, Measure]) -> dict[str, str]:
     """What a stored run says of each measure without unpickling it."""
     return {name: type(measure).__name__ for name, measure in measures.items()}
-
-
-def in_seconds(classes: Mapping[str, str]) -> frozenset[str]:
-    """The measures that are known to be times, given their `class_names`."""
-    return frozenset(name for name, cls in classes.items() if cls in _TIMED_CLASSES)
 
 
 # A measure is any function, so these two attributes are optional.

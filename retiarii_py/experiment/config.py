@@ -11,9 +11,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..cost.limits import Limit, Limits
-from ..cost.measures import Measure, check_measures, class_names, in_seconds
+from ..cost.measures import Measure, check_measures, class_names
 from ..strategy import StoppingRule
-from ..trial import Cost
+from ..trial import Cost, in_seconds
 from ..units import parse_bytes, parse_count, parse_duration, small_size_warning
 from . import fields
 from .fields import Check, Checked, holds, one_of, optional, whole_number

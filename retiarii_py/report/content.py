@@ -9,12 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..cost.measures import in_seconds
 from ..space.values import from_json
 from ..store.gallery import Gallery
 from ..store.lineage import inherited_mutations, no_such_trial
 from ..store.store import Store
-from ..trial import COST_FIELDS, Ranking, Trial, cause, values_of
+from ..trial import COST_FIELDS, Ranking, Trial, cause, in_seconds, values_of
 from .drawings import drawings_of
 from .importance import importances
 from .labels import Labels

@@ -2,8 +2,9 @@
 
     python benchmarks/picture_overhead.py [--candidates 20] [--only NAME ...]
 
-Each candidate is scored once to fill the profiler's memo, which makes scoring as quick as it gets, and then with and
-without its picture, in turns. The times are CPU times. That with a picture includes sending it and storing it.
+Each candidate is scored once as in a search, and then again with and without its picture, in turns. By then the
+profiler's memo has all of its operators, as it does late in a long search. The times are CPU times, and a picture's
+includes sending and storing it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -100,21 +103,32 @@ def seconds_to_score(scorer: scoring.Scorer, sample: Sample, gallery: GalleryWri
     return time.process_time() - began
 
 
-def measure(scorer: scoring.Scorer, candidates: int, store: Store) -> tuple[float, float]:
-    """The mean seconds of a candidate without its picture, and with it."""
+class Seconds(NamedTuple):
+    """Means over the candidates."""
+
+    first: float
+    again: float
+    picture: float
+
+
+def measure(scorer: scoring.Scorer, candidates: int, store: Store) -> Seconds:
+    """Score that many candidates."""
     rng = random.Random(0)
     gallery = GalleryWriter(store)
     without_pictures = mock.patch.object(scoring, 'profile_with_picture', lambda target: (target.profile(), None))
-    bare_total = 0.0
-    drawn_total = 0.0
+    scorer.score(scorer.space.nearest({}))  # for the imports
+    first = []
+    again = []
+    drawn = []
     for _ in range(candidates):
         sample = scorer.space.walk(lambda decision: decision.draw(rng))
-        scorer.score(sample)
+        with without_pictures:
+            first.append(seconds_to_score(scorer, sample, gallery))
         for _ in range(REPEATS):
+            drawn.append(seconds_to_score(scorer, sample, gallery))
             with without_pictures:
-                bare_total += seconds_to_score(scorer, sample, gallery)
-            drawn_total += seconds_to_score(scorer, sample, gallery)
-    return bare_total / (candidates * REPEATS), drawn_total / (candidates * REPEATS)
+                again.append(seconds_to_score(scorer, sample, gallery))
+    return Seconds(fmean(first), fmean(again), fmean(drawn) - fmean(again))
 
 
 def main() -> None:
@@ -123,13 +137,14 @@ def main() -> None:
     parser.add_argument('--candidates', type=int, default=20)
     parser.add_argument('--only', nargs='+', choices=list(CASES), default=list(CASES))
     args = parser.parse_args()
-    print(f'{"space":12} {"scoring":>10} {"picture":>10}')
+    print(f'{"space":12} {"picture":>10} {"scoring":>17} {"scoring again":>17}')
     with tempfile.TemporaryDirectory() as folder, Store.create(Path(folder, 'run'), {}) as store:
         for name in args.only:
             build, profiler = CASES[name]
             scorer = scoring.Scorer(SearchSpace(build(), FunctionalEvaluator(train)), profiler)
-            bare, drawn = measure(scorer, args.candidates, store)
-            print(f'{name:12} {1000 * bare:7.1f} ms {1000 * (drawn - bare):7.2f} ms {drawn / bare - 1:6.1%}')
+            first, again, picture = measure(scorer, args.candidates, store)
+            shares = [f'{1000 * seconds:7.1f} ms {picture / seconds:6.1%}' for seconds in (first, again)]
+            print(f'{name:12} {1000 * picture:7.2f} ms', *shares)
 
 
 if __name__ == '__main__':

@@ -57,11 +57,12 @@ def timeline_of(profile: Profile) -> Timeline | None:
     if not points:
         return None
     peak = max(points, key=lambda point: point['allocated'])
-    kinds = {kind: _series([point['kinds'][kind] for point in points]) for kind in peak['kinds']}
+    columns = zip(*[point['kinds'].values() for point in points], strict=True)
+    kinds = {kind: _series(list(sizes)) for kind, sizes in zip(peak['kinds'], columns, strict=True) if any(sizes)}
     return Timeline(
         position=[round(point['position'], 3) for point in points],
         reserved=_series([point['reserved'] for point in points]),
-        kinds={kind: sizes for kind, sizes in kinds.items() if sizes},
+        kinds=kinds,
         phases=_phases(points),
         peak={name: value for name, value in peak.items() if name not in ('reserved', 'kinds')},
         seconds_by_module=_seconds_by_module(profile),
@@ -75,7 +76,7 @@ def _series(sizes: list[int]) -> list[int] | int:
 def _phases(points: list[dict[str, Any]]) -> list[tuple[str, float]]:
     phases: list[tuple[str, float]] = []
     for point in points:
-        phase = point.get('part', point['phase'])  # a whole run has too many phases to label
+        phase = point.get('part') or point['phase']  # a whole run has too many phases to label
         if not phases or phases[-1][0] != phase:
             phases.append((phase, round(point['position'], 3)))
     return phases

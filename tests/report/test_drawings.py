@@ -237,7 +237,8 @@ def test_a_run_without_a_profiler_gets_pictures_as_the_page_advises(tmp_path, ma
         store.put(dataclasses.replace(experiment.trials[0], started=experiment.trials[0].started - 4000))
         store.commit()
         store_drawings(store, experiment.space, config)
-    assert len(gallery_of(experiment).pictures) == 6
+    gallery = gallery_of(experiment)
+    assert all(gallery.frame(trial, count) for trial in experiment.trials for count in range(len(trial.history) + 1))
 
 
 @model_wrapper

@@ -11,7 +11,7 @@ from retiarii_py.cli import main
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import serving, write_report
 from retiarii_py.store.store import Store
-from retiarii_py.trial import Trial
+from retiarii_py.trial import Trial, best_trials
 from tests.report import runs
 from tests.report.test_drawings import Activation
 
@@ -143,22 +143,44 @@ def test_saved_figures_have_a_title_a_key_and_their_notes(page, skipping, tmp_pa
         assert all(phrase in text for phrase in phrases) and 'Click' not in text
 
 
+@model_wrapper
+class Shared(nn.Module):
+    """Its wider candidates learn faster, and have more than 100 parameters."""
+
+    def __init__(self):
+        super().__init__()
+        width = nn.ValueChoice([64, 4], label='width')
+        self.first = nn.Linear(8, width)
+        self.act = nn.LayerChoice([nn.ReLU(), nn.Tanh()], label='act')
+        self.last = nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.last(self.act(self.first(x)))
+
+
 @pytest.mark.parametrize(
-    ('method', 'reason'), [('DARTS', 'the favourite is over the limits'), ('RandomOneShot', 'a search of the trained')]
+    ('method', 'reason'),
+    [
+        (lambda: strategy.DARTS(seed=0, arc_learning_rate=0.1), 'the favourite is over the limits'),
+        (lambda: strategy.RandomOneShot(seed=0, num_candidates=2), 'a search of the trained supernet picked it'),
+    ],
+    ids=['DARTS', 'RandomOneShot'],
 )
-def test_settling_ends_on_the_export(page, skipping, tmp_path, method, reason):
-    favourite = {'depth': 3, 'act': 0, 'skip': 0}
-    epoch = {'epoch': 1, 'sample': favourite, 'metric': 0.95, 'probabilities': {'act': [0.8, 0.1, 0.1]}}
-    with Store(skipping.directory) as source:
-        facts = {name: source.get(name) for name in ('name', 'created', 'optimize_mode', 'model', 'space')}
-    with Store.create(tmp_path / 'run', {**facts, 'limits': {'params': 100}, 'ending': 'Done.'}) as store:
-        store.put(Trial(1, 'succeeded', {**favourite, 'depth': 1}, metric=0.08))
-        store.attach('oneshot', {'method': method, 'epochs': [epoch], 'finished': []})
-    page.open(write_report(tmp_path / 'run'))
+def test_settling_ends_on_the_export(page, make_config, method, reason):
+    pl = pytest.importorskip('retiarii_py.evaluator.lightning')
+    inputs = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
+    data = pl.DataLoader(torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long()), batch_size=64)
+    evaluator = pl.Classification(learning_rate=0.02, train_dataloaders=data, val_dataloaders=data, max_epochs=2)
+    experiment = RetiariiExperiment(Shared(), evaluator, strategy=method())
+    experiment.run(make_config(params_limit=100))
+    best = best_trials(experiment.trials, 'maximize')[0]
+    page.open(experiment.report())
     (text,) = page.texts('#supernet')
-    assert f'The export is trial 1, with a metric of 0.08. It has depth=1 instead, since {reason}' in text
-    assert page.trace('by-epoch', 'the export (trial 1)') == [(1, 0.08)]
-    assert 'ReLU · 80%' in page.texts('#chances text')
+    assert 'its favourite is width=64' in text and experiment.export_top_models()[0]['width'] == 4
+    assert f'The export is trial {best.id}, with a metric of {page.texts("#summary .value")[0]}. It has width=4' in text
+    assert f'instead, since {reason}' in text
+    assert page.trace('by-epoch', f'the export (trial {best.id})') == [(2, best.metric)]
+    assert any(label.startswith(('ReLU · ', 'Tanh · ')) for label in page.texts('#chances text'))
 
 
 def test_the_cause_of_a_failure_is_its_type_and_first_line(page, tmp_path):

@@ -118,16 +118,17 @@ def _rounds_for(trials: list[Trial], ids: list[int]) -> list[_Round]:
 
 def _rounds_for_the_best(trials: list[Trial], ranking: Ranking, mode: OptimizeMode) -> list[_Round]:
     wanted = [*ranking.best(trials)[:_BEST], *pareto_front(trials, mode)]
-    ends, between = _steps_to(wanted, {trial.id: trial for trial in trials}, _MOST_TRIALS)
+    by_id = {trial.id: trial for trial in trials}
+    ends, between = _steps_to(wanted, by_id, _MOST_TRIALS)
     share = _STEPS_SHARE * _elapsed(trials)
     least, most = _STEPS_SECONDS
     rounds = [_Round(ends, _TRIALS_SECONDS), _Round(between, min(max(least, share), most))]
 
     least, most = _OTHERS_SECONDS
     if share >= least:
-        everyone = _distinct([*(step.trial for step in ends), *ranking.best(trials), *trials])
-        others = _own_networks(everyone[:_MOST_TRIALS])[len(ends) :]
-        rounds.append(_Round(others, min(share, most)))
+        everyone = _distinct([*ranking.best(trials), *trials])[:_MOST_TRIALS]
+        ends, between = _steps_to(everyone, by_id, _MOST_TRIALS)
+        rounds.append(_Round([*ends, *between], min(share, most)))
     return rounds
 
 
@@ -184,6 +185,8 @@ class _Album:
         return frame is None
 
     def draw(self, step: _HistoryStep, drawer: InlineDrawer | WorkerDrawer, timeout: float) -> None:
+        if self._gallery.frame(*step) is not None:  # an earlier round had it too
+            return
         trial = step.trial
         if step.is_last:
             request = PictureRequest(trial.sample, plan=step.plan)
@@ -194,7 +197,8 @@ class _Album:
         if drawing.traceback:
             _logger.debug('Trial %d, after %d mutations:\n%s', trial.id, step.mutations, drawing.traceback)
         if step.is_last:
-            self._writer.put_picture(trial.id, self._frame_of(drawing.picture, drawing.cost))
+            self._gallery.pictures[trial.id] = self._frame_of(drawing.picture, drawing.cost)
+            self._writer.put_picture(trial.id, self._gallery.pictures[trial.id])
         if drawing.key not in self._frames:
             self._frames[drawing.key] = self._frame_of(replace(drawing.picture, timeline=None), drawing.cost)
         if not step.is_last:

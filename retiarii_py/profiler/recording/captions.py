@@ -88,8 +88,14 @@ class OperatorCaption:
         for name, value in (*zip(self._defaults, args, strict=False), *kwargs.items()):
             is_sizes = type(value) is list and all(type(item) in _PLAIN for item in value)
             if (is_sizes or type(value) in _PLAIN) and value != self._defaults.get(name) and name not in _UNSHOWN:
-                settings.append(f'{name}={tuple(value) if is_sizes else value}')
+                settings.append(f'{name}={_shown(value)}')
         return ', '.join(settings)[:_LONGEST_SETTINGS]
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        return f'{value:.4g}'
+    return str(tuple(value) if isinstance(value, list) else value)
 
 
 operator_caption = functools.cache(OperatorCaption)

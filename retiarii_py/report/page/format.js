@@ -29,6 +29,9 @@ export const signed = (change, write) => (change > 0 ? '+' : '−') + write(Math
 export const shortened = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 export const tail = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
+/** As `tail`, for the path of a module, which is cut at a dot where it can be. */
+export const pathTail = (path, most) => (path.length > most ? tail(path, most).replace(/^…[^.]*\./, '…') : path);
+
 export function decimal(value, digits = 5) {
   const rounded = Number(value.toPrecision(digits));
   const extreme = rounded !== 0 && (Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e9);

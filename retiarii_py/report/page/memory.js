@@ -2,7 +2,7 @@
 
 import { byId, colour } from './dom.js';
 import { PALETTE, blank, chart } from './figures.js';
-import { byteScale, bytes, literally, percent, shortTime, tail, timeScale } from './format.js';
+import { byteScale, bytes, literally, pathTail, percent, shortTime, timeScale } from './format.js';
 import { frameOf, timelineOf, whyNoPicture } from './pictures.js';
 import { run } from './run.js';
 import { widthOf } from './text.js';
@@ -59,7 +59,7 @@ export function drawModuleTimes(trial) {
     xaxis: { title: `Predicted time (${unit.trim()})`, range: [0, 1.2 * Math.max(...lengths)], fixedrange: true },
     yaxis: {
       tickvals: [...rows.keys()],
-      ticktext: rows.map(([module]) => `${literally(tail(module, 28))} `),
+      ticktext: rows.map(([module]) => `${literally(pathTail(module, 28))} `),
       range: [rows.length - 0.4, -0.6],
       showgrid: false,
       fixedrange: true,

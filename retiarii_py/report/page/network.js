@@ -5,7 +5,7 @@ import { drawDiagram } from './diagram.js';
 import { groupBy } from './dom.js';
 import { canvasOf } from './figures.js';
 import { isChain, modulesOf, modulesToOpen, operationsOf } from './folding.js';
-import { bytes, count, plural, shortened, tail } from './format.js';
+import { bytes, count, pathTail, plural, shortened, tail } from './format.js';
 import { labelNumber } from './history.js';
 import { hasGraph, whyNoPicture } from './pictures.js';
 import { optionText, run } from './run.js';
@@ -54,7 +54,7 @@ export class NetworkFigure {
     const visit = (item, parent) => {
       const open = item.parts && (this.toggled.get(item.id) ?? (view === 'unfolded' || suggested.has(item.id)));
       boxes.push({
-        ...describe(item),
+        ...describe(item, open),
         id: item.id,
         parent,
         open,
@@ -82,7 +82,7 @@ export class NetworkFigure {
       boxes,
       arrows,
       note: `${verdict}Boxes show the memory kept for backward and the output's shape.`,
-      hint: `Click a stack to unfold it. ${remedy}`.trim(),
+      hint: `${boxes.some((box) => box.toggle && !box.open) ? 'Click a stack to unfold it.' : ''} ${remedy}`.trim(),
     };
   }
 
@@ -172,7 +172,7 @@ function boxTitle(item) {
   return hasLayer && isChain(item) && chain.length <= LONGEST_TITLE ? chain : item.name;
 }
 
-function describe(item) {
+function describe(item, isOpen) {
   const { parts, kind, path } = item;
   const removed = item.operations.every((operation) => operation.removed);
   const operations = item.operations.filter((operation) => removed || !operation.removed);
@@ -183,7 +183,8 @@ function describe(item) {
   const last = operations.at(-1);
   const shapes = last.shapes.map((shape) => shape.join('×') || 'scalar').join(', ');
   const changes = new Set(operations.map((operation) => operation.newSettings).filter(Boolean));
-  const [newSettings] = changes.size === 1 ? changes : [];
+  const [shared] = changes.size === 1 && !isOpen ? changes : [];
+  const newSettings = (!parts || shared?.includes('=')) && shared; // a bare number says nothing of a whole stack
   const facts = [
     `${item.name}${item.settings ? `(${item.settings})` : ''}`,
     path,
@@ -196,7 +197,7 @@ function describe(item) {
   return {
     title: shortened(boxTitle(item), LONGEST_TITLE),
     figure: total('kept') ? bytes(total('kept')) : '',
-    subtitle: [kind === 'input' ? 'input' : tail(path, 36), newSettings && shortened(newSettings, 44)]
+    subtitle: [kind === 'input' ? 'input' : pathTail(path, isOpen ? 48 : 26), newSettings && shortened(newSettings, 44)]
       .filter(Boolean)
       .join(' · '),
     subfigure: shortened(shapes, 30),

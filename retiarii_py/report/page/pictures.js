@@ -53,7 +53,8 @@ export function whyNoPicture(trial, frame, part, isStep = false) {
     return `The search profiles no candidate. To have a picture of each, set config.profiler = RunProfiler(). ${meanwhile}`;
   }
   if (isStep && run.following) return 'The steps between trials are drawn when the search ends.';
-  if (isStep) return `When a search ends, the steps to its best trials are drawn. For these, call ${inScript}.`;
+  if (isStep)
+    return `When a search ends, steps are drawn for a while, those to the best trials first. For these, call ${inScript}.`;
   if (trial.status === 'rejected' && !trial.cost) return `It was rejected without a profile. ${causeOf(trial)}`;
   const reason = trial.origin ? 'It comes from another run.' : 'It was not drawn during the search.';
   return `${reason} To draw it, call ${inScript}.`;

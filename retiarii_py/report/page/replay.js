@@ -132,7 +132,7 @@ function stepTile(measure, position) {
   if (since < 0) return tile(nameOf(measure), measure.write(value));
   const change = value - measure.of(steps[since]);
   const amount = change ? signed(change, measure === METRIC ? (gap) => decimal(gap, 3) : measure.write) : 'the same';
-  const remark = since === position - 1 ? amount : `${amount} since step ${steps[since].count}`;
+  const remark = since === position - 1 ? amount : `${amount} since step\u00a0${steps[since].count}`;
   return tile(
     nameOf(measure),
     measure.write(value),

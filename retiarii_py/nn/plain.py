@@ -117,7 +117,7 @@ def _cell_as_graph(cell: Cell) -> fx.GraphModule:
             setattr(traceable, name, _as_module(function))
     twin = _as_graph(traceable, 'Cell')
     # TorchScript has no `*args`. Each `GraphModule` has a class of its own, which is not pickled.
-    type(twin).__prepare_scriptable__ = lambda self: cell.__prepare_scriptable__()  # type: ignore[assignment]
+    type(twin).__prepare_scriptable__ = lambda self: cell.__prepare_scriptable__()  # type: ignore[attr-defined]
     return twin
 
 

@@ -99,6 +99,11 @@ class StepCounters:
         """Whether some code has been told that its period is over."""
         return any(periods.asked for periods in self._periods)
 
+    @property
+    def exist(self) -> bool:
+        """Whether any counter has been found."""
+        return bool(self._periods)
+
     def due(self, number: int) -> DueCounter:
         """`number`, for which each `%` in the user's code comes out right once."""
         self._periods.append(_Periods(self._is_open, self._is_in_loop))

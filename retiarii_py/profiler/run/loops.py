@@ -103,7 +103,8 @@ class _Turns:
     @property
     def awaits_periodic_work(self) -> bool:
         """Whether the loop updates, and has yet to take a turn in which its counters are due."""
-        return self.updates and not self._turns[-2].hurries
+        counters = self._recorder.counters
+        return self.updates and (not counters.are_due or (counters.exist and not self._turns[-2].hurries))
 
     def inputs_differ(self) -> bool:
         """Whether the largest input of a model that trains differs in size from turn to turn."""

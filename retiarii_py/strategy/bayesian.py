@@ -23,6 +23,7 @@ _PARENTS = 8  # the best results, from which the search for a candidate starts
 _ELITE = 4  # candidates that go on from one round of that search to the next
 _POOL = 200  # mutants in a round
 _GUIDED_STARTUP = 3  # trials before the model takes over, if other runs guide it
+_STRIDE_PENALTY = 11.0  # in a guided search: off the logarithm of the promise of a candidate that changes every label
 _SETTLED = 50  # results, before which a search does not count as stalled
 _PATIENCE = 12  # results without a new best, after which it does
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
@@ -77,8 +78,17 @@ class Bayesian(Strategy):
         return bool(scores.min() == scores.max())
 
     def _improve(self) -> Sample | None:
+        observations = self._observations
         rows, acquisition = self._fit(self._model)
-        return self._maximize(acquisition, rows, self._observations.taken())
+        if not self._model.follows_guides() or observations.losses()[0]:
+            return self._maximize(acquisition, rows, observations.taken())
+
+        def in_small_steps(candidates: Rows) -> np.ndarray:
+            """Other runs have led to a good region, where few results say little about several changes at once."""
+            strides = observations.encoding.differences(candidates, rows[0])[:, rows[0] != UNUSED].mean(axis=1)
+            return acquisition(candidates) - _STRIDE_PENALTY * strides
+
+        return self._maximize(in_small_steps, rows, observations.taken())
 
     def _escape(self) -> Sample | None:
         """In a search that has stalled, most proposals look for another optimum, in one of two ways."""

@@ -20,6 +20,7 @@ Rows: TypeAlias = np.ndarray
 UNUSED = -1
 _RANGE_POINTS = 4097  # that stand for a range with more values
 _RANGE_STEPS = (0.2, 0.06, 0.02, 0.005)  # how far a mutation moves in a range: one of these, times a normal draw
+_OTHER_NUMBER = 0.2  # two numbers differ fully if they are this far apart, as a share of their label's numbers
 _WAVES = ((0.7, 0.8), (2.0, 0.15), (5.0, 0.05))  # half-turns over a number's range, and each one's share of variance
 
 
@@ -255,6 +256,18 @@ class Encoding:
         """A number for each row, which later genes do not change."""
         self._update_tables()
         return (rows + 1) @ self._salts
+
+    def differences(self, rows: Rows, center: Rows) -> np.ndarray:
+        """How much each gene of `rows` differs from that of the row `center`: 0 or 1, or between for near numbers."""
+        differences = (rows != center).astype(float)
+        both_use = (rows != UNUSED) & (center != UNUSED)
+        for gene in self.genes:
+            if gene.order is not None:
+                positions = gene.positions
+                gaps = np.abs(positions[rows[:, gene.column]] - positions[center[gene.column]])
+                in_part = both_use[:, gene.column] & (gaps < _OTHER_NUMBER)
+                differences[in_part, gene.column] = gaps[in_part] / _OTHER_NUMBER
+        return differences
 
     def mutants(self, parents: Rows, count: int, changes: float = 1.0) -> Rows:
         """`count` copies of `parents`, each changed in at least one gene that it uses, and `changes` on average."""

@@ -9,19 +9,12 @@ import numpy as np
 from .encoding import UNUSED, Encoding, Rows
 
 _FAR = 0.6  # the share of its genes in which a far candidate differs
-_OTHER_NUMBER = 0.2  # two numbers differ if they are this far apart, as a share of their label's numbers
 _MOST_PAIRS = 100
 
 
 def is_far(encoding: Encoding, rows: Rows, center: Rows) -> np.ndarray:
     """Which of `rows` differ from the row `center` in most of the genes that either uses."""
-    differs = rows != center
-    both_use = (rows != UNUSED) & (center != UNUSED)
-    for gene in encoding.genes:
-        if gene.order is not None:
-            positions = gene.positions
-            gaps = np.abs(positions[rows[:, gene.column]] - positions[center[gene.column]])
-            differs[:, gene.column] &= (gaps >= _OTHER_NUMBER) | ~both_use[:, gene.column]
+    differs = encoding.differences(rows, center) == 1
     return differs.sum(axis=1) >= _FAR * ((rows != UNUSED) | (center != UNUSED)).sum(axis=1)
 
 

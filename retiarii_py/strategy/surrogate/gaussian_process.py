@@ -30,6 +30,27 @@ _FIT_ROWS = 120  # observations that the climb looks at
 _REFIT_GROWTH = 1.12
 
 
+class Normal(NamedTuple):
+    """Independent normal distributions."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+
+
+class Evidence(NamedTuple):
+    """The observations to which hyperparameters are fitted: centered features, and standardized targets."""
+
+    features: np.ndarray
+    targets: np.ndarray
+
+
+def default_prior(encoding: Encoding, relevance_spread: float) -> Normal:
+    """Of the logarithms of the hyperparameters: those in `_PRIOR`, and then each block's relevance."""
+    block_count = encoding.blocks().max(initial=-1) + 1
+    medians, spreads = np.array([*_PRIOR, *[(1.0, relevance_spread)] * block_count]).T
+    return Normal(np.log(medians), spreads)
+
+
 class GaussianProcess:
     """An additive effect for each gene, plus interactions that fade with distance, plus noise.
 
@@ -54,7 +75,8 @@ class GaussianProcess:
             self._tuned_version = self.encoding.version
             self._tuned_total = total
             some = self.encoding.numpy_rng.permutation(len(rows))[:_FIT_ROWS]
-            self._tune(features[some], targets[some])
+            self.evidence = Evidence(features[some], targets[some])
+            self._set_hyperparameters(self._mode(self._prior(), [self.evidence]))
         self._condition(features * self._weights**0.5, targets)
 
     def expect(self, rows: Rows) -> None:
@@ -108,17 +130,18 @@ class GaussianProcess:
         self._coefficients = self._inverse @ targets
         return additive, interactions
 
-    def _tune(self, features: np.ndarray, targets: np.ndarray) -> None:
-        """Set the hyperparameters to the mode of their posterior."""
-        block_count = self.encoding.blocks().max(initial=-1) + 1
-        prior_mean = np.concatenate([np.log([median for median, _ in _PRIOR]), np.zeros(block_count)])
-        prior_spread = np.array([spread for _, spread in _PRIOR] + [_RELEVANCE_SPREAD] * block_count)
+    def _prior(self) -> Normal:
+        """That of the logarithms of the hyperparameters."""
+        return default_prior(self.encoding, _RELEVANCE_SPREAD)
+
+    def _mode(self, prior: Normal, functions: list[Evidence]) -> np.ndarray:
+        """The logarithms of the most probable hyperparameters, if all of these functions share them."""
 
         def gradient(logs: np.ndarray) -> np.ndarray:
             self._set_hyperparameters(logs)
-            return self._likelihood_gradient(features, targets)
+            return np.sum([self._likelihood_gradient(*evidence) for evidence in functions], axis=0)
 
-        self._set_hyperparameters(posterior_mode(gradient, prior_mean, prior_spread, _STEPS))
+        return posterior_mode(gradient, prior.mean, prior.spread, _STEPS)
 
     def _likelihood_gradient(self, features: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The gradient of the log marginal likelihood by the logarithms of the hyperparameters."""

@@ -32,8 +32,8 @@ _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard devi
 class Bayesian(Strategy):
     """Models the metric with a Gaussian process, and tries the candidate with the largest expected improvement.
 
-    Neither the metric's scale nor its outliers matter. With several objectives, an improvement is one in the first,
-    over the best result that is no worse in the others.
+    Neither the metric's scale nor its outliers matter. With several objectives, each proposal draws a bound on
+    one of the later ones, and tries to improve the first within it.
 
     Args:
         optimize_mode: Whether a larger or a smaller metric is better.
@@ -243,12 +243,16 @@ class _Acquisition:
         feasibility = self._observations.feasibility
         features = self._observations.encoding.features(candidates)
         log_chance = -self._observations.penalty(features)
-        is_rival = np.ones((len(candidates), len(self._means)), dtype=bool)  # no worse in the other objectives
+        is_rival = np.ones((len(candidates), len(self._means)), dtype=bool)  # the results that each has to beat
         for column, name in enumerate(self._trade_off.names):
             value, spread = feasibility.predict(name, features)
             loss = -self._observations.sign(name) * value
-            is_rival &= self._trade_off.losses[:, column] <= (loss + spread / 2)[:, None]
-            log_chance += log_cdf((self._trade_off.ceilings[column] - loss) / spread)
+            ceiling = self._trade_off.ceilings[column]
+            if ceiling == np.inf:
+                is_rival &= self._trade_off.losses[:, column] <= (loss + spread / 2)[:, None]
+            else:  # to beat only the results at its own level, a candidate would fill every small gap in the front
+                is_rival &= self._trade_off.losses[:, column] <= ceiling
+                log_chance += log_cdf((ceiling - loss) / spread)
         incumbent = np.where(is_rival, self._means, self._means.min()).max(axis=1)
         mean, deviation = self._model.predict(features)
         # Where nothing promises to improve, the best of the rest is worth more than a wild guess.

@@ -92,7 +92,11 @@ def fixed_value(decision: Decision) -> Any:
         return sample[decision.label]
     construction = current()
     if construction is None:
-        raise missing_label(decision, sample)
+        raise SampleError(
+            f'{missing_label(decision, sample)} The choice is made at {user_line()}. A search finds only the choices '
+            'in a @model_wrapper constructor, and in the arguments of its evaluator, as in '
+            'FunctionalEvaluator(train, lr=nn.ValueRange(...)).'
+        )
     construction.decisions.setdefault(decision.label, decision)
     return decision.option(decision.default)
 

@@ -135,8 +135,8 @@ def plot(results: dict[str, dict[str, np.ndarray]], path: Path) -> None:
                 linewidth=2.6 if name == 'Bayesian' else 1.3,
                 label=f'{title(name)} ({len(regret)} seeds)',
             )
-        axes.set(title=heading, xlabel='Trials', yscale='log', xlim=(1, TRIALS), ylim=(0.07, 12))
-        ticks = (0.1, 0.2, 0.5, 1, 2, 5, 10)
+        axes.set(title=heading, xlabel='Trials', yscale='log', xlim=(1, TRIALS), ylim=(0.015, 12))
+        ticks = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
         axes.set_yticks(ticks, map(str, ticks))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.25)

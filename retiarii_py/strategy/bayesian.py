@@ -24,8 +24,10 @@ _ELITE = 4  # candidates that go on from one round of that search to the next
 _POOL = 200  # mutants in a round
 _GUIDED_STARTUP = 3  # trials before the model takes over, if other runs guide it
 _STRIDE_PENALTY = 11.0  # in a guided search: off the logarithm of the promise of a candidate that changes every label
+_REACH = (-0.15, 1.2)  # of a bound on an objective, across its results: the front can grow at both ends
 _SETTLED = 50  # results, before which a search does not count as stalled
 _PATIENCE = 12  # results without a new best, after which it does
+_MARGIN = 0.3  # with ranges: the least improvement that counts, in standard deviations of the results
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
@@ -159,7 +161,7 @@ class Bayesian(Strategy):
             losses[:, column] = turn * observations.feasibility.scaled(name, turn * losses[:, column])
         if names:
             column = self.rng.randrange(len(names)) if len(names) > 1 else 0
-            ceilings[column] = losses[:, column].min() + np.ptp(losses[:, column]) * self.rng.uniform(0, 1.2)
+            ceilings[column] = losses[:, column].min() + np.ptp(losses[:, column]) * self.rng.uniform(*_REACH)
         return _TradeOff(names, losses, ceilings)
 
     def _thinned(self, best_first: np.ndarray) -> np.ndarray:
@@ -255,6 +257,9 @@ class _Acquisition:
                 log_chance += log_cdf((ceiling - loss) / spread)
         incumbent = np.where(is_rival, self._means, self._means.min()).max(axis=1)
         mean, deviation = self._model.predict(features)
+        if self._observations.encoding.has_ranges():
+            # There is always a new candidate a hair from the best, whose sure and tiny gain would win every time.
+            return log_improvement(mean, deviation, incumbent + _MARGIN) + log_chance
         # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
         runner_up = _NEGLIGIBLE + np.minimum(mean - incumbent, 0)
         return np.logaddexp(log_improvement(mean, deviation, incumbent), runner_up) + log_chance

@@ -8,7 +8,7 @@ import pytest
 import retiarii_py.nn as nn
 from retiarii_py import model_wrapper, strategy
 from retiarii_py.mutators import SearchSpace
-from tests.strategy.problems import LEARNERS, distinct, drive
+from tests.strategy.problems import LEARNERS, distinct, drive, experiment
 
 
 @model_wrapper
@@ -34,6 +34,30 @@ def late_metric(make):
 @pytest.mark.parametrize('name', LEARNERS)
 def test_it_closes_in_on_the_best_numbers(name):
     assert late_metric(LEARNERS[name]) > late_metric(strategy.Random) / 2
+
+
+@model_wrapper
+class Plane(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.point = [nn.ValueRange(0.0, 1.0, label=label) for label in 'xy']
+        self.kinds = [nn.ValueChoice(list('abcd'), label=label) for label in ('first', 'second')]
+
+
+def test_bayesian_tries_other_categories_before_it_polishes_the_last_digit():
+    def metric(sample):
+        bonus = (sample['first'] == 'c') + (sample['second'] == 'a')
+        return bonus / 50 - (sample['x'] - 0.3) ** 2 - (sample['y'] - 0.6) ** 2
+
+    for seed in range(2):
+        trials = drive(strategy.Bayesian(), SearchSpace(Plane()), metric, 45, seed=seed)
+        assert max(trial.metric for trial in trials) > 0.038
+
+
+def test_a_range_made_while_training_is_told_where_it_belongs(make_config):
+    search = experiment(Plane(), lambda sample: nn.ValueRange(0.0, 1.0, label='lr'), strategy.Random())
+    search.run(make_config(max_trial_number=1))
+    assert 'arguments of its evaluator' in search.trials[0].error
 
 
 @model_wrapper

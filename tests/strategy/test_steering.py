@@ -7,8 +7,10 @@ import pytest
 
 from retiarii_py import strategy
 from retiarii_py.mutators import SearchSpace
+from retiarii_py.strategy.surrogate.earlier import source_of
 from retiarii_py.strategy.surrogate.encoding import Encoding
 from retiarii_py.strategy.surrogate.escapes import is_far, swaps
+from retiarii_py.strategy.surrogate.transfer import TransferProcess
 from retiarii_py.trial import Trial
 from tests.strategy.problems import LEARNERS, Flat, Tower, experiment, tower_metric, widths_metric, widths_space
 
@@ -47,6 +49,33 @@ def test_bayesian_goes_beyond_a_source_on_another_scale():
     results = source(widths_space(), lambda sample: 1000 * widths_metric(sample) - 5)
     samples = steered(strategy.Bayesian(), widths_space(), widths_metric, results, 9)
     assert max(map(widths_metric, samples)) >= BEST - 3 > max(widths_metric(sample) for sample, _ in results)
+
+
+def test_a_guided_search_changes_few_labels_at_a_time():
+    def metric(sample):
+        return -sum(abs(np.log2(width / 32)) for width in sample.values())
+
+    results = source(widths_space(), lambda sample: metric(sample) + np.log2(sample['w0']) * 2)
+    samples = steered(strategy.Bayesian(), widths_space(), metric, results, 15)
+    steps = [(max(samples[:index], key=metric), samples[index]) for index in range(3, 15)]
+    assert np.mean([sum(best[label] != new[label] for label in new) for best, new in steps]) < 1.5
+    assert max(map(metric, samples)) >= -1
+
+
+def test_sources_that_disagree_leave_a_candidate_uncertain():
+    def spread(signs):
+        space = widths_space()
+        encoding = Encoding(space, random.Random(0))
+        runs = [
+            source(space, lambda each, sign=sign: np.log2(each['w0']) * sign + np.log2(each['w1'])) for sign in signs
+        ]
+        model = TransferProcess(encoding, [source_of(results, encoding) for results in runs])
+        model.fit(np.array([[2, code, 0, 0, 0, 0] for code in range(5)]), np.arange(5.0), 5)
+        return model.predict(encoding.features(np.array([[4, 2, 0, 0, 0, 0]])))
+
+    (agreed, narrow), (disputed, wide) = spread([1, 1]), spread([1, -1])
+    assert agreed > disputed + 1
+    assert wide > 1.2 * narrow
 
 
 def test_bayesian_recovers_from_a_source_that_misleads():

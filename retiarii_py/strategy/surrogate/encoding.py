@@ -19,6 +19,7 @@ Rows: TypeAlias = np.ndarray
 
 UNUSED = -1
 _RANGE_POINTS = 4097  # that stand for a range with more values
+_FINE_GRID = 50  # more numbers than this are as good as continuous
 _RANGE_STEPS = (0.2, 0.06, 0.02, 0.005)  # how far a mutation moves in a range: one of these, times a normal draw
 _OTHER_NUMBER = 0.2  # two numbers differ fully if they are this far apart, as a share of their label's numbers
 _WAVES = ((0.7, 0.8), (2.0, 0.15), (5.0, 0.05))  # half-turns over a number's range, and each one's share of variance
@@ -327,6 +328,10 @@ class Encoding:
         """For each column of `features`, how many genes it sums."""
         self._update_tables()
         return self._genes_summed
+
+    def has_ranges(self) -> bool:
+        """Whether any gene has so many numbers that neighbours hardly differ."""
+        return any(gene.order is not None and len(gene.values) > _FINE_GRID for gene in self.genes)
 
     def families(self) -> list[list[int]]:
         """The columns of each group of genes that have the same values."""

@@ -1,7 +1,8 @@
-"""Regret of FreezeThaw on recorded learning curves, through the real loop, beside Optuna's TPE with a pruner.
+"""Regret of FreezeThaw on recorded learning curves, through the real loop, beside Optuna and Syne Tune.
 
-    python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables taskset|arch-curves] [--data DIR]
+    python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables taskset|arch-curves|digits] [--data DIR]
 
+The curves of `digits` are trained first, which takes a minute. Syne Tune is left out unless it is installed.
 A proposal is a point of the unit cube, snapped to the nearest recorded setting. Regret is that of the best finished
 trial's last value, scaled so that the best setting has 0 and the median one has 1.
 """
@@ -9,14 +10,20 @@ trial's last value, scaled so that the best setting has 0 and the median one has
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import optuna
+from sklearn.datasets import load_digits
+from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
 
 import retiarii_py.nn as nn
 from retiarii_py import (
@@ -34,6 +41,7 @@ DATA = Path(__file__).resolve().parents[2] / 'shared' / 'data'
 PRUNERS = {
     'median': optuna.pruners.MedianPruner,
     'successive halving': lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
+    'Hyperband': optuna.pruners.HyperbandPruner,
 }
 
 
@@ -82,6 +90,28 @@ def arch_curves(folder: Path) -> Iterator[Table]:
     yield Table(lstms[:, :4], lstms[:, 4:])
 
 
+def digits(_: Path) -> Iterator[Table]:
+    """Small networks on scikit-learn's digits, by learning rate, momentum, weight decay, width and depth."""
+    images, labels = load_digits(return_X_y=True)
+    x, x_held_out, y, y_held_out = train_test_split(images / 16, labels, train_size=600, random_state=0)
+    settings = np.random.default_rng(0).random((300, 5))
+    losses = np.empty((len(settings), 32))
+    for curve, (rate, momentum, decay, width, depth) in zip(losses, settings, strict=True):
+        network = MLPClassifier(
+            [round(8 * 16**width)] * (1 + int(3 * depth)),
+            solver='sgd',
+            learning_rate_init=10 ** (3 * rate - 3),
+            momentum=1 - 10 ** (-1.5 * momentum),
+            alpha=10 ** (5 * decay - 5),
+            batch_size=100,
+            random_state=0,
+        )
+        for epoch in range(len(curve)):
+            network.partial_fit(x, y, classes=range(10))
+            curve[epoch] = log_loss(y_held_out, network.predict_proba(x_held_out))
+    yield Table(settings, losses)
+
+
 @model_wrapper
 class Cube(nn.Module):
     def __init__(self, labels: list[str]) -> None:
@@ -103,8 +133,9 @@ def ours(table: Table, steps: int, seed: int) -> float:
         return table.regret([trial.metric for trial in experiment.trials if trial.status == 'succeeded'])
 
 
-def peer(table: Table, steps: int, seed: int, pruner: str) -> float:
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=PRUNERS[pruner]())
+def with_optuna(table: Table, steps: int, seed: int, pruner: str) -> float:
+    sampler = optuna.samplers.TPESampler(seed=seed)
+    study = optuna.create_study(sampler=sampler, pruner=PRUNERS[pruner](), study_name=f'seed {seed}')
     finished = []
     while steps > 0:
         trial = study.ask()
@@ -121,8 +152,30 @@ def peer(table: Table, steps: int, seed: int, pruner: str) -> float:
     return table.regret(finished)
 
 
+def with_syne_tune(table: Table, steps: int, seed: int, method: str) -> float:
+    from syne_tune.backend.trial_status import Trial
+    from syne_tune.config_space import uniform
+    from syne_tune.optimizer import baselines
+
+    length = table.losses.shape[1]
+    space = {label: uniform(0, 1) for label in table.labels}
+    scheduler = vars(baselines)[method](space, metric='loss', time_attr='step', max_t=length, random_seed=seed)
+    finished = []
+    while steps > 0:
+        trial = Trial(steps, scheduler.suggest().config, datetime.now())
+        scheduler.on_trial_add(trial)
+        for step, loss in enumerate(np.nan_to_num(table.curve(trial.config), nan=1e9, posinf=1e9), start=1):
+            steps -= 1
+            decision = scheduler.on_trial_result(trial, {'loss': loss, 'step': step})
+            if step == length:
+                finished.append(loss)
+            if decision != 'CONTINUE' or steps <= 0:
+                break
+    return table.regret(finished)
+
+
 def main() -> None:
-    readers = {'taskset': taskset, 'arch-curves': arch_curves}
+    readers = {'taskset': taskset, 'arch-curves': arch_curves, 'digits': digits}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument('--steps', type=int, default=500)
     parser.add_argument('--seeds', type=int, default=2, help='for each table')
@@ -140,7 +193,14 @@ def main() -> None:
 
     show('FreezeThaw', [ours(table, args.steps, seed) for seed, table in enumerate(tables)])
     for pruner in PRUNERS:
-        show(f'Optuna TPE, {pruner}', [peer(table, args.steps, seed, pruner) for seed, table in enumerate(tables)])
+        show(
+            f'Optuna TPE, {pruner}', [with_optuna(table, args.steps, seed, pruner) for seed, table in enumerate(tables)]
+        )
+    for method in ('ASHA', 'BOHB') if importlib.util.find_spec('syne_tune') else ():
+        show(
+            f'Syne Tune, {method}',
+            [with_syne_tune(table, args.steps, seed, method) for seed, table in enumerate(tables)],
+        )
 
 
 if __name__ == '__main__':

@@ -1,11 +1,11 @@
-"""Freeze-thaw Bayesian optimization (Swersky, Snoek and Adams, 2014), with a curve model of our own."""
+"""Freeze-thaw search (Swersky, Snoek and Adams, 2014), within the quotas of successive halving."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,67 +16,56 @@ from .objectives import METRIC
 from .pause_clock import PauseClock
 from .scheduler import Resume, Scheduler
 from .surrogate.encoding import Rows
-from .surrogate.gaussian_process import log_cdf, log_improvement, one_thread
-from .surrogate.learning_curves import CurveModel
-from .surrogate.observations import Observations
+from .surrogate.gaussian_process import GaussianProcess, one_thread
+from .surrogate.learning_curves import LearningCurves
+from .surrogate.observations import LIKELY, Observations
 
-_State: TypeAlias = Literal['running', 'paused', 'finished', 'stopped']
-_Source: TypeAlias = Literal['model', 'random']
-
-_MAX_MODELLED = 90  # curves
 _MAX_PAUSED = 20  # each has a saved state on disk
-_PARENTS = 8  # the most promising curves, of which new candidates are mutants
-_POOL = 30  # of each kind of mutant
-_GROWTH = 1.4  # of a curve between two looks at whether it should pause
-_HOPELESS = math.log(0.05)  # the chance of ending as the best, below which a trial is not worth finishing
-_MODEL_SHARE = 0.5  # of new candidates, at most. A random one that shows no promise costs only a step
-_GOOD_STARTS = 5  # a first result is a find if it is among so many of the best
+_KEPT_TRIALS = 2  # whole trials' worth of steps at the end of the budget, in which no new one starts
+_UNPAUSED_PROMISE = 0.7  # that a trial needs to go on, where it cannot wait for its turn
+_CHOICES_WEIGHT = 0.1  # of what the choices predict, in normal scores, beside the promise of the curve
+
+_MAX_MODELLED = 120  # trials
+_REFIT_GROWTH = 1.05
+_ALSO_RAN = 0.7  # the standing below which all count the same, or the model would seek the best of the flat curves
+_RANDOM_SHARE = 0.3  # of new candidates. One that shows no promise costs only a few steps
+_MUTANT_SHARE = 0.15  # of the others
+_POOL = 20  # a new candidate is the best of only so many, so that they stay varied
+_PARENTS = 8
 
 
 @dataclass
-class _Curve:
-    """A trial, as far as it has trained."""
+class _OpenTrial:
+    """A trial that is running or paused."""
 
-    row: Rows
     scores: list[float]
-    state: _State = 'running'
-    next_look: int = 0
-    """The length at which the model is next asked about it."""
+    goal: int
+    """The number of the rung that it trains to before anything is decided about it."""
+    is_paused: bool = False
 
     @property
     def has_diverged(self) -> bool:
         return self.scores[-2:] == [-math.inf] * 2
 
 
-class _Outlook(NamedTuple):
-    """What the model says now. Improvements and chances are logarithms."""
-
-    improvement: dict[int, float]
-    """The expected one of each trial over the best result so far, by id."""
-    chance: dict[int, float]
-    """That each trial ends above that result."""
-    new_rows: Rows
-    """Untried candidates, the most promising first."""
-    new_improvement: float
-
-
 class FreezeThaw(Scheduler):
     """Trains many candidates a little, and goes on with those whose curves promise the best end, old or new.
 
-    One model of the choices and the learning curves predicts each trial's last intermediate result. Whatever has the
-    largest expected improvement trains next, and the others wait as `paused`. That needs an evaluator that loops over
-    `resumable`; with any other, hopeless trials are stopped. Enough of `config.max_total_steps` is kept to finish the
-    best trial.
+    Half of the trials that reach a length train on to twice that length, and the others wait as `paused`. Who goes on
+    is decided by a forecast of each curve, and by a model of the choices, which also proposes the new
+    candidates. That needs an evaluator that loops over `resumable`; with any other, trials that lag are stopped.
+    Enough of `config.max_total_steps` is kept to finish the best trial.
 
     Args:
         max_steps: How many intermediate results a whole trial reports.
         optimize_mode: Whether a larger or a smaller metric is better.
-        startup_trials: How many candidates are drawn at random before the model takes over.
+        startup_trials: How many candidates are drawn at random, and trained for about a tenth of `max_steps`, before
+            the model takes over.
         **options: Those of `Strategy`, but for `minimize_cost` and `objectives`.
     """
 
     def __init__(
-        self, max_steps: int, optimize_mode: OptimizeMode | None = None, startup_trials: int = 10, **options: Any
+        self, max_steps: int, optimize_mode: OptimizeMode | None = None, startup_trials: int = 8, **options: Any
     ) -> None:
         super().__init__(optimize_mode=optimize_mode, **options)
         if self._named_objectives().keys() - {METRIC}:
@@ -86,62 +75,60 @@ class FreezeThaw(Scheduler):
 
     def reset(self) -> None:
         self._observations = Observations(self)
-        self._model = CurveModel(self._observations.encoding, self.max_steps)
+        self._curves = LearningCurves(self.max_steps)
+        self._model = _ChoicesModel(self._observations, self._curves)
         self._clock = PauseClock()
-        self._curves: dict[int, _Curve] = {}
-        self._outlook: _Outlook | None = None
-        self._sources: dict[bytes, _Source] = {}
-        self._finds: Counter[tuple[_Source, bool]] = Counter()
+        self._open: dict[int, _OpenTrial] = {}
+        self._best_finished = -math.inf
 
     # ---- What it hears ----
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
         self._clock.left_worker(trial.id)
-        if trial.intermediate_metrics:
-            self._note(trial, 'finished' if trial.status == 'succeeded' else 'stopped')
-        elif trial.status == 'succeeded':  # an evaluator that reports no curve
-            self._note(trial, 'finished').scores = [self.score(trial) or 0.0] * self.max_steps
-            self._outlook = None
+        self._open.pop(trial.id, None)
+        scores = self._scores_of(trial)
+        if trial.status == 'succeeded':
+            scores = scores or [self.score(trial) or 0.0] * self.max_steps  # an evaluator may report no curve
+            self._best_finished = max(self._best_finished, scores[-1])
+        self._record(trial, scores)
 
     def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
         self._observations.steer(results)
 
     def paused(self, trial: Trial) -> None:
         self._clock.left_worker(trial.id)
-        self._note(trial, 'paused')
+        self._note(trial).is_paused = True
 
-    def _note(self, trial: Trial, state: _State) -> _Curve:
+    def _note(self, trial: Trial) -> _OpenTrial:
+        scores = self._scores_of(trial)
+        if trial.id not in self._open:
+            is_startup = self._curves.count_at(0) < self.startup_trials
+            goal = self._curves.trusted_rung if is_startup else self._curves.first_telling_rung()
+            self._open[trial.id] = _OpenTrial(scores, goal)
+        self._open[trial.id].scores = scores
+        self._record(trial, scores)
+        return self._open[trial.id]
+
+    def _scores_of(self, trial: Trial) -> list[float]:
         sign = sign_of(self.optimize_mode)
-        scores = [sign * value if math.isfinite(value) else -math.inf for value in trial.intermediate_metrics]
-        if trial.id not in self._curves:
-            self._credit_source(trial.sample, scores)
-            self._curves[trial.id] = _Curve(self._observations.encoding.encode(trial.sample), [])
-        curve = self._curves[trial.id]
-        if scores != curve.scores:
-            self._outlook = None
-        curve.scores = scores
-        curve.state = state
-        return curve
+        return [sign * value if math.isfinite(value) else -math.inf for value in trial.intermediate_metrics]
 
-    def _credit_source(self, sample: Sample, scores: list[float]) -> None:
-        """Count whether a new candidate's first result is a find. One that only equals an earlier result is none."""
-        source = self._sources.pop(self.space.key(sample), None)
-        if source and scores:
-            starts = {curve.scores[0] for curve in self._curves.values()}
-            is_find = scores[0] not in starts and sum(start > scores[0] for start in starts) < _GOOD_STARTS
-            self._finds[source, is_find] += 1
+    def _record(self, trial: Trial, scores: Sequence[float]) -> None:
+        if scores:
+            self._curves.add(trial.id, scores)
+            self._model.add(trial)
 
     # ---- What it decides ----
 
     def should_pause(self, trial: Trial) -> bool:
         self._clock.reported(trial.id)
-        should_pause = self._gives_way(trial.id, self._note(trial, 'running'))
+        should_pause = self._gives_way(trial.id, self._note(trial))
         if should_pause:
             self._clock.pausing(trial.id)
         return should_pause
 
-    def _gives_way(self, trial_id: int, curve: _Curve) -> bool:
+    def _gives_way(self, trial_id: int, trial: _OpenTrial) -> bool:
         if self._remaining(trial_id) <= 0:
             return False
         leader = self._leader()
@@ -149,153 +136,180 @@ class FreezeThaw(Scheduler):
             return trial_id != leader
         if leader not in (None, trial_id) and self._remaining(trial_id) > self._steps_for_others():
             return True  # should it take the lead, it could not be finished
-        if len(curve.scores) < curve.next_look:
+        if trial.has_diverged:
+            return True
+        rung = self._curves.rung_of(trial_id)
+        if rung < trial.goal:
             return False
-        curve.next_look = math.ceil(len(curve.scores) * _GROWTH)
-        if curve.has_diverged:
-            return True
-        if not self.can_resume or not self._clock.is_worth_pausing(trial_id, self._remaining(trial_id)):
-            return trial_id != leader and self._is_hopeless(trial_id)
-        if self._is_starting():
-            return True
-        outlook = self._look()
-        rivals = [outlook.improvement[each] for each in self._resumable()]
-        if self._may_start():
-            rivals.append(outlook.new_improvement)
-        return max(rivals, default=-math.inf) > outlook.improvement[trial_id]
+        trial.goal = rung
+        if self.can_resume and self._clock.is_worth_pausing(trial_id, self._remaining(trial_id)):
+            goes_on = self._next_of([*self._resumable(), trial_id]) == trial_id
+        else:
+            goes_on = trial_id == leader or self._curves.promise(trial_id) >= _UNPAUSED_PROMISE
+        trial.goal += goes_on
+        return not goes_on
 
     def ask(self) -> Sample | Resume | None:  # type: ignore[override]
         leader = self._leader()
         if self._must_finish(leader):
             return self._resume(leader)
-        if self._may_start() and (sample := self._observations.suggested()) is not None:
+        if resume := self._resume(self._next_of(self._resumable())):
+            return resume
+        if self._may_start() and (sample := self._new_candidate()) is not None:
             return sample
-        if self._is_starting() and (sample := self._observations.random_sample()) is not None:
-            return sample
-        if not self._curves:
+        return self._resume(self._best_of(self._resumable()))
+
+    def _next_of(self, waiting: list[int]) -> int | None:
+        """Which of those waiting trains next. `None` for a new candidate, or for nobody."""
+        if not self._may_start():
+            return self._best_of(waiting)
+        if self._curves.count_at(0) < self.startup_trials:
             return None
-        outlook = self._look()
-        rival = max(self._resumable(), key=outlook.improvement.__getitem__, default=None)
-        if self._may_start() and len(outlook.new_rows):
-            if rival is not None and outlook.improvement[rival] > outlook.new_improvement:
-                return self._resume(rival)
-            return self._new_candidate(outlook.new_rows) or self._resume(rival)
-        if self._may_start() and (sample := self._observations.random_sample()) is not None:
+        due = filter(self._is_due, waiting)
+        return max(due, key=lambda each: (self._curves.rung_of(each), self._promise(each)), default=None)
+
+    def _is_due(self, trial_id: int) -> bool:
+        if self._curves.is_dark_horse(trial_id):
+            return True
+        return self._curves.promise(trial_id) >= 0.5 and self._has_room_above(trial_id)
+
+    def _has_room_above(self, trial_id: int) -> bool:
+        """Whether it could go on, with no more than half of the trials at its rung doing so."""
+        rung = self._curves.rung_of(trial_id)
+        on_their_way = sum(
+            trial.goal > rung >= self._curves.rung_of(each) for each, trial in self._open.items() if not trial.is_paused
+        )
+        return self._curves.count_at(rung + 1) + on_their_way + 1 <= self._curves.count_at(rung) / 2
+
+    def _best_of(self, waiting: list[int]) -> int | None:
+        """Once no new trial starts: the best standing in the better half of a rung, and at last the leader."""
+        hopeful = [each for each in waiting if self._curves.promise(each) >= 0.5]
+        if hopeful:
+            return max(hopeful, key=self._curves.standings().__getitem__)
+        leader = self._leader()
+        return leader if leader in waiting else None
+
+    def _promise(self, trial_id: int) -> float:
+        return self._curves.promise(trial_id) + _CHOICES_WEIGHT * self._model.expected(trial_id)
+
+    def _new_candidate(self) -> Sample | None:
+        if (sample := self._observations.suggested()) is not None:
             return sample
-        return self._resume(leader if rival is None or self._is_hopeless(rival) else rival)
-
-    def _new_candidate(self, rows: Rows) -> Sample | None:
-        """The model's choice or a random one, by which has made more finds (Thompson sampling).
-
-        Where most curves are flat, the model is drawn to the best of the flat ones, and only chance leads away.
-        """
-
-        def luck(source: _Source) -> float:
-            return self.rng.betavariate(1 + self._finds[source, True], 5 + self._finds[source, False])
-
-        source: _Source = 'model' if self.rng.random() < _MODEL_SHARE and luck('model') > luck('random') else 'random'
-        decoded = map(self._observations.encoding.decode, rows) if source == 'model' else ()
-        sample = next(filter(self._observations.allows, decoded), None) or self._observations.random_sample()
-        if sample is not None:
-            self._sources[self.space.key(sample)] = source
-        return sample
+        if self._curves.count_at(0) >= self.startup_trials and self.rng.random() >= _RANDOM_SHARE:
+            sample = self._model.propose()
+        return self._observations.random_sample() if sample is None else sample
 
     def _resume(self, trial_id: int | None) -> Resume | None:
-        if trial_id is None or self._curves[trial_id].state != 'paused':
+        if trial_id is None or not self._open[trial_id].is_paused:
             return None
-        self._curves[trial_id].state = 'running'
+        self._open[trial_id].is_paused = False
+        self._open[trial_id].goal = self._curves.rung_of(trial_id) + 1
         self._clock.resuming(trial_id)
         return Resume(trial_id)
 
     def given_up(self) -> list[int]:
-        paused = self._in_state('paused')
-        diverged = [each for each in paused if self._curves[each].has_diverged]
+        paused = self._paused()
+        diverged = [each for each in paused if self._open[each].has_diverged]
         if diverged or len(paused) <= _MAX_PAUSED:
             return diverged
         leader = self._leader()
-        return [min((each for each in paused if each != leader), key=self._look().improvement.__getitem__)]
+        return [min((each for each in paused if each != leader), key=self._worth_keeping)]
+
+    def _worth_keeping(self, trial_id: int) -> float:
+        """A long curve has outlasted more rivals than its place at its rung shows."""
+        return self._curves.promise(trial_id) + self._curves.rung_of(trial_id) / len(self._curves.rungs)
 
     # ---- The budget ----
 
-    def _in_state(self, *states: _State) -> list[int]:
-        return [trial_id for trial_id, curve in self._curves.items() if curve.state in states]
+    def _paused(self) -> list[int]:
+        return [trial_id for trial_id, trial in self._open.items() if trial.is_paused]
 
     def _remaining(self, trial_id: int) -> int:
-        return self.max_steps - len(self._curves[trial_id].scores)
+        return self.max_steps - len(self._open[trial_id].scores)
 
     def _steps_to_spare(self) -> float:
         """The steps that are left, less one for each trial in flight, which reports before it can be paused."""
-        return self.steps_left - (len(self.pending) - len(self._in_state('paused')))
+        return self.steps_left - (len(self.pending) - len(self._paused()))
 
     def _steps_for_others(self) -> float:
         """Those to spare, less what the leader will use if it is training meanwhile."""
         leader = self._leader()
-        return self._steps_to_spare() - (
-            self._remaining(leader) if leader in self._in_state('running') and leader else 0
-        )
+        if leader is None or self._open[leader].is_paused:
+            return self._steps_to_spare()
+        return self._steps_to_spare() - self._remaining(leader)
 
     def _leader(self) -> int | None:
         """Of the trials that can still be finished, the one with the best latest result, if that beats the finished."""
-        unfinished = [each for each in self._in_state('running', 'paused') if self._remaining(each) <= self.steps_left]
-        best = max(
-            [*self._in_state('finished'), *unfinished], key=lambda each: self._curves[each].scores[-1], default=None
-        )
-        return best if best in unfinished else None
+        latest = {
+            each: trial.scores[-1] for each, trial in self._open.items() if self._remaining(each) <= self.steps_left
+        }
+        best = max(latest, key=latest.__getitem__, default=None)
+        return best if best is not None and latest[best] > self._best_finished else None
 
     def _must_finish(self, leader: int | None) -> bool:
         return leader is not None and self._steps_to_spare() <= self._remaining(leader)
 
     def _may_start(self) -> bool:
-        is_first = not (self.pending or self._curves)
-        return self.trials_left > 0 and (is_first or self._steps_for_others() >= self.max_steps)
-
-    def _is_starting(self) -> bool:
-        return len(self._curves) < self.startup_trials and self._may_start()
+        if self.trials_left <= 0:
+            return False
+        if not (self.pending or self._curves.count_at(0)):
+            return True
+        if self.can_resume and self._curves.count_at(0) >= self.startup_trials:
+            return self._steps_to_spare() >= self.max_steps * _KEPT_TRIALS
+        return self._steps_for_others() >= self.max_steps
 
     def _resumable(self) -> list[int]:
         spare = self._steps_for_others()
-        return [each for each in self._in_state('paused') if self._remaining(each) <= spare]
+        return [each for each in self._paused() if 0 < self._remaining(each) <= spare]
 
-    # ---- The model ----
 
-    def _is_hopeless(self, trial_id: int) -> bool:
-        return len(self._curves) > 2 and self._look().chance[trial_id] < _HOPELESS
+class _ChoicesModel:
+    """Predicts a curve's standing from its choices."""
 
-    def _look(self) -> _Outlook:
-        if self._outlook is None:
-            with one_thread():
-                self._outlook = self._predict()
-        return self._outlook
+    def __init__(self, observations: Observations, curves: LearningCurves) -> None:
+        self._observations = observations
+        self._encoding = observations.encoding
+        self._curves = curves
+        self._process = GaussianProcess(self._encoding)
+        self._rows: dict[int, Rows] = {}
+        self._fitted_count = 0
+        self._fitted_version = -1
 
-    def _predict(self) -> _Outlook:
-        ids = self._modelled()
-        rows = self._observations.encoding.stack([self._curves[each].row for each in ids])
-        self._model.fit(rows, [self._curves[each].scores for each in ids])
-        means, deviations = self._model.ends()
-        best = self._model.best_so_far
-        return _Outlook(
-            dict(zip(ids, log_improvement(means, deviations, best).tolist(), strict=True)),
-            dict(zip(ids, log_cdf((means - best) / deviations).tolist(), strict=True)),
-            *self._best_untried(rows[np.argsort(-means, kind='stable')[:_PARENTS]]),
-        )
+    def add(self, trial: Trial) -> None:
+        if trial.id not in self._rows:
+            self._rows[trial.id] = self._encoding.encode(trial.sample)
 
-    def _modelled(self) -> list[int]:
-        """Of too many curves: those that can still grow, and of the others the best and the latest."""
-        if len(self._curves) <= _MAX_MODELLED:
-            return list(self._curves)
-        over = self._in_state('finished', 'stopped')
-        best = sorted(over, key=lambda each: self._curves[each].scores[-1])[-_MAX_MODELLED // 3 :]
-        return sorted({*self._in_state('running', 'paused'), *best, *over[-_MAX_MODELLED // 3 :]})
+    def expected(self, trial_id: int) -> float:
+        return float(self._means(self._encoding.stack([self._rows[trial_id]]))[0])
 
-    def _best_untried(self, parents: Rows) -> tuple[Rows, float]:
-        """Mutants of `parents` by their predicted end, and the logarithm of the first one's expected improvement."""
-        encoding = self._observations.encoding
-        far = encoding.mutants(parents, _POOL, changes=1 + parents.shape[1] * 0.7)
-        near = encoding.mutants(parents, _POOL, changes=2)
-        candidates = self._observations.unseen(np.vstack([far, near]), self._observations.taken())
-        if not len(candidates):
-            return candidates, -math.inf
-        features = encoding.features(candidates)
-        means, deviations = self._model.ends_of_new(features)
-        order = np.argsort(self._observations.penalty(features) - means, kind='stable')[: _PARENTS // 2]
-        return candidates[order], float(log_improvement(means[order[0]], deviations[order[0]], self._model.best_so_far))
+    def propose(self) -> Sample | None:
+        """The best of a few candidates, which are random or else mutants of the best trials."""
+        self._fit()
+        rng = self._encoding.numpy_rng
+        if rng.random() < _MUTANT_SHARE:
+            pool = self._encoding.mutants(self._parents, _POOL, changes=1 + len(self._encoding.genes) / 4)
+        else:
+            columns = [rng.choice(len(gene.values), _POOL, p=gene.shares()) for gene in self._encoding.genes]
+            pool = np.array(columns, dtype=np.int64).reshape(-1, _POOL).T
+        pool = pool[self._observations.log_chance(pool) >= LIKELY]
+        samples = map(self._encoding.decode, pool[np.argsort(-self._means(pool), kind='stable')[:3]])
+        return next(filter(self._observations.allows, samples), None)
+
+    def _means(self, rows: Rows) -> np.ndarray:
+        self._fit()
+        with one_thread():
+            return self._process.mean(self._encoding.features(rows))
+
+    def _fit(self) -> None:
+        if self._fitted_version == self._encoding.version and len(self._rows) <= self._fitted_count * _REFIT_GROWTH:
+            return
+        self._fitted_version = self._encoding.version
+        self._fitted_count = len(self._rows)
+        standings = self._curves.standings()
+        best_first = sorted(standings, key=standings.__getitem__, reverse=True)
+        best, rest = best_first[: _MAX_MODELLED // 3], best_first[_MAX_MODELLED // 3 :]
+        modelled = best + self._encoding.rng.sample(rest, min(len(rest), _MAX_MODELLED - len(best)))
+        rows = self._encoding.stack([self._rows[each] for each in modelled])
+        self._parents = rows[:_PARENTS]
+        with one_thread():
+            self._process.fit(rows, np.maximum([standings[each] for each in modelled], _ALSO_RAN), len(self._rows))

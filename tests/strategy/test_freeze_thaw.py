@@ -43,7 +43,9 @@ def test_it_finishes_a_slow_starter_within_the_budget(make_config, platform, wor
     (experiment := search()).run(make_config(platform, max_total_steps=80, trial_concurrency=workers))
     assert steps(experiment) <= 80 < STEPS * len(experiment.trials)
     best = max((trial for trial in experiment.trials if trial.metric is not None), key=lambda trial: trial.metric)
-    assert best.status == 'succeeded' and best.sample['size'] >= 3
+    assert best.status == 'succeeded' and best.metric > max(
+        accuracy({'size': size, 'rate': 1}, STEPS) for size in (0, 1)
+    )
     for trial in experiment.trials:
         assert (
             trial.intermediate_metrics[:2]

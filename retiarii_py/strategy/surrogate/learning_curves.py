@@ -1,148 +1,170 @@
-"""One Gaussian process over candidates and steps, which predicts where each learning curve will end."""
+"""Where learning curves are heading, compared with each other at equal lengths."""
 
 from __future__ import annotations
 
-import functools
+import bisect
+import math
+import statistics
+from collections import deque
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
-from .encoding import Encoding, Rows
-from .hyperparameters import posterior_mode
+from .extrapolation import BOLD_LAW, USUAL_LAW, likeliest_law
 from .observations import ranks
 
-# The log-normal priors of the variances, each as a median and the spread of its logarithm.
-_PRIOR = (
-    (0.3, 1.0),  # what the choices decide about the whole curve
-    (0.5, 0.7),  # and about its course
-    (0.15, 1.0),  # a trial's own level
-    (0.3, 0.7),  # its own slope
-    (0.3, 0.7),  # and its own wandering
-    (0.02, 1.0),  # noise
-)
-_SHARPNESS = 1.5, 1.0  # the same for the inverse squared length scale of each block of features, times the genes
-_TIME_SCALE = 0.6  # over which the effect of the choices changes, as a share of the curve in logarithmic time
-_WORST_LAG = 0.3  # a score counts as no further behind the median than this share of the best one's lead
-_POINTS_PER_CURVE = 4
-_STEPS = 10  # of the climb to the best hyperparameters
-_REFIT_GROWTH = 1.25
+_TRUSTED_SHARE = 0.1  # of a whole curve. The order that the forecasts have by then is taken to mean something
+_AGREEMENT = 0.5  # the rank correlation with that order from which an earlier one means something too
+_LAGGING = 0.4  # a place from which a trial would hardly have gone on
+_SMOOTHING = 0.25  # a curve's level at a rung is the median over this share of its steps, the latest
+_MAX_JUDGED = 100  # of the latest curves, by which the law is chosen
+_REFRESH_GROWTH = 1.05
 
 
-class _Points(NamedTuple):
-    features: np.ndarray
-    times: np.ndarray
-    """From 0 at the first step to 1 at the last, on a logarithmic scale."""
-    curves: np.ndarray
-    """The number of each point's curve, or -1 for a candidate that has none."""
+class LearningCurves:
+    """Says how promising each curve of a run is, from the place of its forecast among the others at the rungs.
 
+    The rungs are lengths that double up to `max_steps`. Only places count, so the metric's unit, a divergence and
+    whatever shape the curves share, such as a drop of the learning rate, make no difference. Larger scores are better.
 
-class CurveModel:
-    """A curve is a common trend, plus an effect of its choices that changes with time, plus a course of its own.
-
-    So a few steps of one trial say something of all candidates like it, and a slow starter is told from a flat curve
-    by its slope. Values are modelled on a scale of their own, on which neither their unit nor a divergence matters.
+    Attributes:
+        rungs: The length of each rung, in steps.
+        trusted_rung: The number of the rung whose order is taken on trust.
     """
 
-    def __init__(self, encoding: Encoding, max_steps: int) -> None:
-        self._encoding = encoding
-        self._max_steps = max_steps
-        self._tuned_version = -1
-        self._tuned_size = 0
+    def __init__(self, max_steps: int) -> None:
+        self.rungs = sorted({1} | {round(max_steps / 2**power) for power in range(max_steps.bit_length())})
+        distances = [abs(math.log(steps / max_steps / _TRUSTED_SHARE)) for steps in self.rungs]
+        first_with_trend = min(2, len(self.rungs) - 2)
+        self.trusted_rung = max(distances.index(min(distances)), first_with_trend)
+        self._law = USUAL_LAW
+        self._levels: dict[int, list[float]] = {}
+        """Each trial's, at the rungs that it has reached."""
+        self._forecasts: dict[int, list[float]] = {}
+        """Of its end, as of each of those."""
+        self._ordered: list[list[float]] = [[] for _ in self.rungs]
+        """The forecasts at each rung."""
+        self._first_with: dict[tuple[float, ...], int] = {}
+        self._long_curves: deque[list[float]] = deque(maxlen=_MAX_JUDGED)
+        self._judged_at = 0
+        self._largest_gains = [-math.inf] * len(self.rungs)
+        self._best_level = -math.inf
+        self._best_id: int | None = None
+        self._first_agreeing = (0, self.trusted_rung)
 
-    def fit(self, rows: Rows, curves: Sequence[Sequence[float]]) -> None:
-        """Condition on a curve of scores for each of `rows`. `best_so_far` is then on the model's scale."""
-        steps = [_thinned(len(curve)) for curve in curves]
-        numbers = np.repeat(np.arange(len(curves)), [len(each) for each in steps])
-        scores = np.array([curve[step - 1] for curve, own in zip(curves, steps, strict=True) for step in own])
-        times = np.minimum(np.log(np.concatenate(steps)) / np.log(self._max_steps), 1.0)
-        self._features = self._encoding.features(rows)
-        self._points = _Points(self._features[numbers], times, numbers)
-        targets = _warp(scores)
-        self.best_so_far = float(targets[np.cumsum([len(each) for each in steps]) - 1].max())
-        if self._tuned_version != self._encoding.version or len(targets) >= self._tuned_size * _REFIT_GROWTH:
-            self._tuned_version = self._encoding.version
-            self._tuned_size = len(targets)
-            self._tune(targets)
-        self._condition(targets)
+    def add(self, trial_id: int, scores: Sequence[float]) -> None:
+        """Take in a trial's curve as far as it has grown."""
+        levels = self._levels.setdefault(trial_id, [])
+        for steps in self.rungs[len(levels) : bisect.bisect_right(self.rungs, len(scores))]:
+            levels.append(statistics.median_low(scores[steps - math.ceil(steps * _SMOOTHING) : steps]))
+            self._note_level(trial_id, levels)
+        self._forecast(trial_id)
+        self._choose_law()
 
-    def ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of each fitted curve at the last step."""
-        return self._predict(self._features, np.arange(len(self._features)))
+    def _note_level(self, trial_id: int, levels: list[float]) -> None:
+        rung = len(levels) - 1
+        self._first_with.setdefault(tuple(levels), trial_id)
+        if rung == 3:  # three levels to forecast from, and one to check by
+            self._long_curves.append(levels)
+        if rung and math.isfinite(levels[-2]):
+            self._largest_gains[rung] = max(self._largest_gains[rung], levels[-1] - levels[-2])
+        if levels[-1] > self._best_level:
+            self._best_level = levels[-1]
+            self._best_id = trial_id
 
-    def ends_of_new(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same for candidates that have not been trained, given their `encoding.features`."""
-        return self._predict(features, np.full(len(features), -1))
+    def _forecast(self, trial_id: int) -> None:
+        levels = self._levels[trial_id]
+        forecasts = self._forecasts.setdefault(trial_id, [])
+        for rung in range(len(forecasts), len(levels)):
+            forecasts.append(self._law.forecast(levels[: rung + 1], self.rungs, self.rungs[-1]))
+            bisect.insort(self._ordered[rung], forecasts[rung])
 
-    def _predict(self, features: np.ndarray, curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        covariance = self._covariance(_Points(features, np.ones(len(features)), curves), self._points)[0]
-        prior = _trend(np.ones(1), np.ones(1)).item() + self._variances[:-1].sum()
-        variance = prior - (covariance @ self._inverse * covariance).sum(axis=1)
-        return covariance @ self._coefficients, np.sqrt(np.maximum(variance, 1e-6))
+    def _choose_law(self) -> None:
+        checks = sum(map(len, self._ordered[3:]))
+        if checks <= self._judged_at * _REFRESH_GROWTH:
+            return
+        self._judged_at = checks
+        law = likeliest_law(self._long_curves, self.rungs)
+        if law == self._law:
+            return
+        self._law = law
+        self._forecasts.clear()
+        self._ordered = [[] for _ in self.rungs]
+        self._first_agreeing = (0, self.trusted_rung)
+        for trial_id in self._levels:
+            self._forecast(trial_id)
 
-    def _covariance(self, left: _Points, right: _Points) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The covariance without the noise, and the part of it that each variance in `_PRIOR` makes."""
-        ours, theirs = left.features * self._weights**0.5, right.features * self._weights**0.5
-        alike = np.exp(ours @ theirs.T - (ours**2).sum(axis=1)[:, None] / 2 - (theirs**2).sum(axis=1) / 2)
-        now, then = left.times[:, None], right.times
-        same = left.curves[:, None] == right.curves
-        shapes = (
-            alike,
-            alike * np.exp(-(((now - then) / _TIME_SCALE) ** 2) / 2),
-            same,
-            same * (now * then),
-            same * np.minimum(now, then),
-        )
-        parts = [variance * shape for variance, shape in zip(self._variances[:-1], shapes, strict=True)]
-        return sum(parts, _trend(left.times, right.times)), parts
+    def rung_of(self, trial_id: int) -> int:
+        """The number of the last rung that the trial has reached."""
+        return len(self._forecasts[trial_id]) - 1
 
-    def _condition(self, targets: np.ndarray) -> list[np.ndarray]:
-        covariance, parts = self._covariance(self._points, self._points)
-        covariance.flat[:: len(targets) + 1] += self._variances[-1] + 1e-4
-        self._inverse = np.linalg.inv(covariance)
-        self._coefficients = self._inverse @ targets
-        return parts
+    def count_at(self, rung: int) -> int:
+        """How many trials have reached that rung."""
+        return len(self._ordered[rung])
 
-    def _tune(self, targets: np.ndarray) -> None:
-        blocks = self._encoding.blocks()
-        sharpness = _SHARPNESS[0] / max(len(self._encoding.genes), 1), _SHARPNESS[1]
-        medians, spreads = np.array([*_PRIOR, *[sharpness] * (blocks.max(initial=-1) + 1)]).T
+    def promise(self, trial_id: int) -> float:
+        """The share of the curves at its rung that the trial is expected to end above.
 
-        def set_hyperparameters(logs: np.ndarray) -> None:
-            self._variances = np.exp(logs[: len(_PRIOR)])
-            self._weights = np.exp(logs[len(_PRIOR) :])[blocks]
+        One that repeats another to the last digit, as when seeded trials differ in a choice without effect, promises
+        nothing new.
+        """
+        forecasts = self._forecasts[trial_id]
+        if len(forecasts) > 1 and self._first_with[tuple(self._levels[trial_id])] != trial_id:
+            return 0.0
+        return self._place(len(forecasts) - 1, forecasts[-1])
 
-        def likelihood_gradient(logs: np.ndarray) -> np.ndarray:
-            set_hyperparameters(logs)
-            parts = self._condition(targets)
-            by_covariance = (np.outer(self._coefficients, self._coefficients) - self._inverse) / 2
-            by_variances = [(by_covariance * part).sum() for part in parts]
-            by_noise = by_covariance.trace() * self._variances[-1]
-            by_likeness = by_covariance * (parts[0] + parts[1])
-            points = self._points.features * self._weights**0.5
-            by_column = (points * (by_likeness @ points)).sum(axis=0) - by_likeness.sum(axis=1) @ points**2
-            return np.concatenate([by_variances, [by_noise], np.bincount(blocks, by_column)])
+    def _place(self, rung: int, forecast: float) -> float:
+        ordered = self._ordered[rung]
+        return (bisect.bisect_left(ordered, forecast) + bisect.bisect_right(ordered, forecast)) / 2 / len(ordered)
 
-        set_hyperparameters(posterior_mode(likelihood_gradient, np.log(medians), spreads, _STEPS))
+    def is_dark_horse(self, trial_id: int) -> bool:
+        """Whether the trial gains faster than any other at its rung, and at that pace could beat every score so far."""
+        levels = self._levels[trial_id]
+        rung = len(levels) - 1
+        if rung < max(self.trusted_rung, 1) or levels[-1] - levels[-2] < self._largest_gains[rung]:
+            return False
+        return BOLD_LAW.forecast(levels, self.rungs, self.rungs[-1]) > self._best_level
+
+    def first_telling_rung(self) -> int:
+        """The lowest rung at which a trial can be judged.
+
+        Warm-up, for one, can reverse the order at first. And the best trial so far may have been a slow starter.
+        """
+        if self._best_id is None:
+            return self.trusted_rung
+        best = self._forecasts[self._best_id][:-1]
+        lagged = [rung for rung, forecast in enumerate(best) if self._place(rung, forecast) < _LAGGING]
+        return max(self._first_agreeing_rung(), max(lagged, default=-1) + 1)
+
+    def _first_agreeing_rung(self) -> int:
+        """From which the order agrees with that at the trusted rung."""
+        counted, rung = self._first_agreeing
+        if self.count_at(self.trusted_rung) > counted * _REFRESH_GROWTH:
+            rung = self.trusted_rung
+            table = np.array([each[: rung + 1] for each in self._forecasts.values() if len(each) > rung])
+            while rung > 0 and _rank_correlation(table[:, rung - 1], table[:, -1]) > _AGREEMENT:
+                rung -= 1
+            self._first_agreeing = (len(table), rung)
+        return rung
+
+    def standings(self) -> dict[int, float]:
+        """One order of all curves, short and long, in standard normal scores.
+
+        The first rung hands out the places. At each later one, those who reach it share theirs out again.
+        """
+        ids = np.array(list(self._forecasts))
+        reached = np.array([len(each) for each in self._forecasts.values()])
+        places = ranks(np.array([each[0] for each in self._forecasts.values()]))
+        for rung in range(1, reached.max()):
+            (here,) = np.nonzero(reached > rung)
+            order = np.argsort([self._forecasts[each][rung] for each in ids[here].tolist()], kind='stable')
+            places[here[order]] = np.sort(places[here])
+        return dict(zip(ids.tolist(), map(NormalDist().inv_cdf, places.tolist()), strict=True))
 
 
-def _trend(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """The covariance of what all curves share: an unknown level and slope."""
-    return 1.0 + left[:, None] * right
-
-
-@functools.cache
-def _thinned(length: int) -> list[int]:
-    """The steps of a curve that are modelled, counted from 1: the first, the last, and a few between."""
-    return sorted({round(step) for step in np.geomspace(1, length, _POINTS_PER_CURVE).tolist()})
-
-
-def _warp(scores: np.ndarray) -> np.ndarray:
-    """Half a score's rank, which resolves the small differences of early steps, and half its lead over the median."""
-    scores = np.nan_to_num(scores, nan=-1e300, posinf=-1e300, neginf=-1e300)
-    by_rank = np.array([NormalDist().inv_cdf(each) for each in ranks(scores).tolist()])
-    median = np.median(scores)
-    lead = scores.max() - median or 1.0
-    by_lead = np.maximum(scores - median, -_WORST_LAG * lead) / lead
-    return (by_rank + by_lead / (by_lead.std() or 1.0)) / 2
+def _rank_correlation(left: np.ndarray, right: np.ndarray) -> float:
+    """Spearman's, and 0 where one side is constant."""
+    left = ranks(left) - 0.5
+    right = ranks(right) - 0.5
+    return float(left @ right) / (float(np.linalg.norm(left) * np.linalg.norm(right)) or 1.0)

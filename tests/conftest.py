@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import subprocess
@@ -8,9 +9,31 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+SITE = ROOT / 'tests' / 'site'
 
 # Tests run side by side on small tensors, where more threads only contend. This precedes the first import of torch.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
+os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [str(SITE), os.environ.get('PYTHONPATH')]))
+gc.set_threshold(50_000)  # as in `SITE`
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that the tests import, which each full collection would otherwise walk
+
+
+@pytest.fixture(autouse=True, scope='session')
+def templates_without_the_compiler():
+    """A template imports torch's compiler for the trials' optimizers, which few searches of this process have.
+
+    That takes seconds each time. The searches that `scripts` runs have it.
+    """
+    from retiarii_py.engines.workers import template
+
+    without = 'from retiarii_py.engines.workers import worker; worker.import_libraries = lambda: None; '
+    before, last = template._PROGRAM.rsplit('; ', 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(template, '_PROGRAM', f'{before}; {without}{last}')
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +63,7 @@ class Scripts:
 
     def __init__(self, directory):
         self.directory = directory
-        self.environment = {**os.environ, 'PYTHONPATH': str(ROOT)}
+        self.environment = {**os.environ, 'PYTHONPATH': f'{ROOT}{os.pathsep}{SITE}'}
         self.started = []
 
     def write(self, source, name='script.py'):

@@ -22,6 +22,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ..._util.frames import describe_error
+from ..._util.state import collector_paused
 from ..._util.switches import preserved_globals
 from ...errors import WorkerError
 from ..base import Intermediate, Job, Outcome
@@ -67,11 +68,13 @@ def become_worker() -> None:
 
 def import_libraries() -> None:
     """Import what nearly every trial needs, which takes seconds."""
-    import numpy.random  # noqa: F401
+    with collector_paused():  # it would take a quarter of that time, and find nothing
+        import numpy.random  # noqa: F401
 
-    from ..._util.torch_compat import import_compiler
+        from ..._util.torch_compat import import_compiler
 
-    import_compiler()  # an optimizer's constructor does
+        import_compiler()  # an optimizer's constructor does
+        gc.freeze()
 
 
 def serve(channel: int, payload: MappedPayload, inheritance: Inheritance | None) -> NoReturn:

@@ -10,7 +10,6 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from .._util.frames import describe_error
 from .._util.switches import seed_everything
@@ -21,10 +20,6 @@ from ..mutators import SearchSpace
 from ..space.fixing import fixed_arch
 from ..trial import MeasuredPeaks
 from .base import Job, Outcome
-
-if TYPE_CHECKING:
-    pass
-
 
 # Looked for in the text of an error, which is all that arrives from a rank or a loader's worker.
 _NO_ROOM = ('No space left on device', 'Disk quota exceeded', f'{StoreError.__module__}.StoreError: Could not write')

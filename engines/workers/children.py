@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import IO, Any
 
+from ..._util.ranks import own_rank
 from ...evaluator.reporting import ReportedMetric, RunningTrial, current_trial, running
 from ...space.fixing import fixed_arch
 from .payload import Preamble, Reducers, pack_for_child, unpack
@@ -57,7 +57,7 @@ class Relay:
         """Pass on an intermediate result (a float) or the final one. Returns whether the trial is to stop."""
         if self._worker_pid == os.getpid():
             return self._take(trial_id, result)
-        if _distributed_rank() != 0:  # rank 0 speaks for all
+        if own_rank() != 0:  # rank 0 speaks for all
             return False
         ours, theirs = Pipe()  # a line of its own, so that no other process can take the answer
         with ours:
@@ -83,13 +83,6 @@ class Relay:
             for descriptor in descriptors:
                 with Connection(descriptor) as line, suppress(EOFError, OSError):  # its sender has died
                     line.send(self._take(*line.recv()))
-
-
-def _distributed_rank() -> int:
-    distributed = sys.modules.get('torch.distributed')
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank()
-    return 0
 
 
 def _settings_of(trial: RunningTrial) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from typing import IO, Any, TypeAlias
 
 import cloudpickle
 
+from ..._util.frames import is_installed
 from ..._util.switches import read_switches, set_switches
 from ...errors import WorkerError
 from .culprit import describe_culprit
@@ -165,7 +166,7 @@ Reducers: TypeAlias = Mapping[type, Callable[[Any], Any]]
 def _importable(module: ModuleType) -> bool:
     """Whether a process with this `sys.path` would find `module` under its name."""
     file = vars(module).get('__file__')
-    if not isinstance(file, str) or not file.endswith('.py') or '-packages' in file:
+    if not isinstance(file, str) or not file.endswith('.py') or is_installed(file):
         return True
     parent_name = module.__name__.rpartition('.')[0]
     if module.__name__.partition('.')[0] in ('retiarii_py', *sys.stdlib_module_names):

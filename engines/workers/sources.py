@@ -5,7 +5,6 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -13,6 +12,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import TypeAlias
+
+from ..._util.frames import is_installed
 
 Modules: TypeAlias = list[tuple[Path, dict[str, bytes]]]
 """Each folder of an import path, with its files by relative name."""
@@ -29,9 +30,9 @@ def local_modules(with_data: bool = True) -> Modules:
 
     `with_data` adds the small data files inside packages. A package with compiled code is left out.
     """
-    files = {Path(file) for file in map(_file_of, list(sys.modules.values())) if file and not _is_installed(file)}
+    files = {Path(file) for file in map(_file_of, list(sys.modules.values())) if file and not is_installed(file)}
     in_use = {folder for file in files for folder in file.parents}
-    roots = [Path(entry) for entry in dict.fromkeys(map(os.path.abspath, sys.path)) if not _is_installed(entry)]
+    roots = [Path(entry) for entry in dict.fromkeys(map(os.path.abspath, sys.path)) if not is_installed(entry)]
     groups = [(root, _listing(root)) for root in roots] + _editable_installs(files, roots)
 
     modules: Modules = []
@@ -74,10 +75,6 @@ def _files_to_ship(top: Path, in_use: set[Path]) -> list[Path]:
 def _file_of(module: object) -> str | None:
     file = getattr(module, '__dict__', {}).get('__file__')
     return os.path.abspath(file) if isinstance(file, str) else None
-
-
-def _is_installed(path: str) -> bool:
-    return 'site-packages' in path or 'dist-packages' in path or path.startswith(sysconfig.get_path('stdlib'))
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from functools import partial
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from .frames import is_installed
 from .reach import in_library, reachable_code
 
 if TYPE_CHECKING:
@@ -264,7 +265,7 @@ def _is_plain_class(cls: type) -> bool:
     if cls.__name__ in ('SimpleNamespace', 'Namespace') or dataclasses.is_dataclass(cls):
         return True
     file = getattr(sys.modules.get(cls.__module__), '__file__', None) or ''
-    return not in_library(cls.__module__) and 'site-packages' not in file and 'dist-packages' not in file
+    return not in_library(cls.__module__) and not is_installed(file)
 
 
 def _cursor_of(item: Any) -> _Cursor | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .._util.files import check_archive
+from .._util.ranks import is_distributed, own_rank
 from .._util.state import RandomState, patched
 from ..errors import StoreError
 from ..trial import STATE_FOLDER
@@ -78,7 +78,7 @@ class LoopState:
 
     def __init__(self, trial: RunningTrial) -> None:
         trial._loops += 1
-        self._file = trial.directory / STATE_FOLDER / f'loop-{trial._loops}-rank-{_rank()}.pt'
+        self._file = trial.directory / STATE_FOLDER / f'loop-{trial._loops}-rank-{own_rank()}.pt'
         self._pass_on = trial._on_intermediate
         self._curve: list[float] = []
         self.told_to_stop = False
@@ -201,22 +201,11 @@ def _restore(value: Any, state: Any) -> None:
         value.update(state)
 
 
-def _is_distributed() -> bool:
-    distributed = sys.modules.get('torch.distributed')
-    return bool(distributed and distributed.is_available() and distributed.is_initialized())
-
-
-def _rank() -> int:
-    import torch
-
-    return torch.distributed.get_rank() if _is_distributed() else 0
-
-
 def _from_all_ranks(value: Any) -> list[Any]:
     """Each data-parallel process's `value`."""
     import torch
 
-    if not _is_distributed():
+    if not is_distributed():
         return [value]
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)

@@ -24,6 +24,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Literal, TypeAlias, TypedDict
 
+from .._util.frames import is_installed
 from ..mutators import SearchSpace
 from ..space.expressions import ValueChoiceX
 
@@ -250,6 +251,4 @@ def _is_users(module_name: str | None) -> bool:
     if package == '__main__':
         return True
     file = getattr(sys.modules.get(module_name or ''), '__file__', None) or ''
-    return (
-        bool(file) and package != 'retiarii_py' and package not in sys.stdlib_module_names and '-packages' not in file
-    )
+    return bool(file) and package != 'retiarii_py' and not is_installed(file)

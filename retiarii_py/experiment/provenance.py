@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from .._util.frames import is_installed
 from ..errors import SampleError, SpaceError
 from ..mutators import SearchSpace
 from ..mutators.sources import WrappedClass
@@ -82,7 +83,7 @@ def _is_complete(space: SearchSpace) -> bool:
 def _git_state() -> dict[str, Any] | None:
     """The commit of the user's script, or else of the working directory, and whether tracked files differ from it."""
     script = getattr(sys.modules.get('__main__'), '__file__', None)
-    folders = [Path(script).parent] if script and '-packages' not in script else []
+    folders = [Path(script).parent] if script and not is_installed(script) else []
     command = ['git', '--no-optional-locks', 'status', '--porcelain=v2', '--branch', '--untracked-files=no']
     for folder in (*folders, Path()):
         try:

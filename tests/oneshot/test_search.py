@@ -337,3 +337,18 @@ def test_an_evaluator_that_will_not_do(search, make, message):
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         make()
+
+
+def test_inherited_weights_reach_lazy_layers(make_config):
+    def layers():
+        width = nn.ValueChoice([4, 8], label='width')
+        return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.LazyLinear(3))
+
+    space = space_of(layers)
+    evaluator = Classification(max_epochs=1, **loaders((4,)))
+    method = strategy.RandomOneShot(seed=0)
+    trained = RetiariiExperiment(space, evaluator, strategy=method)
+    trained.run(make_config())
+    ranked = RetiariiExperiment(space, InheritedWeights(method, evaluator), strategy=strategy.GridSearch())
+    ranked.run(make_config())
+    assert [trial.status for trial in ranked.trials] == ['succeeded'] * 2

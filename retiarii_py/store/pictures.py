@@ -54,7 +54,8 @@ class Picture:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Plain tuples are pickled several times as fast, and every candidate's picture leaves its scorer so."""
-        return _unpickled, (self.nodes and list(map(tuple, self.nodes)), self.timeline, self.problem)
+        nodes = [tuple(node) for node in self.nodes] if self.nodes else None
+        return _unpickled, (nodes, self.timeline, self.problem)
 
 
 def _unpickled(nodes: list[tuple[object, ...]] | None, timeline: Timeline | None, problem: str | None) -> Picture:

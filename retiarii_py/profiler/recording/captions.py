@@ -27,7 +27,8 @@ _UNSHOWN = {'train', 'training', 'cudnn_enable', 'cudnn_enabled', 'pin_memory', 
 
 def is_layer(module: nn.Module) -> bool:
     """Whether it is drawn as one box, whatever it runs: one of torch's layers, or a subclass, with none inside."""
-    return _has_torch_base(type(module)) and children_of(module).keys() <= _PARTS_OF_A_LAYER
+    cls: type = type(module)
+    return _has_torch_base(cls) and children_of(module).keys() <= _PARTS_OF_A_LAYER
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,7 +39,8 @@ def _has_torch_base(cls: type) -> bool:
 
 def module_caption(module: nn.Module) -> tuple[str, str]:
     """Its class, with its window if it has one, and its settings: 'Conv2d 3×3' and '8, 16, kernel_size=(3, 3)'."""
-    name = type(module).__name__
+    cls: type = type(module)
+    name = cls.__name__
     size = vars(module).get('kernel_size')
     if isinstance(size, (int, tuple, list)):
         name = f'{name} {size if isinstance(size, int) else "×".join(map(str, size))}'
@@ -47,14 +49,14 @@ def module_caption(module: nn.Module) -> tuple[str, str]:
     except Exception:  # the user's own, which nothing else in a search calls
         _logger.debug('A %s cannot describe itself.', name, exc_info=True)
         settings = ''
-    if not settings and (_has_torch_base(type(module)) or not children_of(module)):
-        settings = _arguments_held(module)
+    if not settings and (_has_torch_base(cls) or not children_of(module)):
+        settings = _arguments_held(module, parameter_names(cls, '__init__'))
     return name, settings[:_LONGEST_SETTINGS]
 
 
-def _arguments_held(module: nn.Module) -> str:
+def _arguments_held(module: nn.Module, names: tuple[str, ...]) -> str:
     """For a layer that does not describe itself, such as attention: the constructor's arguments that it has kept."""
-    held = [(name, vars(module).get(name)) for name in parameter_names(type(module), '__init__')]
+    held = [(name, vars(module).get(name)) for name in names]
     return ', '.join(f'{name}={value!r}' for name, value in held if type(value) in _PLAIN)
 
 

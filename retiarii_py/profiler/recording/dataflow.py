@@ -104,7 +104,8 @@ class _Pass:
 
     def add_inputs(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """The arguments of an outermost call that come from no operation so far."""
-        names = (*captions.parameter_names(type(module), 'forward'), *['input'] * len(args))
+        cls: type = type(module)
+        names = (*captions.parameter_names(cls, 'forward'), *['input'] * len(args))
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
             for tensor in tensors_in(value):
                 writer = self._writers.get(self._key(tensor))
@@ -119,9 +120,9 @@ class _Pass:
         writers = dict.fromkeys(self._writers.get(self._key(tensor)) for tensor in tensors)
         self._output.inputs = [writer for writer in writers if writer and writer.kind != 'constant']
         self._output.shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        self._length_at_output = len(self.operations)
-        for operation in self.operations:
+        for operation in self.operations[self._length_at_output :]:
             operation.storages = [storage for storage in operation.storages if storage.alive and self.learns]
+        self._length_at_output = len(self.operations)
 
     def add_layer(self, layer: nn.Module, place: Place, read: list[Tensor], written: list[Tensor]) -> None:
         """`layer` has run."""

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import NamedTuple
 from unittest import mock
 
@@ -104,7 +104,7 @@ def seconds_to_score(scorer: scoring.Scorer, sample: Sample, gallery: GalleryWri
 
 
 class Seconds(NamedTuple):
-    """Means over the candidates."""
+    """Medians over the candidates."""
 
     first: float
     again: float
@@ -128,7 +128,8 @@ def measure(scorer: scoring.Scorer, candidates: int, store: Store) -> Seconds:
             drawn.append(seconds_to_score(scorer, sample, gallery))
             with without_pictures:
                 again.append(seconds_to_score(scorer, sample, gallery))
-    return Seconds(fmean(first), fmean(again), fmean(drawn) - fmean(again))
+    extra = [with_picture - without for with_picture, without in zip(drawn, again, strict=True)]
+    return Seconds(median(first), median(again), median(extra))
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from ..profiler import Profile
     from ..profiler.recording.dataflow import Operation
 
-_STEP_POINTS = 48
-_RUN_POINTS = 160  # a whole run has several steps
+_STEP_POINTS = 40
+_RUN_POINTS = 100  # a whole run has several steps
 _MOST_TIMED_MODULES = 16
 _NEVER_CALLED = 'The evaluator called no module of what model_cls() returned. A MemoryProfiler would call it directly.'
 

@@ -23,6 +23,7 @@ _COLUMNS = {
     'activations': format_bytes,
     'at_peak': format_bytes,
 }
+_PHASE_NAMES = {phase: str(phase) for phase in Phase}
 _DEEPEST_TABLE = 6
 _SCREEN_ROWS = 40
 
@@ -195,7 +196,7 @@ class Profile:
             op = self._loop.log.operator_at(moment if moment < skipped.start else moment + len(skipped))
             point = {
                 'position': moment / max(1, len(levels) - 1),
-                'phase': str(op.phase),
+                'phase': _PHASE_NAMES[op.phase],
                 'operator': op.name,
                 'module': op.module,
                 'allocated': levels[moment],

@@ -208,10 +208,12 @@ class Dataflow:
 
     Attributes:
         wants_operators: Whether the recorder is to show it the operator that runs now.
+        is_done: Whether it has its pass, and needs to see no more.
     """
 
     def __init__(self) -> None:
         self.wants_operators = False
+        self.is_done = False
         self._recorder: Recorder | None = None
         self._classes: set[type] = set()
         # Modules are held weakly, so that `del model` frees their memory.
@@ -219,7 +221,6 @@ class Dataflow:
         self._stack: list[tuple[nn.Module, Place]] = []
         self._open: _Pass | None = None
         self._chosen: _Pass | None = None
-        self._is_done = False
 
     def __enter__(self) -> Dataflow:
         self._token = _current.set(self)
@@ -276,7 +277,7 @@ class Dataflow:
         """Return `call(*args, **kwargs)`, which runs `module`."""
         if self._stack and self.wants_operators:
             return self._call_inner(call, module, args, kwargs)
-        if self._stack or self._is_done:
+        if self._stack or self.is_done:
             return call(*args, **kwargs)
         is_copy = type(module) in self._classes and not type(module).__module__.startswith('torch.')
         if is_copy and self._known_place(module) is None:
@@ -348,7 +349,7 @@ class Dataflow:
         """The pass so far is the one to keep, unless it is the model itself that takes a gradient."""
         if not self._stack:
             self._close_pass()
-            self._is_done = self._chosen is not None and self._chosen.learns
+            self.is_done = self._chosen is not None and self._chosen.learns
 
     def _close_pass(self) -> None:
         if self._open and (self._chosen is None or self._open.rank() >= self._chosen.rank()):

@@ -244,7 +244,7 @@ class RunRecorder(Recorder):
         return wrapper.module(*args, **kwargs)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
-        if self.dataflow and not self._backward_depth:
+        if self.dataflow and not self.dataflow.is_done and not self._backward_depth:
             original = functools.partial(self._call_in_graph, original)
         example = self.example
         if example is None or not example.is_candidate(module) or self._backward_depth:

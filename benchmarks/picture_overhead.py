@@ -10,6 +10,7 @@ includes sending and storing it.
 from __future__ import annotations
 
 import argparse
+import gc
 import pickle
 import random
 import tempfile
@@ -95,6 +96,7 @@ CASES = {
 
 def seconds_to_score(scorer: scoring.Scorer, sample: Sample, gallery: GalleryWriter) -> float:
     """With the verdict's way to the store."""
+    gc.collect()  # or one turn would pay for the garbage of the other
     began = time.process_time()
     verdict = pickle.loads(pickle.dumps(scorer.score(sample)))
     if verdict.picture:
@@ -117,6 +119,7 @@ def measure(scorer: scoring.Scorer, candidates: int, store: Store) -> Seconds:
     gallery = GalleryWriter(store)
     without_pictures = mock.patch.object(scoring, 'profile_with_picture', lambda target: (target.profile(), None))
     scorer.score(scorer.space.nearest({}))  # for the imports
+    gc.freeze()
     first = []
     again = []
     drawn = []

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Kind = Literal['input', 'layer', 'function', 'constant', 'output']
 
 _COPIES = {'to_copy', 'clone', 'copy'}
+_SCALARS = {int, float, bool, type(None)}
 
 _current: ContextVar[Dataflow | None] = ContextVar('dataflow', default=None)
 
@@ -362,6 +363,8 @@ def _tensors(args: Args, kwargs: Kwargs | None = None) -> list[Tensor]:
     """As `tensors_in`, but quick for the flat arguments that nearly every call has."""
     found = []
     for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) in _SCALARS:
+            continue
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (tuple, list)):

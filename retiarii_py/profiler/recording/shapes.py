@@ -108,9 +108,9 @@ def _add(x: Any, other: Any, **kwargs: object) -> Tensor:
     """The sum of a residual connection, or of two gradients, needs no broadcasting and no promotion."""
     are_tensors = isinstance(x, Tensor) and isinstance(other, Tensor) and x.is_meta and other.is_meta
     alike = are_tensors and (x.shape, x.stride(), x.dtype) == (other.shape, other.stride(), other.dtype)
-    return (
-        empty_meta(x.shape, x.dtype) if alike and not kwargs and _is_plain(x) else aten.add.Tensor(x, other, **kwargs)
-    )
+    if alike and not kwargs and _is_plain(x):
+        return empty_meta(x.shape, x.dtype)
+    return aten.add.Tensor(x, other, **kwargs)
 
 
 def _fake_quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

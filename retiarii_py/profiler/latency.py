@@ -55,17 +55,18 @@ class Latency:
         Settings(precision=precision, gpu=gpu)  # checks their values
         check_inputs(inputs)
         self.inputs = without_data(inputs)
-        self.gpu = gpu or find_gpu(None).model  # a scoring process sees no GPU
+        self._gpu = find_gpu(gpu)  # now, since a scoring process sees no local GPU
+        self.gpu = gpu or self._gpu.name
         self.precision = precision
         # What is said here reaches the user, unlike what a scoring process says.
-        self._said = _notes_on_a_product(find_gpu(gpu), precision)
+        self._said = _notes_on_a_product(self._gpu, precision)
         for note in self._said:
             warnings.warn(f'Latency is approximate: {note}.', stacklevel=2)
 
     def __call__(self, model: nn.Module) -> float:
         """The seconds for `model`, which is left as it was."""
-        result = profile(model, self.inputs, gpu=self.gpu, precision=self.precision, training=False)
-        for note in _notes(time_model(find_gpu(self.gpu)), result.timing):
+        result = profile(model, self.inputs, gpu=self._gpu, precision=self.precision, training=False)
+        for note in _notes(time_model(self._gpu), result.timing):
             if note not in self._said:
                 warnings.warn(f'Latency is approximate: {note}.', stacklevel=1)  # from one line, so shown once
         return result.step_time

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.tensors import map_tensors, tensors_in
-from .cuda.gpus import find_gpu
+from .cuda.gpus import Gpu, find_gpu
 from .recording.recorder import PRECISIONS, readable_inputs
 
 Loss = Callable[[Any], Tensor]
@@ -30,7 +30,7 @@ class Settings:
     loss: Loss | None = None
     optimizer: Optimizer = 'adam'
     precision: str = 'fp32'
-    gpu: str | None = None
+    gpu: str | Gpu | None = None
     training: bool = True
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from .._util.checks import nearest_name
 from .._util.devices import device_errors_as_unsupported
 from .._util.state import collector_paused, python_draws
 from .._util.torch_compat import no_torch_function
+from .cuda.gpus import Gpu
 from .cuda.replay import Loop
 from .recording.log import RANDOM, MemoryKind, Phase
 from .recording.recorder import Recorder
@@ -32,7 +33,7 @@ def profile(
     loss: Loss | None = None,
     optimizer: Optimizer = 'adam',
     precision: str = 'fp32',
-    gpu: str | None = None,
+    gpu: str | Gpu | None = None,
     training: bool = True,
 ) -> Profile:
     """Predict the GPU memory, time, parameters and FLOPs of a step, with no GPU and no data.

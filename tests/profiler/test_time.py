@@ -1,4 +1,5 @@
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -164,15 +165,25 @@ def test_latency_is_the_time_of_a_forward_pass():
     with pytest.warns(UserWarning, match='timed only at another precision') as caught:
         latency = pickle.loads(pickle.dumps(Latency(torch.zeros(64, 1024), gpu='T4', precision='fp16')))
         seconds = latency(mlp())
-    assert [warning.filename for warning in caught] == [
-        __file__
-    ]  # where it is made, as scoring processes are not heard
+    # It warns where it is made, as scoring processes are not heard.
+    assert [warning.filename for warning in caught] == [__file__]
     assert latency.weightless
     with pytest.warns(UserWarning, match='no tensor cores for float16'), pytest.warns(UserWarning, match='no P40 was'):
         Latency(meta(1), gpu='P40', precision='fp16')
     assert seconds == forward(mlp(), meta(64, 1024), gpu='T4', precision='fp16').step_time
     with pytest.raises(ValueError, match='unknown gpu'):
         Latency(meta(1), gpu='T5')
+
+
+def test_latency_keeps_the_size_of_a_local_gpu_that_is_not_known(monkeypatch):
+    card = SimpleNamespace(name='NVIDIA RTX A2000', major=8, minor=6, multi_processor_count=26, total_memory=6 << 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, 'is_available', lambda: True)
+        patch.setattr(torch.cuda, 'current_device', lambda: 0)
+        patch.setattr(torch.cuda, 'get_device_properties', lambda index: card)
+        with pytest.warns(UserWarning, match='the data sheet of the NVIDIA RTX A2000 is not known'):
+            local = pickle.loads(pickle.dumps(Latency(meta(8192, 4096), gpu=None)))
+    assert local(mlp(4096)) > 2 * forward(mlp(4096), meta(8192, 4096), gpu='sm_86').step_time
     with pytest.raises(ValueError, match='one GPU'):
         Latency(meta(1), gpu='T4,A100')
     with pytest.raises(TypeError, match='inputs must be a tensor'):

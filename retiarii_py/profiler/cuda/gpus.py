@@ -210,8 +210,10 @@ def local_gpu(name: str, capability: tuple[int, int], multiprocessors: int, memo
     return Gpu(name, capability, sheet, gpu.model, gpu.is_exact and share == 1)
 
 
-def find_gpu(name: str | None) -> Gpu:
+def find_gpu(name: str | Gpu | None) -> Gpu:
     """The GPU called `name` ('L40S', 'NVIDIA A100-SXM4-80GB', 'sm_89'); for `None` the local one, else `DEFAULT`."""
+    if isinstance(name, Gpu):
+        return name
     if name is None:
         if torch.cuda.is_available():
             with suppress(RuntimeError):  # with Lightning imported, torch calls a GPU available that CUDA cannot start

@@ -88,7 +88,7 @@ class Recorder:
         has_sparse_gradients: Whether a layer asked for a sparse gradient, and was given a dense one.
     """
 
-    def __init__(self, gpu: str | None = None, precision: str = 'fp32') -> None:
+    def __init__(self, gpu: str | Gpu | None = None, precision: str = 'fp32') -> None:
         self.gpu: Gpu = find_gpu(gpu)
         self.precision = precision
         self.phase = Phase.PLACEHOLDER

@@ -27,7 +27,7 @@ from ..store.store import Store
 from ..strategy import Strategy
 from ..strategy.objectives import METRIC
 from ..strategy.scheduler import Scheduler
-from ..trial import OptimizeMode, Ranking, Trial
+from ..trial import OptimizeMode, Ranking, Trial, values_of
 from . import fields, loop, provenance
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
@@ -229,11 +229,7 @@ class RetiariiExperiment(Results):
         self._trials = None
         self._drawn = False
         console = Console(config.log_level, times_of(config, self.strategy))
-        ranking = store.ranking()
-        if self.strategy.objectives:
-            objectives = self.strategy._all_objectives(config.measures)
-            store.set('objectives', list(objectives.items()))
-            ranking = Ranking.of(self.strategy.optimize_mode, objectives)
+        ranking = self._settle_ranking(store, config, stored)
         run = ActiveRun(
             config=config,
             space=self.space,
@@ -247,7 +243,7 @@ class RetiariiExperiment(Results):
             enqueued=self._enqueued,
         )
         console.say(f'{"Resuming" if stored else "Searching in"} {store.directory}')
-        console.say(self._objective(config))
+        console.say(self._objective(config, ranking))
         store.notify = console.warn
         self._run = run
         try:
@@ -270,13 +266,28 @@ class RetiariiExperiment(Results):
         if run.terminated:
             sys.exit(128 + signal.SIGTERM)
 
-    def _objective(self, config: RetiariiExeConfig) -> str:
+    def _settle_ranking(self, store: Store, config: RetiariiExeConfig, stored: list[Trial]) -> Ranking:
+        """Store the strategy's objectives. Given none, a resumed run keeps its own, unless they rank no trial."""
+        if self.strategy._given_objectives:
+            objectives = self.strategy._all_objectives(config.measures)
+            store.set('objectives', list(objectives.items()))
+            return Ranking.of(self.strategy.optimize_mode, objectives)
+        ranking = store.ranking()
+        if ranking.entry is None or any(ranking.entry in values_of(trial) for trial in stored):
+            return ranking
+        store.set('objectives', [])
+        return Ranking(self.strategy.optimize_mode)
+
+    def _objective(self, config: RetiariiExeConfig, ranking: Ranking) -> str:
         """What is optimized, and which way."""
         metric = self._goal.metric_name or "the evaluator's result"
         objectives = self.strategy._all_objectives(config.measures)
         verbs = {'maximize': 'maximizing', 'minimize': 'minimizing'}
         aims = ', and '.join(f'{verbs[mode]} {metric if name == METRIC else name}' for name, mode in objectives.items())
-        return f'{aims[0].upper()}{aims[1:]}.'
+        sentence = f'{aims[0].upper()}{aims[1:]}.'
+        if ranking.entry is None or ranking.entry in objectives:
+            return sentence
+        return f'{sentence} The best trials are still picked by {verbs[ranking.optimize_mode]} {ranking.entry}.'
 
     def _draw_best(self, store: Store, config: RetiariiExeConfig, scorers: InlineScorers | None = None) -> None:
         if config.profiler or self.evaluator.knows_its_step:

@@ -79,7 +79,10 @@ class Results:
     def export_top_models(
         self, top_k: int = 1, optimize_mode: OptimizeMode | None = None, formatter: str = 'dict'
     ) -> list[Any]:
-        """The best candidates, best first: by the metric, or by the first of `objectives` that leave it out.
+        """The best candidates, best first.
+
+        They go by the metric. If the strategy's `objectives` leave that out, they go by the first of them that is an
+        entry of the result.
 
         Args:
             top_k: How many.

@@ -70,6 +70,8 @@ class Strategy:
     dedup = True
     minimize_cost: str | None = None
     objectives: Objectives | None = None
+    _given_objectives: Objectives | None = None
+    """The run goes by these, since a subclass may have `objectives` of its own that mean something else."""
     _has_direction = False
     """Whether the user chose `optimize_mode`, so that the evaluator's does not apply."""
     _needs_cost = True
@@ -98,7 +100,7 @@ class Strategy:
         if minimize_cost == METRIC:
             raise ValueError(f"{METRIC!r} is the metric itself: pass optimize_mode='minimize'.")
         if objectives is not None:
-            self.objectives = checked(objectives)
+            self.objectives = self._given_objectives = checked(objectives)
             if minimize_cost:
                 raise ValueError(f"Pass only objectives, and put {minimize_cost!r}: 'minimize' among them.")
             if optimize_mode and objectives.get(METRIC, optimize_mode) != optimize_mode:
@@ -166,7 +168,7 @@ class Strategy:
         """Those that the user asked for, in either way. It is empty if the metric is all."""
         if self.minimize_cost:
             return {METRIC: self.optimize_mode, self.minimize_cost: 'minimize'}
-        return self.objectives or {}
+        return self._given_objectives or {}
 
     def _all_objectives(self, measures: Collection[str]) -> Objectives:
         """Those of a run with these measures. The first is the metric or another result of training."""

@@ -1,5 +1,6 @@
 """Measures and entries of a result, as objectives and as limits."""
 
+import contextlib
 import itertools
 import math
 
@@ -93,6 +94,29 @@ def test_the_best_trials_go_by_the_objective_that_replaces_the_metric(make_confi
     assert [sample['a'] for sample in loaded.export_top_models(4)] == [2, 3, 4, 1]
     assert loaded.export_top_models(optimize_mode='maximize') == [{'a': 4}]
     assert [each.metrics for each in search.retrain(top_k=2, seeds=1)] == [[0.2], [0.3]]
+
+
+def test_a_strategys_own_attribute_named_objectives_changes_nothing(make_config):
+    class Weighted(strategy.GridSearch):
+        def __init__(self):
+            super().__init__()
+            self.objectives = {'recall': 0.7, 'noise': -0.3}
+
+    search = small(Weighted())
+    search.run(make_config())
+    assert search.export_top_models()[0]['a'] == 1
+
+
+@pytest.mark.parametrize(('name', 'order'), [('recall', [3, 2, 1]), ('recal', [1, 2, 3])])
+def test_a_run_resumed_without_objectives_keeps_those_that_rank_its_trials(name, order, make_config, capsys):
+    space = Flat(a=[2, 3, 1], b=[0])
+    first = experiment(space, result, strategy.GridSearch(objectives={name: 'maximize'}))
+    with pytest.raises(ValueError, match='Did you mean') if name == 'recal' else contextlib.nullcontext():
+        first.run(make_config(max_trial_number=2))
+    resumed = experiment(space, result, strategy.GridSearch())
+    resumed.resume(first.directory, make_config())
+    assert [sample['a'] for sample in resumed.export_top_models(3)] == order
+    assert ('still picked by maximizing recall.' in capsys.readouterr().out) == (name == 'recall')
 
 
 def test_a_loaded_run_knows_its_objectives(make_config):

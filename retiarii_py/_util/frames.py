@@ -48,9 +48,9 @@ def variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
 
 
 @functools.cache
-def is_installed(file: str) -> bool:
-    """Whether a source file belongs to Python, to an installed library or to this package."""
-    return file.startswith(_INSTALLED) or 'site-packages' in file or 'dist-packages' in file
+def is_installed(path: str) -> bool:
+    """Whether a source file or a folder belongs to Python, to an installed library or to this package."""
+    return (path + os.sep).startswith(_INSTALLED) or 'site-packages' in path or 'dist-packages' in path
 
 
 def line_of(frame: FrameType, line: int) -> str:

@@ -150,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('table', nargs='?', type=Path, default=DEFAULT_TABLE, help='the CSV of accuracies')
     parser.add_argument('--methods', nargs='+', choices=STRATEGIES + PEERS, default=STRATEGIES + PEERS)
-    parser.add_argument('--seeds', type=int, default=3, help='the table in the manual has 50')
+    parser.add_argument('--seeds', type=int, default=3, help='the table in the manual has 30 to 50')
     parser.add_argument('--gp-seeds', type=int, default=1, help="for Optuna's GPSampler, which is slow")
     parser.add_argument('--cache', type=Path, help='a folder that keeps finished runs, which are not repeated')
     parser.add_argument('--plot', type=Path, help='where to draw the regret curves')

@@ -44,8 +44,8 @@ class FailureWatch:
 
     def paused(self) -> None:
         """Hear that a trial has trained far enough to be paused."""
+        self._break_the_row()
         self._has_paused = True
-        self._rejections_in_a_row = 0
 
     def ended(self, trial: Trial) -> None:
         """Hear of a trial that has ended."""
@@ -53,10 +53,15 @@ class FailureWatch:
             self._rejections_in_a_row += 1
             self._smallest_rejected = min(self._smallest_rejected or trial, trial, key=self._excess)
             return
-        self._rejections_in_a_row = 0
+        self._break_the_row()
         if trial.status == 'failed':
             self._failures += 1
             self._last_failed = trial
+
+    def _break_the_row(self) -> None:
+        # A search that has given up still finishes its best paused trials, and those are no new hope.
+        if not (self._has_paused and self.hopeless):
+            self._rejections_in_a_row = 0
 
     def _excess(self, trial: Trial) -> tuple[bool, float]:
         """How far a rejected candidate is from the limits. One of which nothing is known is the furthest."""

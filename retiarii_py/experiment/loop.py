@@ -114,6 +114,7 @@ class _Loop:
             self._unscored.append(trial)
         elif trial.status == 'paused' and self._pacing.scheduler:
             self._paused[trial.id] = trial
+            self._watch.paused()
             self._pacing.scheduler.paused(trial)
         else:
             self._interrupted.append(trial)
@@ -157,7 +158,7 @@ class _Loop:
         if self._scoring or self._run.open_ended:
             return None
         if self._paused:
-            return Ending('No new candidate and no paused trial is worth the steps that are left.')
+            return Ending('No new candidate and no paused trial is worth what is left of the budget.')
         return Ending('The space is exhausted: the strategy has no new candidate to propose.')
 
     @property
@@ -169,9 +170,9 @@ class _Loop:
     def _advance(self) -> bool:
         """Start one trial, or send one candidate on its way to becoming one. Returns whether there was one."""
         idle = self._engine.capacity - len(self._running)
-        if idle <= 0 or self._pacing.steps_left <= 0 or self._watch.hopeless:
+        if idle <= 0 or self._pacing.steps_left <= 0:
             return False
-        room = min(idle, self._trials_left)
+        room = 0 if self._watch.hopeless else min(idle, self._trials_left)
         if room <= 0:
             return bool(self._paused) and self._propose(may_be_new=False)
         if self._interrupted:
@@ -198,11 +199,14 @@ class _Loop:
 
     def _propose(self, may_be_new: bool = True) -> bool:
         """Send the next candidate to be scored, or go on with a paused trial. Returns whether there was either."""
+        if scheduler := self._pacing.scheduler:
+            unclaimed = self._trials_left - len(self._scoring) - len(self._admitted)
+            scheduler.trials_left = max(0, unclaimed) if may_be_new else 0
+            scheduler.seconds_left = self._run.time_left
+            may_be_new = may_be_new and not scheduler.is_finishing()
         if self._unscored and may_be_new:
             self._score(Candidate.of_stored(self._unscored.popleft(), self._run.space))
             return True
-        if self._pacing.scheduler:
-            self._pacing.scheduler.trials_left = max(0, self._trials_left - len(self._scoring) - len(self._admitted))
         proposed = next_candidate(self._run, may_be_new)
         if isinstance(proposed, Resume):
             self._restart(self._paused.pop(proposed.trial_id))

@@ -12,6 +12,7 @@ from ..trial import STATE_FOLDER, Trial, is_own, sign_of
 from .active_run import ActiveRun
 
 _OUT_OF_STEPS = Outcome('pruned', error='Cut short by max_total_steps.', details={'interrupted': True})
+_TRIALS_TO_WARN = 3  # whole trials, none of which reported as many steps as expected
 
 
 @dataclass
@@ -32,6 +33,9 @@ class Pacing:
         self._rule = run.config.early_stopping
         self._sign = sign_of(run.strategy.optimize_mode)
         self._stints: dict[int, _Stint] = {}
+        self._succeeded = 0
+        self._longest = 0
+        """Of the curves of the trials that have succeeded."""
         self.scheduler = run.strategy if isinstance(run.strategy, Scheduler) else None
         self.steps_left: float = run.config.max_total_steps or math.inf
         self._spend(sum(len(trial.intermediate_metrics) for trial in run.stored if is_own(trial)))
@@ -71,6 +75,7 @@ class Pacing:
         if self.scheduler.can_resume is None and _has_state(trial):
             self.scheduler.can_resume = True
         if is_new and not stint.is_pausing:
+            self.scheduler.seconds_left = self._run.time_left
             stint.is_pausing = self.scheduler.should_pause(trial)
         return stint.is_pausing
 
@@ -78,9 +83,11 @@ class Pacing:
         """The outcome of a trial that has left its worker, given why it was told to stop."""
         stint = self._stints.pop(trial.id, _Stint())
         self._run.log.truncate_intermediates(trial, stint.reports)
+        if outcome.status == 'succeeded':
+            self._check_length(trial)
         if outcome.status != 'pruned':
             return outcome
-        if self.scheduler and (stint.is_pausing or stint.is_out_of_steps) and _has_state(trial):
+        if self.scheduler and (stint.is_pausing or stint.is_out_of_steps) and stint.reports and _has_state(trial):
             self.scheduler.can_resume = True
             return dataclasses.replace(outcome, status='paused')
         if self.scheduler and stint.is_pausing and not self.scheduler.can_resume:
@@ -90,6 +97,25 @@ class Pacing:
                 'them. To let it, loop over resumable(range(epochs), model, optimizer).'
             )
         return _OUT_OF_STEPS if stint.is_out_of_steps else outcome
+
+    def _check_length(self, trial: Trial) -> None:
+        """Warn if whole trials report another number of steps than the budget or the scheduler counts on."""
+        self._succeeded += 1
+        self._longest = max(self._longest, len(trial.intermediate_metrics))
+        is_settled = self._succeeded == _TRIALS_TO_WARN
+        if is_settled and not self._longest and (self.scheduler or self._run.config.max_total_steps):
+            self._run.console.warn(
+                'The trials report no intermediate results, so none can be paused, and none counts towards '
+                'max_total_steps. Call report_intermediate_result() after each epoch.'
+            )
+            return
+        expected = self.scheduler.max_steps if self.scheduler else None
+        if expected and (self._longest > expected or (is_settled and self._longest < expected)):
+            self._run.console.warn(
+                f'{type(self.scheduler).__name__} has max_steps={expected}, but the longest trial reported '
+                f'{self._longest} intermediate results. It shares out the budget best if the two agree.',
+                topic='max_steps',
+            )
 
     def _spend(self, steps: int) -> None:
         self.steps_left -= steps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from .._util.checks import at_least
 from ..space.decision import Sample
-from ..trial import OptimizeMode, Trial, sign_of
+from ..trial import OptimizeMode, Trial, is_own, sign_of
 from .objectives import METRIC
 from .pause_clock import PauseClock
 from .scheduler import Resume, Scheduler
@@ -22,6 +22,7 @@ from .surrogate.observations import LIKELY, Observations
 
 _MAX_PAUSED = 20  # each has a saved state on disk
 _KEPT_TRIALS = 2  # whole trials' worth of steps at the end of the budget, in which no new one starts
+_TIME_MARGIN = 2.0  # times the usual time is kept for finishing, since some candidates are slower than others
 _UNPAUSED_PROMISE = 0.7  # that a trial needs to go on, where it cannot wait for its turn
 _CHOICES_WEIGHT = 0.1  # of what the choices predict, in normal scores, beside the promise of the curve
 
@@ -54,7 +55,7 @@ class FreezeThaw(Scheduler):
     Half of the trials that reach a length train on to twice that length, and the others wait as `paused`. Who goes on
     is decided by a forecast of each curve, and by a model of the choices, which also proposes the new
     candidates. That needs an evaluator that loops over `resumable`; with any other, trials that lag are stopped.
-    Enough of `config.max_total_steps` is kept to finish the best trial.
+    Enough of the budget, in steps or in time, is kept to finish the best trial.
 
     Args:
         max_steps: How many intermediate results a whole trial reports.
@@ -63,6 +64,8 @@ class FreezeThaw(Scheduler):
             the model takes over.
         **options: Those of `Strategy`, but for `minimize_cost` and `objectives`.
     """
+
+    max_steps: int
 
     def __init__(
         self, max_steps: int, optimize_mode: OptimizeMode | None = None, startup_trials: int = 8, **options: Any
@@ -80,18 +83,31 @@ class FreezeThaw(Scheduler):
         self._clock = PauseClock()
         self._open: dict[int, _OpenTrial] = {}
         self._best_finished = -math.inf
+        self._whole_length = self.max_steps
+        """Of a trial, which is more than `max_steps` if one has reported more."""
+        self._outside_quota: Counter[int] = Counter()
+        """By rung, the trials that another run or another strategy took there."""
+        self._is_exhausted = False
 
     # ---- What it hears ----
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
         self._clock.left_worker(trial.id)
-        self._open.pop(trial.id, None)
-        scores = self._scores_of(trial)
-        if trial.status == 'succeeded':
-            scores = scores or [self.score(trial) or 0.0] * self.max_steps  # an evaluator may report no curve
+        was_open = self._open.pop(trial.id, None) is not None
+        scores = self._scores_of(trial.intermediate_metrics)
+        if scores:
+            self._record(trial, scores)
+            if not (was_open or (is_own(trial) and 'pauses' in trial.details)):
+                self._outside_quota.update(range(self._curves.rung_of(trial.id) + 1))
+        if trial.status != 'succeeded':
+            return
+        if scores:
             self._best_finished = max(self._best_finished, scores[-1])
-        self._record(trial, scores)
+        elif (score := self.score(trial)) is not None:
+            self._best_finished = max(self._best_finished, score)
+            self._curves.add_result(trial.id, score)
+            self._model.add(trial)
 
     def steer(self, results: list[tuple[Sample, float]], related: bool) -> None:
         self._observations.steer(results)
@@ -101,23 +117,27 @@ class FreezeThaw(Scheduler):
         self._note(trial).is_paused = True
 
     def _note(self, trial: Trial) -> _OpenTrial:
-        scores = self._scores_of(trial)
         if trial.id not in self._open:
-            is_startup = self._curves.count_at(0) < self.startup_trials
-            goal = self._curves.trusted_rung if is_startup else self._curves.first_telling_rung()
-            self._open[trial.id] = _OpenTrial(scores, goal)
-        self._open[trial.id].scores = scores
+            goal = self._curves.trusted_rung if self._is_startup() else self._curves.first_telling_rung()
+            self._open[trial.id] = _OpenTrial([], goal)
+        scores = self._open[trial.id].scores
+        del scores[len(trial.intermediate_metrics) :]
+        scores += self._scores_of(trial.intermediate_metrics[len(scores) :])
         self._record(trial, scores)
         return self._open[trial.id]
 
-    def _scores_of(self, trial: Trial) -> list[float]:
+    def _scores_of(self, values: list[float]) -> list[float]:
         sign = sign_of(self.optimize_mode)
-        return [sign * value if math.isfinite(value) else -math.inf for value in trial.intermediate_metrics]
+        return [sign * value if math.isfinite(value) else -math.inf for value in values]
 
-    def _record(self, trial: Trial, scores: Sequence[float]) -> None:
-        if scores:
-            self._curves.add(trial.id, scores)
-            self._model.add(trial)
+    def _record(self, trial: Trial, scores: list[float]) -> None:
+        self._curves.add(trial.id, scores)
+        self._model.add(trial)
+        if is_own(trial):
+            self._whole_length = max(self._whole_length, len(scores))
+
+    def _is_startup(self) -> bool:
+        return self._curves.count_at(0) < self.startup_trials
 
     # ---- What it decides ----
 
@@ -129,25 +149,37 @@ class FreezeThaw(Scheduler):
         return should_pause
 
     def _gives_way(self, trial_id: int, trial: _OpenTrial) -> bool:
-        if self._remaining(trial_id) <= 0:
+        if len(trial.scores) == self._whole_length:
             return False
         leader = self._leader()
         if self._must_finish(leader):
             return trial_id != leader
-        if leader not in (None, trial_id) and self._remaining(trial_id) > self._steps_for_others():
+        if leader not in (None, trial_id) and self._remaining(trial_id) > self._steps_for_others() + 1:
             return True  # should it take the lead, it could not be finished
         if trial.has_diverged:
             return True
         rung = self._curves.rung_of(trial_id)
-        if rung < trial.goal:
+        if rung < trial.goal or len(trial.scores) >= self.max_steps:
             return False
         trial.goal = rung
-        if self.can_resume and self._clock.is_worth_pausing(trial_id, self._remaining(trial_id)):
-            goes_on = self._next_of([*self._resumable(), trial_id]) == trial_id
-        else:
-            goes_on = trial_id == leader or self._curves.promise(trial_id) >= _UNPAUSED_PROMISE
-        trial.goal += goes_on
-        return not goes_on
+        if not self._goes_on(trial_id, leader):
+            return True
+        trial.goal += 1
+        return False
+
+    def _goes_on(self, trial_id: int, leader: int | None) -> bool:
+        """Whether a trial that has reached its goal trains on to the next rung."""
+        is_ahead = trial_id == leader or self._curves.promise(trial_id) >= _UNPAUSED_PROMISE
+        if not self.can_resume:
+            return is_ahead
+        remaining = self._remaining(trial_id)
+        if self._clock.is_worth_pausing(trial_id, remaining):
+            return self._next_of([*self._resumable(), trial_id]) == trial_id
+        # Only a trial that may never be resumed is set aside.
+        return is_ahead or self._next_of([trial_id]) == trial_id or self._clock.is_quicker_to_finish(remaining)
+
+    def is_finishing(self) -> bool:
+        return self._must_finish(self._leader())
 
     def ask(self) -> Sample | Resume | None:  # type: ignore[override]
         leader = self._leader()
@@ -155,15 +187,17 @@ class FreezeThaw(Scheduler):
             return self._resume(leader)
         if resume := self._resume(self._next_of(self._resumable())):
             return resume
-        if self._may_start() and (sample := self._new_candidate()) is not None:
-            return sample
+        if self._may_start():
+            if (sample := self._new_candidate()) is not None:
+                return sample
+            self._is_exhausted = True
         return self._resume(self._best_of(self._resumable()))
 
     def _next_of(self, waiting: list[int]) -> int | None:
         """Which of those waiting trains next. `None` for a new candidate, or for nobody."""
         if not self._may_start():
             return self._best_of(waiting)
-        if self._curves.count_at(0) < self.startup_trials:
+        if self._is_startup():
             return None
         due = filter(self._is_due, waiting)
         return max(due, key=lambda each: (self._curves.rung_of(each), self._promise(each)), default=None)
@@ -176,10 +210,15 @@ class FreezeThaw(Scheduler):
     def _has_room_above(self, trial_id: int) -> bool:
         """Whether it could go on, with no more than half of the trials at its rung doing so."""
         rung = self._curves.rung_of(trial_id)
+        if rung == len(self._curves.rungs) - 1:
+            return True
         on_their_way = sum(
             trial.goal > rung >= self._curves.rung_of(each) for each, trial in self._open.items() if not trial.is_paused
         )
-        return self._curves.count_at(rung + 1) + on_their_way + 1 <= self._curves.count_at(rung) / 2
+        return self._taken_to(rung + 1) + on_their_way + 1 <= self._taken_to(rung) / 2
+
+    def _taken_to(self, rung: int) -> int:
+        return self._curves.count_at(rung) - self._outside_quota[rung]
 
     def _best_of(self, waiting: list[int]) -> int | None:
         """Once no new trial starts: the best standing in the better half of a rung, and at last the leader."""
@@ -195,7 +234,7 @@ class FreezeThaw(Scheduler):
     def _new_candidate(self) -> Sample | None:
         if (sample := self._observations.suggested()) is not None:
             return sample
-        if self._curves.count_at(0) >= self.startup_trials and self.rng.random() >= _RANDOM_SHARE:
+        if self._curves.count >= self.startup_trials and self.rng.random() >= _RANDOM_SHARE:
             sample = self._model.propose()
         return self._observations.random_sample() if sample is None else sample
 
@@ -225,11 +264,12 @@ class FreezeThaw(Scheduler):
         return [trial_id for trial_id, trial in self._open.items() if trial.is_paused]
 
     def _remaining(self, trial_id: int) -> int:
-        return self.max_steps - len(self._open[trial_id].scores)
+        return max(1, self._whole_length - len(self._open[trial_id].scores))
 
     def _steps_to_spare(self) -> float:
         """The steps that are left, less one for each trial in flight, which reports before it can be paused."""
-        return self.steps_left - (len(self.pending) - len(self._paused()))
+        begun = max(len(self.pending), len(self._open))  # without `dedup`, equal candidates are pending as one
+        return self.steps_left - (begun - len(self._paused()))
 
     def _steps_for_others(self) -> float:
         """Those to spare, less what the leader will use if it is training meanwhile."""
@@ -240,27 +280,36 @@ class FreezeThaw(Scheduler):
 
     def _leader(self) -> int | None:
         """Of the trials that can still be finished, the one with the best latest result, if that beats the finished."""
-        latest = {
-            each: trial.scores[-1] for each, trial in self._open.items() if self._remaining(each) <= self.steps_left
-        }
+        latest = {each: trial.scores[-1] for each, trial in self._open.items() if self._can_finish(each)}
         best = max(latest, key=latest.__getitem__, default=None)
         return best if best is not None and latest[best] > self._best_finished else None
 
+    def _can_finish(self, trial_id: int) -> bool:
+        steps = self._remaining(trial_id)
+        return steps <= self.steps_left and self._has_time_for(steps)
+
+    def _has_time_for(self, steps: int, margin: float = 1.0) -> bool:
+        return self.seconds_left == math.inf or margin * self._clock.seconds_for(steps) <= self.seconds_left
+
     def _must_finish(self, leader: int | None) -> bool:
-        return leader is not None and self._steps_to_spare() <= self._remaining(leader)
+        if leader is None:
+            return False
+        steps = self._remaining(leader)
+        return self._steps_to_spare() <= steps or not self._has_time_for(steps, _TIME_MARGIN)
 
     def _may_start(self) -> bool:
-        if self.trials_left <= 0:
+        if self.trials_left <= 0 or self._is_exhausted:
             return False
         if not (self.pending or self._curves.count_at(0)):
             return True
-        if self.can_resume and self._curves.count_at(0) >= self.startup_trials:
-            return self._steps_to_spare() >= self.max_steps * _KEPT_TRIALS
-        return self._steps_for_others() >= self.max_steps
+        if self.can_resume and not self._is_startup():
+            kept = self._whole_length * _KEPT_TRIALS
+            return self._steps_to_spare() >= kept and self._has_time_for(kept)
+        return self._steps_for_others() >= self._whole_length
 
     def _resumable(self) -> list[int]:
         spare = self._steps_for_others()
-        return [each for each in self._paused() if 0 < self._remaining(each) <= spare]
+        return [each for each in self._paused() if self._remaining(each) <= spare and self._can_finish(each)]
 
 
 class _ChoicesModel:

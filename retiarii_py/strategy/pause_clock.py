@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections import Counter, deque
@@ -10,6 +11,7 @@ from typing import Literal, TypeAlias
 _Event: TypeAlias = Literal['report', 'pause', 'resume']
 
 _FREE_SECONDS = 0.5  # a pause as short as this is always worth a step of the budget
+_LEAST_SAVES = 3  # that must all have been slow before a trial is let run to its end on that account
 
 
 class PauseClock:
@@ -49,6 +51,16 @@ class PauseClock:
         save = statistics.median(self._saves or [0.0])
         restore = max(0.0, statistics.median(self._restarts) - step) if self._restarts else save
         return save + restore <= max(_FREE_SECONDS, step * min(self._steps_since_start[trial_id], steps_to_go))
+
+    def is_quicker_to_finish(self, steps_to_go: int) -> bool:
+        """Whether only saving a trial takes longer than training it to its end."""
+        if len(self._saves) < _LEAST_SAVES:
+            return False
+        return min(self._saves) > max(_FREE_SECONDS, steps_to_go * statistics.median(self._steps or [math.inf]))
+
+    def seconds_for(self, steps: int) -> float:
+        """How long a paused trial usually takes to go on for so many steps."""
+        return statistics.median(self._restarts or [0.0]) + steps * statistics.median(self._steps or [0.0])
 
     def _time_since(self, event: _Event, trial_id: int, times: deque[float]) -> None:
         if trial_id in self._last and self._last[trial_id][0] == event:

@@ -25,8 +25,12 @@ class Scheduler(Strategy):
     pausing comes to if the evaluator saves no state. `tell` is called only for trials that are over.
     """
 
+    max_steps: int | None = None
+    """How many intermediate results it takes a whole trial to report, if it has to know."""
     steps_left: float = math.inf
-    """What remains of `config.max_total_steps`. The loop keeps this and the next two current."""
+    """What remains of `config.max_total_steps`. The loop keeps this and the next three current."""
+    seconds_left: float = math.inf
+    """What remains of `config.max_experiment_duration`."""
     trials_left: float = math.inf
     """How many more new trials `config.max_trial_number` allows. At 0, `ask` must return a `Resume` or `None`."""
     can_resume: bool | None = None
@@ -39,6 +43,10 @@ class Scheduler(Strategy):
     def should_pause(self, trial: Trial) -> bool:
         """Whether to pause a running trial, whose `intermediate_metrics` have just grown by one."""
         raise NotImplementedError(f'{type(self).__name__} must implement should_pause().')
+
+    def is_finishing(self) -> bool:
+        """Whether what is left of the budget is kept for trials that have begun, so that even enqueued ones wait."""
+        return False
 
     def paused(self, trial: Trial) -> None:
         """Hear that a trial now waits. A resumed run tells of each stored one that does."""

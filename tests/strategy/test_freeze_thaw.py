@@ -1,10 +1,15 @@
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, current_trial, report_intermediate_result, resumable
+from retiarii_py.mutators import SearchSpace
 from retiarii_py.strategy import FreezeThaw, pause_clock
-from tests.strategy.problems import Flat
+from retiarii_py.strategy.scheduler import Resume
+from retiarii_py.trial import Trial
+from tests.strategy.problems import Flat, Tower, tower_metric
 
 STEPS = 12
 
@@ -23,8 +28,8 @@ def train(model_cls, loop):
     return result
 
 
-def search(loop=resumable, seed=0):
-    strategy = FreezeThaw(STEPS, startup_trials=5, seed=seed)
+def search(loop=resumable, seed=0, max_steps=STEPS, **options):
+    strategy = FreezeThaw(max_steps, startup_trials=5, seed=seed, **options)
     return RetiariiExperiment(Flat(size=range(6), rate=range(4)), FunctionalEvaluator(train, loop=loop), None, strategy)
 
 
@@ -98,3 +103,162 @@ def test_it_starts_from_the_best_of_a_related_run(make_config):
     (experiment := search(seed=1)).learn_from(earlier.directory, related=True)
     experiment.run(make_config(max_trial_number=1))
     assert [trial.sample for trial in experiment.trials] == earlier.export_top_models()
+
+
+def best_of(trials):
+    return max((trial for trial in trials if trial.metric is not None), key=lambda trial: trial.metric)
+
+
+@pytest.mark.parametrize('max_steps', [STEPS // 2, STEPS * 2])
+def test_a_wrong_max_steps_is_pointed_out(make_config, capsys, max_steps):
+    (experiment := search(max_steps=max_steps)).run(make_config(max_total_steps=100))
+    assert best_of(experiment.trials).status == 'succeeded'
+    assert capsys.readouterr().err.count(f'max_steps={max_steps}, but the longest trial reported {STEPS}') == 1
+
+
+def test_trials_without_a_curve_are_pointed_out(make_config, capsys):
+    evaluator = FunctionalEvaluator(lambda model_cls: tower_metric(current_trial().sample))
+    experiment = RetiariiExperiment(Tower(), evaluator, None, FreezeThaw(STEPS, startup_trials=2, seed=0))
+    experiment.run(make_config(max_trial_number=8, max_total_steps=50))
+    assert [trial.status for trial in experiment.trials] == ['succeeded'] * 8
+    assert capsys.readouterr().err.count('report no intermediate results') == 1
+
+
+def test_enqueued_candidates_leave_enough_to_finish_the_best(make_config):
+    experiment = search()
+    for size in range(6):
+        experiment.enqueue({'size': size, 'rate': 1})
+    experiment.run(make_config(max_total_steps=STEPS + 2))
+    assert best_of(experiment.trials).status == 'succeeded'
+
+
+def test_the_best_is_finished_when_only_rejections_are_left(make_config):
+    experiment = search(model_filter=lambda model: model.sample['size'] == 0 and model.sample['rate'] < 3)
+    for rate in range(3):
+        experiment.enqueue({'size': 0, 'rate': rate})
+    experiment.run(make_config(max_total_steps=200, max_rejections=3))
+    assert len(experiment.trials) == 6 and best_of(experiment.trials).status == 'succeeded'
+
+
+def test_a_trial_that_the_budget_left_no_step_is_not_paused(make_config):
+    first = search()
+    for size in range(2):
+        first.enqueue({'size': size, 'rate': 1})
+    first.run(make_config('local', max_total_steps=1, trial_concurrency=2))
+    (second := search()).resume(first.directory, make_config(max_total_steps=30))
+    assert best_of(second.trials).status == 'succeeded'
+
+
+class Simulation:
+    """Stands for the loop, with workers that report in a random order. A step takes a second, and saving `saves_in`."""
+
+    def __init__(self, monkeypatch, seed, *, length=STEPS, workers=1, resumes=True, saves_in=0, **options):
+        self.now = 0.0
+        monkeypatch.setattr(pause_clock, 'time', SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(pause_clock, '_FREE_SECONDS', 0.5)
+        self.length = length
+        self.workers = workers
+        self.saves_in = saves_in
+        self.order = random.Random(seed)
+        self.trials = []
+        self.idle_pauses = 0
+        self.strategy = FreezeThaw(length, **options)
+        self.strategy._begin(SearchSpace(Tower(3)), seed, {})
+        self.strategy.can_resume = resumes
+
+    def value(self, sample, step):
+        if sample['width'] == 64 and step > 3:
+            return math.nan
+        return (10 + tower_metric(sample)) * step / (step + sample['depth']) + self.order.random() / 1000
+
+    def inherit(self, count, has_curve):
+        for _ in range(count):
+            trial = Trial(len(self.trials) + 1, 'succeeded', self.strategy.random_sample(), details={'origin': {}})
+            curve = [self.value({**trial.sample, 'width': 8}, step + 1) for step in range(self.length)]
+            trial.metric = curve[-1]
+            trial.intermediate_metrics = curve if has_curve else []
+            self.trials.append(trial)
+            self.strategy._ended(trial)
+
+    def run(self, steps=math.inf, seconds=math.inf, until=lambda: False):
+        running = []
+        last_left = None
+        self.strategy.steps_left = steps
+        while self.strategy.steps_left > 0 and self.now < seconds and not until():
+            self.strategy.seconds_left = seconds - self.now
+            while len(running) < self.workers and (asked := self.strategy.ask()) is not None:
+                running.append(self.start(asked))
+                self.idle_pauses += running[-1] is last_left
+            if not running:
+                break
+            trial = self.order.choice(running)
+            self.now += 1 / len(running)
+            self.strategy.seconds_left = seconds - self.now
+            last_left = None
+            if self.leaves(trial):
+                running.remove(trial)
+                last_left = trial
+        return self.trials
+
+    def start(self, asked):
+        if isinstance(asked, Resume):
+            return self.trials[asked.trial_id - 1]
+        self.strategy._proposed(asked)
+        self.trials.append(Trial(len(self.trials) + 1, 'running', asked))
+        return self.trials[-1]
+
+    def leaves(self, trial):
+        value = self.value(trial.sample, len(trial.intermediate_metrics) + 1)
+        trial.intermediate_metrics.append(value)
+        trial.metric = value if math.isfinite(value) else None
+        self.strategy.steps_left -= 1
+        pauses = self.strategy.should_pause(trial)
+        if len(trial.intermediate_metrics) == self.length:
+            self.end(trial, 'failed' if trial.metric is None else 'succeeded')
+        elif pauses and not self.strategy.can_resume:
+            self.end(trial, 'pruned')
+        elif pauses:
+            self.now += self.saves_in
+            trial.status = 'paused'
+            self.strategy.paused(trial)
+            for trial_id in self.strategy.given_up():
+                self.end(self.trials[trial_id - 1], 'pruned')
+        return pauses or len(trial.intermediate_metrics) == self.length
+
+    def end(self, trial, status):
+        trial.status = status
+        self.strategy._ended(trial)
+
+
+@pytest.mark.parametrize('seed', range(12))
+def test_the_best_trial_is_finished_whatever_the_budget_and_the_workers(monkeypatch, seed):
+    rng = random.Random(seed)
+    length = rng.choice([2, 3, 7, 20])
+    options = {'workers': rng.choice([1, 2, 4]), 'resumes': rng.random() < 0.7, 'dedup': rng.random() < 0.7}
+    trials = Simulation(monkeypatch, seed, length=length, **options).run(steps=length * rng.choice([3, 5, 15]))
+    assert best_of(trials).status == 'succeeded'
+    assert sum(trial.status == 'paused' for trial in trials) <= 20
+
+
+def test_the_best_trial_is_finished_in_time(monkeypatch):
+    for seconds in (45, 90, 150):
+        assert best_of(Simulation(monkeypatch, 0, length=30).run(seconds=seconds)).status == 'succeeded'
+
+
+@pytest.mark.parametrize('has_curve', [True, False])
+def test_the_trials_of_an_earlier_run_do_not_use_up_the_quotas(monkeypatch, has_curve):
+    simulation = Simulation(monkeypatch, 0)
+    simulation.inherit(60, has_curve)
+    own = simulation.run(until=lambda: len(simulation.trials) > 100)[60:]
+    assert sum(len(trial.intermediate_metrics) >= STEPS // 2 for trial in own) >= len(own) // 10
+
+
+def test_a_slow_save_is_not_spent_on_a_trial_that_goes_on_at_once(monkeypatch):
+    simulation = Simulation(monkeypatch, 0, length=40, saves_in=4)
+    simulation.run(steps=600)
+    assert simulation.idle_pauses == 0
+
+
+def test_trials_run_through_if_that_is_quicker_than_saving_them(monkeypatch):
+    trials = Simulation(monkeypatch, 0, saves_in=100).run(steps=200)
+    assert all(len(trial.intermediate_metrics) == STEPS for trial in trials[4:-2] if trial.sample['width'] < 64)

@@ -45,6 +45,8 @@ class LearningCurves:
         """Of its end, as of each of those."""
         self._ordered: list[list[float]] = [[] for _ in self.rungs]
         """The forecasts at each rung."""
+        self._bare_results: dict[int, float] = {}
+        """Of the trials that reported no curve."""
         self._first_with: dict[tuple[float, ...], int] = {}
         self._long_curves: deque[list[float]] = deque(maxlen=_MAX_JUDGED)
         self._judged_at = 0
@@ -61,6 +63,16 @@ class LearningCurves:
             self._note_level(trial_id, levels)
         self._forecast(trial_id)
         self._choose_law()
+
+    def add_result(self, trial_id: int, score: float) -> None:
+        """Take in a trial that has only an end. No early step can be compared with that, so it is at no rung."""
+        if trial_id not in self._levels:
+            self._bare_results[trial_id] = score
+
+    @property
+    def count(self) -> int:
+        """How many trials have a standing."""
+        return len(self._levels) + len(self._bare_results)
 
     def _note_level(self, trial_id: int, levels: list[float]) -> None:
         rung = len(levels) - 1
@@ -152,7 +164,14 @@ class LearningCurves:
         """One order of all curves, short and long, in standard normal scores.
 
         The first rung hands out the places. At each later one, those who reach it share theirs out again.
+        Trials without a curve are ordered among themselves.
         """
+        places = self._places() if self._forecasts else {}
+        if self._bare_results:
+            places.update(zip(self._bare_results, ranks(np.array([*self._bare_results.values()])), strict=True))
+        return dict(zip(places, map(NormalDist().inv_cdf, places.values()), strict=True))
+
+    def _places(self) -> dict[int, float]:
         ids = np.array(list(self._forecasts))
         reached = np.array([len(each) for each in self._forecasts.values()])
         places = ranks(np.array([each[0] for each in self._forecasts.values()]))
@@ -160,7 +179,7 @@ class LearningCurves:
             (here,) = np.nonzero(reached > rung)
             order = np.argsort([self._forecasts[each][rung] for each in ids[here].tolist()], kind='stable')
             places[here[order]] = np.sort(places[here])
-        return dict(zip(ids.tolist(), map(NormalDist().inv_cdf, places.tolist()), strict=True))
+        return dict(zip(ids.tolist(), places.tolist(), strict=True))
 
 
 def _rank_correlation(left: np.ndarray, right: np.ndarray) -> float:

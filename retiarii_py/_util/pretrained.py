@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import hashlib
 import logging
 import os
@@ -13,20 +12,14 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from .calls import Function
-from .state import Patch, patched
+from .replacing import Replacements, Replacing
 
-_Replacements: TypeAlias = Mapping[str, Mapping[str, Function]]
-"""By module, and by dotted name in it: a function to call instead, with the original as its first argument."""
-
-_in_force: ContextVar[_Replacements | None] = ContextVar('retiarii_py.loaders', default=None)
+_in_force: ContextVar[Replacements | None] = ContextVar('retiarii_py.loaders', default=None)
 
 # Arguments of `from_pretrained` that say where the files are, and those that only concern the checkpoint.
 _LOCATING = ('cache_dir', 'local_files_only', 'proxies', 'revision', 'subfolder', 'token')
@@ -40,74 +33,14 @@ _LOADING = (
 _RESHAPING = ('quantization_config', 'gguf_file', 'fusion_config', 'kernel_config', 'distributed_config', 'tp_plan')
 
 
-class _Replacing(MetaPathFinder):
-    """Replaces functions of libraries for the current context, also of those that are imported meanwhile."""
-
-    def __init__(self, replacements: _Replacements) -> None:
-        self._replacements = replacements
-        self._undo = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._undo:
-            self._undo.callback(_in_force.reset, _in_force.set(self._replacements))
-            for name in self._replacements:
-                if name in sys.modules:
-                    self._patch(sys.modules[name])
-            sys.meta_path.insert(0, self)
-            self._undo.callback(sys.meta_path.remove, self)
-            yield
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname not in self._replacements or _in_force.get() is not self._replacements:
-            return None
-        spec = PathFinder.find_spec(fullname, path)
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        loader = spec.loader
-
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            loader.exec_module(module)
-            self._patch(module)
-
-        loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-    def _patch(self, module: ModuleType) -> None:
-        patches: list[Patch] = []
-        for path, replacement in self._replacements[module.__name__].items():
-            class_name, _, name = path.rpartition('.')
-            owner = vars(module).get(class_name) if class_name else module
-            original = vars(owner).get(name) if owner else None  # another thread may still be importing it
-            if isinstance(original, classmethod):
-                patches.append((owner, name, classmethod(self._gated(original.__func__, replacement))))
-            elif original is not None:
-                patches.append((owner, name, self._gated(original, replacement)))
-        self._undo.enter_context(patched(patches))
-
-    def _gated(self, original: Function, replacement: Function) -> Function:
-        replacements = self._replacements
-
-        @functools.wraps(original)
-        def call(*args: object, **kwargs: object) -> object:
-            if _in_force.get() is replacements:
-                return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        return call
-
-
 def checkpoints_skipped() -> contextlib.AbstractContextManager[None]:
     """A context in which transformers and timm build a pretrained model from its configuration alone."""
-    replacements: _Replacements = {
+    replacements: Replacements = {
         'transformers.modeling_utils': {'PreTrainedModel.from_pretrained': _from_configuration},
         'timm.models._builder': {'load_pretrained': _load_nothing},
         'timm.models._factory': {'load_checkpoint': _load_nothing},
     }
-    return _Replacing(replacements).applied()
+    return Replacing(replacements, _in_force).applied()
 
 
 def _load_nothing(original: Function, *args: object, **kwargs: object) -> None:
@@ -196,12 +129,12 @@ def checkpoints_noted() -> Iterator[set[str]]:
             found.update(digests_of(_loaded_part(model, report)).values())
         return (model, report) if kwargs.get('output_loading_info') else model
 
-    replacements: _Replacements = {
+    replacements: Replacements = {
         'torch': {'load': load_file},
         'safetensors.torch': {'load_file': load_file},
         'transformers.modeling_utils': {'PreTrainedModel.from_pretrained': from_pretrained},
     }
-    with _Replacing(replacements).applied():
+    with Replacing(replacements, _in_force).applied():
         yield found
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..space.fixing import fixed_arch
 from ..space.tracing import remember_call
-from .reporting import RunningTrial, running
+from .reporting import RunningTrial, current_trial, running
+from .tensorboard_logs import new_writers_tagged
 
 if TYPE_CHECKING:
     import torch
@@ -153,4 +154,5 @@ class FunctionalEvaluator(Evaluator):
             pass
 
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
-        return self.function(model_cls, **self.arguments)
+        with new_writers_tagged(current_trial()):
+            return self.function(model_cls, **self.arguments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +12,10 @@ from .._util.state import Patch, patched
 from ..errors import MetricError
 from ..trial import STATE_FOLDER
 from .base import FunctionalEvaluator
-from .reporting import RunningTrial, current_trial, report_intermediate_result, save_weights, tags_of
+from .metric_names import direction_in_name
+from .reporting import RunningTrial, current_trial, report_intermediate_result, save_weights
 from .resuming import LoopState
+from .tensorboard_logs import tag_writer
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +33,7 @@ class HuggingFace(FunctionalEvaluator):
         function: Called as `function(model_cls, **kwargs)`. It returns a `Trainer` that has an `eval_dataset`, and
             that has not trained yet.
         metric: The entry of an evaluation that is optimized, with or without `eval_` before it.
-        greater_is_better: By default, whether the metric's name does not end in `loss`.
+        greater_is_better: By default `True`, unless the metric's name is that of a loss or an error, such as `wer`.
         **kwargs: The function's further arguments. Any may be a `ValueChoice`.
     """
 
@@ -42,7 +43,7 @@ class HuggingFace(FunctionalEvaluator):
         super().__init__(function, **kwargs)
         self.metric_name: str = metric if metric.startswith('eval_') else f'eval_{metric}'
         if greater_is_better is None:
-            greater_is_better = not metric.endswith('loss')
+            greater_is_better = not metric.endswith('loss') and direction_in_name(metric) != 'minimize'
         self.optimize_mode = 'maximize' if greater_is_better else 'minimize'
 
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def _name_logs(trainer: Any, trial: RunningTrial) -> None:
             shared = owner.logging_dir
             owner.logging_dir = str(Path(shared, f'trial-{trial.id}') if shared else trial.directory / 'tensorboard')
             callback._init_summary_writer(arguments)
-        callback.tb_writer.add_text('trial', json.dumps(tags_of(trial)))
+        tag_writer(callback.tb_writer, trial)
 
 
 def _is_sharded(trainer: Any) -> bool:

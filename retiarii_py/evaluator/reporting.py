@@ -74,6 +74,14 @@ class RunningTrial:
     _optimize_mode: OptimizeMode | None = field(default=None, repr=False)
     """The direction that the user gave the strategy, if any."""
 
+    @property
+    def tags(self) -> dict[str, object]:
+        """Its `trial_id` and a `sample.LABEL` for each choice, as plain values for a CSV row or a tracker."""
+        tags: dict[str, object] = {'trial_id': self.id}
+        for label, value in self.sample.items():
+            tags[f'sample.{label}'] = value if type(value) in (bool, int, float, str) else stable_repr(value)
+        return tags
+
     def _report_intermediate(self, value: float) -> None:
         """Pass a point of the learning curve to the engine, and end the trial if that is the answer."""
         should_stop = self._on_intermediate(value)
@@ -105,14 +113,6 @@ def running(trial: RunningTrial) -> Iterator[None]:
     finally:
         _running[:] = [each for each in _running if each is not trial]
         _current.reset(token)
-
-
-def tags_of(trial: RunningTrial) -> dict[str, object]:
-    """The trial's id and choices as plain values, for its logs."""
-    tags: dict[str, object] = {'trial_id': trial.id}
-    for label, value in trial.sample.items():
-        tags[f'sample.{label}'] = value if type(value) in (bool, int, float, str) else stable_repr(value)
-    return tags
 
 
 def _number(value: Any) -> float | None:

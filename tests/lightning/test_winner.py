@@ -20,7 +20,7 @@ from retiarii_py.evaluator import (  # noqa: E402
     report_final_result,
 )
 from retiarii_py.evaluator.base import goal_of  # noqa: E402
-from retiarii_py.evaluator.lightning.direction import direction_in_name  # noqa: E402
+from retiarii_py.evaluator.metric_names import direction_in_name  # noqa: E402
 from retiarii_py.mutators import SearchSpace  # noqa: E402
 from retiarii_py.space import ValueChoice  # noqa: E402
 from tests.lightning.parts import Net, loaders, module_of, network, run_trial  # noqa: E402

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from ...trial import OptimizeMode
+from ..metric_names import direction_in_name
 
 FIRST_LOADER = '/dataloader_idx_0'
-
-_SMALLER_IS_BETTER = frozenset({
-    'cer', 'err', 'error', 'errors', 'fid', 'loss', 'losses', 'mae', 'mape', 'mse', 'msle', 'nll', 'perplexity', 'ppl',
-    'rmse', 'smape', 'wer',
-})  # fmt: skip
-_LARGER_IS_BETTER = frozenset({
-    'acc', 'accuracy', 'auc', 'auroc', 'bleu', 'dice', 'f1', 'iou', 'miou', 'precision', 'psnr', 'r2', 'recall',
-    'reward', 'rouge', 'ssim',
-})  # fmt: skip
-_NEGATIONS = frozenset({'inv', 'inverse', 'minus', 'neg', 'negated', 'negative'})
 
 
 def direction_of(name: str, callbacks: Iterable[object], higher_is_better: bool | None = None) -> OptimizeMode | None:
@@ -30,18 +20,6 @@ def direction_of(name: str, callbacks: Iterable[object], higher_is_better: bool 
     if higher_is_better is not None:
         return 'maximize' if higher_is_better else 'minimize'
     return named
-
-
-def direction_in_name(name: str) -> OptimizeMode | None:
-    """The direction that a name such as `val/top1_error` or `valAcc5` makes plain."""
-    spaced = re.sub(r'(?<=[a-z])(?=[A-Z])', ' ', name)
-    spellings = f'{name} {spaced}'.lower()  # `mIoU` is one word, and `valLoss` two
-    words = {*re.findall(r'[a-z]+', spellings), *re.findall(r'[a-z]+\d+', spellings)}
-    if words & _NEGATIONS:
-        return None
-    if words & _SMALLER_IS_BETTER:  # first, since a `dice_loss` is a loss
-        return 'minimize'
-    return 'maximize' if words & _LARGER_IS_BETTER else None
 
 
 def monitors(callbacks: Iterable[object]) -> list[tuple[str, OptimizeMode]]:

@@ -25,8 +25,9 @@ from ..._util.tensors import map_tensors
 from ...space.blueprint import without_weights
 from ...space.fixing import fixed_arch
 from ..base import Goal, GoalQuery
+from ..metric_names import direction_in_name
 from ..reporting import RunningTrial, running
-from .direction import direction_in_name, direction_of, is_same_metric
+from .direction import direction_of, is_same_metric
 from .results import result_name
 from .trainer import Trainer, callbacks_of, is_lightnings, setting, well_behaved
 

@@ -17,7 +17,7 @@ import torch
 from ..._util.state import patched
 from ...errors import MetricError
 from ...trial import sign_of
-from ..reporting import RunningTrial, current_trial, report_intermediate_result, tags_of
+from ..reporting import RunningTrial, current_trial, report_intermediate_result
 from ..weights import write_state
 from .direction import FIRST_LOADER, direction_of, is_same_metric, monitors
 from .ranks import Shard, over_all_ranks, shards_of, validate_in_fit
@@ -63,7 +63,7 @@ class TrialTags:
     """A callback that gives the loggers the trial's id and choices, as hyperparameters."""
 
     def __init__(self, trial: RunningTrial) -> None:
-        self._tags = tags_of(trial)
+        self._tags = trial.tags
 
     def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         # TensorBoard shows only the first entry of a log, so this comes before Lightning's and includes that.
@@ -78,7 +78,7 @@ class BestEpoch(NamedTuple):
 
     score: float
     logged: dict[str, float]
-    state: dict[str, Any]
+    state: Mapping[str, Any]
 
 
 @dataclass
@@ -113,7 +113,7 @@ class Reporter:
         self._reporting = False  # tells our own report from the module's
         self._may_be_monitored = True
         self._shards: dict[str, Shard] = {}
-        self._validated_state: dict[str, Any] | None = None
+        self._validated_state: Mapping[str, Any] | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -144,7 +144,7 @@ class Reporter:
     ) -> None:
         # Taken now, since a callback that averages weights lends them to the module only while it validates.
         if self._validated_state is None and not self._in_sanity_check and self._seeks_best(trainer):
-            self._validated_state = _state_on_cpu(module)
+            self._validated_state = copy_on_cpu(module.state_dict())
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         # The module's hooks come next and may log or report, so this waits for whatever follows them.
@@ -220,7 +220,7 @@ class Reporter:
         score = sign_of(mode) * logged[name]
         best = self.record.best
         if math.isfinite(score) and (best is None or score > best.score):
-            self.record.best = BestEpoch(score, logged, self._validated_state or _state_on_cpu(module))
+            self.record.best = BestEpoch(score, logged, self._validated_state or copy_on_cpu(module.state_dict()))
 
     def final_values(self, trainer: pl.Trainer, module: pl.LightningModule) -> dict[str, float]:
         """What was logged at the best epoch, whose weights `module` gets back, or else at the end."""
@@ -233,11 +233,12 @@ class Reporter:
         return self.record.of_all_ranks or _latest(trainer)
 
 
-def _state_on_cpu(module: pl.LightningModule) -> dict[str, Any]:
-    state = module.state_dict()
+def copy_on_cpu(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A `state_dict` that further training does not change."""
+    twin: Any = copy.copy(state)  # with the versions of its layers
     for name, value in state.items():
-        state[name] = value.to('cpu', copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-    return state
+        twin[name] = value.to('cpu', copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    return twin
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, object]:

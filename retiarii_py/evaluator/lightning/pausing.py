@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -14,7 +15,8 @@ import pytorch_lightning as pl
 from ..._util.state import patched
 from ..reporting import RunningTrial, TrialPruned
 from ..resuming import LoopState
-from .results import Reporter
+from ..unchanged import with_unchanged, without_unchanged
+from .results import FitRecord, Reporter, copy_on_cpu
 
 _logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class EpochSaver:
         self._loop: LoopState | None = None
         self._saved: Any = None
         self._can_save = True
+        self._pretrained: Mapping[str, str] = {}
 
     @contextmanager
     def following(self, trial: RunningTrial | None, trainer: pl.Trainer) -> Iterator[None]:
@@ -39,6 +42,7 @@ class EpochSaver:
             yield
             return
         self._loop = LoopState(trial)
+        self._pretrained = trial._pretrained
         with patched([(trial, '_on_intermediate', self._loop)]):
             yield
 
@@ -47,8 +51,7 @@ class EpochSaver:
         self._first_setup = _setup(trainer)
         self._saved = self._loop.load() if self._loop else None
         if self._saved is not None:
-            checkpoint, self._reporter.record = self._saved['state']
-            _restore(trainer, checkpoint)
+            self._load(trainer, *self._saved['state'])
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self._loop is None:
@@ -59,7 +62,7 @@ class EpochSaver:
         elif trainer.current_epoch > self._first_epoch and self._can_save and _setup(trainer) == self._first_setup:
             self._reporter.report_if_due(trainer, module)
             try:
-                self._loop.between_steps(trainer.current_epoch, lambda: (_checkpoint(trainer), self._reporter.record))
+                self._loop.between_steps(trainer.current_epoch, lambda: self._state(trainer))
             except (pickle.PicklingError, TypeError, AttributeError):  # the user never asked for a checkpoint
                 _logger.warning('This trial cannot be saved, so it cannot be paused.', exc_info=True)
                 self._can_save = False
@@ -68,6 +71,27 @@ class EpochSaver:
         # After a validation within an epoch, where nothing is saved.
         if self._loop is not None and self._loop.told_to_stop:
             raise TrialPruned
+
+    def _state(self, trainer: pl.Trainer) -> tuple[dict[str, Any], FitRecord]:
+        """The checkpoint and the reporter's record, each without the pretrained tensors that have not changed."""
+        checkpoint = _checkpoint(trainer)
+        weights = checkpoint.get('state_dict')  # `on_save_checkpoint` may have removed or renamed its entries
+        if self._pretrained and weights and weights.keys() <= trainer.lightning_module.state_dict().keys():
+            checkpoint['state_dict'] = without_unchanged(weights, self._pretrained)
+        record = copy.copy(self._reporter.record)
+        if record.best is not None:
+            record.best = record.best._replace(state=without_unchanged(record.best.state, self._pretrained))
+        return checkpoint, record
+
+    def _load(self, trainer: pl.Trainer, checkpoint: dict[str, Any], record: FitRecord) -> None:
+        """Take up a `_state`. The best epoch comes first, while the module still has all its pretrained tensors."""
+        module = trainer.lightning_module
+        if record.best is not None:
+            record.best = record.best._replace(state=copy_on_cpu(with_unchanged(record.best.state, module)))
+        self._reporter.record = record
+        if checkpoint.get('state_dict'):
+            checkpoint['state_dict'] = with_unchanged(checkpoint['state_dict'], module)
+        _restore(trainer, checkpoint)
 
 
 def _setup(trainer: pl.Trainer) -> list[object]:

@@ -117,3 +117,14 @@ def why_unloadable(file: Path, model_cls: Callable[[], nn.Module]) -> str | None
         reason = ' '.join(str(error).partition('\n')[2].split()) or str(error)
         return reason if len(reason) <= _LONGEST_REASON else f'{reason[:_LONGEST_REASON]}...'
     return None
+
+
+def frozen_bytes(model_cls: Callable[[], nn.Module]) -> int:
+    """The size of the parameters that the candidate's constructor freezes, or 0 if that cannot be told."""
+    try:
+        model = without_weights(model_cls)
+    except Exception:  # the user's constructor may need a GPU
+        _logger.debug('The frozen parameters could not be counted.', exc_info=True)
+        return 0
+    frozen = [each for each in model.parameters() if not each.requires_grad and not nn.parameter.is_lazy(each)]
+    return sum(each.numel() * each.element_size() for each in frozen)

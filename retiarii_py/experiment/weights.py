@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import TYPE_CHECKING
 
 from ..mutators import SearchSpace
 from ..trial import WEIGHTS_FILE, Ranking, Trial
+from ..units import format_bytes
 
 if TYPE_CHECKING:
     import torch
+
+_LARGE_FILE = 256 << 20
 
 
 class KeptWeights:
@@ -38,7 +42,10 @@ class KeptWeights:
 
 
 class WeightsCheck:
-    """Tries the first weights that a search saves on their candidate, so that a failing export is known early."""
+    """Tries the first weights that a search saves on their candidate, so that a failing export is known early.
+
+    It also tells a user whose trials each save a large frozen model how to avoid that.
+    """
 
     def __init__(self, space: SearchSpace) -> None:
         self._space = space
@@ -56,6 +63,21 @@ class WeightsCheck:
             warnings.warn(  # whatever the log level, as the whole search may be in vain
                 f"Trial {trial.id} saved weights that export_top_models(formatter='instance') could not load. Give "
                 f'save_weights the whole candidate. {reason}',
+                stacklevel=1,
+            )
+        self._advise_if_mostly_frozen(trial, file.stat().st_size)
+
+    def _advise_if_mostly_frozen(self, trial: Trial, size: int) -> None:
+        from ..evaluator.weights import frozen_bytes
+
+        if size < _LARGE_FILE or inspect.isfunction(self._space.source.cls):  # a function's trials leave them out
+            return
+        frozen = frozen_bytes(lambda: self._space.build(trial.sample))
+        if size / 2 <= frozen <= size:
+            warnings.warn(
+                f'Trial {trial.id} saved {format_bytes(size)} of weights, of which {format_bytes(frozen)} are frozen. '
+                'If those are pretrained, trials can leave them out: call save_weights(model, whole=False), or put '
+                '@model_wrapper on a function that returns the model, and search that.',
                 stacklevel=1,
             )
 

@@ -112,6 +112,23 @@ def test_only_changed_tensors_are_saved(make_config, tmp_path, space, changed, w
             exp.export_top_models(formatter='instance')
 
 
+@pytest.mark.parametrize(('whole', 'warnings'), [(None, 1), (False, 0)])
+def test_a_class_that_saves_frozen_weights_is_told_how_not_to(
+    make_config, tmp_path, monkeypatch, recwarn, whole, warnings
+):
+    @model_wrapper
+    class Frozen(torch.nn.Sequential):
+        def __init__(self):
+            super().__init__(torch.nn.Linear(99, 99).requires_grad_(False), nn.Linear(99, nn.ValueChoice([1, 2])))
+            self[0].load_state_dict(torch.load(tmp_path / 'backbone.pt'))
+
+    torch.save(torch.nn.Linear(99, 99).state_dict(), tmp_path / 'backbone.pt')
+    monkeypatch.setattr('retiarii_py.experiment.weights._LARGE_FILE', 1000)
+    evaluator = FunctionalEvaluator(lambda model_cls: save_weights(model_cls(), whole) or 1)
+    RetiariiExperiment(Frozen(), evaluator, strategy=strategy.GridSearch()).run(make_config())
+    assert sum('whole=False' in str(each.message) for each in recwarn) == warnings
+
+
 def save_untrained(model_cls):
     save_weights(model_cls())
     return float(current_trial()._optimize_mode == 'minimize')
@@ -262,6 +279,11 @@ def test_a_tensorboard_log_stays_and_names_its_trial(bert, make_config, tmp_path
     exp.run(make_config(max_trial_number=1))
     log = b''.join(file.read_bytes() for file in (exp.trials[0].directory / 'tensorboard').iterdir())
     assert b'{"trial_id": 1, "sample.rank": 2}' in log and b'eval/loss' in log
+
+
+def test_an_error_rate_is_minimized():
+    modes = [HuggingFace(make_trainer, name).optimize_mode for name in ('eval_wer', 'logloss', 'f1', 'pearson')]
+    assert modes == ['minimize', 'minimize', 'maximize', 'maximize']
 
 
 def test_a_wrong_metric_is_named(bert, tmp_path, monkeypatch):

@@ -144,7 +144,8 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         source = self.space.source
         if self.space.mutators:
             raise ValueError("No code is generated for what mutators edit: use formatter='instance'.")
-        arguments = ', '.join(f'{name}={value!r}' for name, value in source.kwargs.items())
+        positional = map(repr, vars(self.base_model).get('trace_args', ()))  # those of a constructor with `*args`
+        arguments = ', '.join([*positional, *(f'{name}={value!r}' for name, value in source.kwargs.items())])
         return _CODE.format(module=source.cls.__module__, name=source.cls.__name__, sample=sample, arguments=arguments)
 
     def start(self, *arguments: object, **options: object) -> NoReturn:

@@ -28,6 +28,7 @@ from .refusal import refused
 __all__ = ['FixedFactory']
 
 _T = TypeVar('_T')
+_GONE_FROM_AUTOFORMER = ('AbsPosEmbed', 'ClsToken', 'MixedAbsPosEmbed', 'MixedClsToken', 'RelativePositionAttention')
 
 
 class FixedFactory:
@@ -123,6 +124,9 @@ class _HubLoader(Loader):
         exec(compile(source, file, 'exec', dont_inherit=True), vars(module))
         if 'DropPath' in vars(module):
             vars(module)['DropPath_'] = module.DropPath  # its name in NNI 2
+        if file.stem == 'autoformer':
+            for name in _GONE_FROM_AUTOFORMER:
+                vars(module)[name] = refused(module.__name__, name, "NNI 3.0's hub, which serves it, has other layers.")
         if 'NDSStage' in vars(module):
             _let_depths_share_weights(module)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,18 @@ from pathlib import Path
 from types import ModuleType
 
 from . import trial_api
-from .names import ALL, GONE_NAMES, NOT_RETIARII, OTHER_MODULES, OTHER_NAMES, advice_for, homes_of, is_within
+from .names import (
+    ALL,
+    BORROWED,
+    GONE_NAMES,
+    NOT_RETIARII,
+    OLDER_NAMES,
+    OTHER_MODULES,
+    OTHER_NAMES,
+    advice_for,
+    homes_of,
+    is_within,
+)
 from .nas_version import NasVersion, version_meant_by
 from .refusal import refused
 
@@ -152,6 +164,11 @@ class _OldModule:
             home = path if is_within(path, 'nni') else f'retiarii_py.{path}'
             yield home, _public(home) if names == ALL else names.split()
 
+    def _borrowed(self) -> Iterator[tuple[str, list[str]]]:
+        """The same for the names that it has without listing them. Outside Retiarii they mean other things."""
+        if advice_for(self._name) != NOT_RETIARII:
+            yield from ((f'retiarii_py.{path}', names.split()) for path, names in BORROWED.items())
+
     def names(self) -> list[str]:
         """The module's `__dir__` and `__all__`."""
         return [name for _, names in self._homes() for name in names]
@@ -165,13 +182,16 @@ class _OldModule:
         submodule = f'{self._name}.{name}'
         if homes_of(submodule) is not None:
             return importlib.import_module(submodule)
-        for home, names in self._homes():
-            if name in names:
-                return vars(self._module).setdefault(name, getattr(importlib.import_module(home), name))
+        current_name = OLDER_NAMES.get(name, name)
+        for home, names in itertools.chain(self._homes(), self._borrowed()):
+            if current_name in names:
+                return vars(self._module).setdefault(name, getattr(importlib.import_module(home), current_name))
         if advice_for(submodule) != advice_for(self._name):  # a module with advice of its own
             return importlib.import_module(submodule)
-        advice = GONE_NAMES.get(name) or advice_for(self._name)
-        if advice is None or name.startswith('_'):
+        advice = GONE_NAMES.get(name)
+        if advice is None and not name.startswith('_'):  # tools probe for these too
+            advice = advice_for(self._name)
+        if advice is None:
             raise self._no_attribute(name)
         return vars(self._module).setdefault(name, refused(self._name, name, advice))
 

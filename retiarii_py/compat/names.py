@@ -99,6 +99,24 @@ NAS_MODULES: dict[str, Homes] = {
 }
 """By path under the `nni.nas` of NNI 2.9 and 2.10."""
 
+BORROWED = _joined(
+    _MUTATORS,
+    _GRAPH,
+    _UTILS,
+    _SERIALIZER,
+    {
+        'compat.helpers': 'BaseStrategy ValueChoiceX get_mutation_dict',
+        'mutators': 'extract_mutation_from_pt_module',
+        'nn': 'InputChoice LayerChoice NasBench101Cell Placeholder ValueChoice',
+    },
+)
+"""Names that NNI's modules imported from each other, and that scripts therefore found in them. Any module has these."""
+OLDER_NAMES = {
+    f'_{name}': name
+    for name in ('AccuracyWithLogits', 'ClassificationModule', 'RegressionModule', 'SupervisedLearningModule')
+}
+"""What a name is called now, in the same module."""
+
 OTHER_MODULES = (
     *('algorithms', 'assessor', 'common', 'compression', 'experiment', 'feature_engineering', 'parameter_expressions'),
     *('recoverable', 'runtime', 'smartparam', 'tools', 'trial', 'tuner', 'typehint', 'utils', 'version'),
@@ -107,6 +125,7 @@ OTHER_MODULES = (
 OTHER_NAMES = (
     *('ClassArgsValidator', 'Experiment', 'NoMoreTrialError', 'dump', 'enable_global_logging', 'load'),
     *('get_default_framework', 'set_default_framework', 'silence_stdout'),
+    *('dispatcher_env_vars', 'shortcut_framework', 'shortcut_module'),
 )
 _OTHER_HOMES: dict[str, Homes] = {
     'nni.common.serializer': {'compat.trial_api': 'trace'},
@@ -153,7 +172,10 @@ GONE_MODULES = {
 """The advice for a path under either package, and for what lies under it and has no home."""
 
 GONE_NAMES = {
-    **dict.fromkeys(('Edge', 'Graph', 'IllegalGraphError', 'Node', 'Operation', 'Cell'), _NO_GRAPH),
+    **dict.fromkeys(('Edge', 'Graph', 'GraphData', 'IllegalGraphError', 'Node', 'Cell'), _NO_GRAPH),
+    **dict.fromkeys(('Operation', 'PyTorchOperation', 'TensorFlowOperation'), _NO_GRAPH),
+    **dict.fromkeys(('GraphConverterWithShape', 'convert_to_graph', 'model_to_pytorch_script'), _NO_CODE),
+    **dict.fromkeys(('Experiment', 'ExperimentConfig', 'RunMode', 'dump', 'launcher', 'load'), NOT_RETIARII),
     **dict.fromkeys(
         (
             *('DebugEvaluator', 'MetricData', 'STATE_DICT_PY_MAPPING', 'STATE_DICT_PY_MAPPING_PARTIAL', 'import_'),
@@ -161,7 +183,12 @@ GONE_NAMES = {
             *('is_basic_unit', 'is_model_wrapped', 'mutation_dict_to_summary', 'reset_uid', 'uid'),
             *('Individual', 'ReductionType', 'TPESampler', 'create_cell_op_candidates', 'generate_stub_file'),
             *('grid_generator', 'init_execution_engine_config', 'preprocess_cell_inputs', 'random_generator'),
-            *('validate_cache', 'write_cache'),
+            *('validate_cache', 'write_cache', 'CellOpFactory', 'Choice', 'Mutable', 'ParameterSpec', 'Translatable'),
+            *('ValueType', 'generate_new_label', 'get_fixed_value', 'is_traceable', 'is_wrapped_with_trace'),
+            *('_DefaultPostprocessor', '_ListIdentity', '_RandomSampler', '_RecorderSampler', '_check_dataloader'),
+            *('_check_wrapped', '_copy_class_wrapper_attributes', '_expand_nested_trace_kwargs', '_group_by_label'),
+            *('_get_ee_config_class', '_group_by_label_and_type', '_is_all_equal', '_is_traceable_object'),
+            *('_torchscript_patch', '_valuechoice_codegen', '_valuechoice_staticmethod_helper', 'shortcut_framework'),
         ),
         "It served NNI's own engines and serializer.",
     ),
@@ -180,7 +207,8 @@ GONE_NAMES = {
             *('query_available_resources', 'set_execution_engine', 'submit_models', 'wait_models'),
             *('AbstractExecutionEngine', 'AbstractGraphListener', 'DefaultListener', 'RetiariiAdvisor', 'WorkerInfo'),
             *('get_advisor', 'get_and_register_default_listener', 'init_execution_engine', 'register_advisor'),
-            *('get_experiment_id', 'receive_trial_parameters', 'send_trial'),
+            *('get_experiment_id', 'receive_trial_parameters', 'send_trial', 'filter_model', 'get_targeted_model'),
+            *('dry_run_for_formatted_search_space', 'dry_run_for_search_space'),
         ),
         _NO_ENGINE,
     ),

@@ -42,14 +42,20 @@ MIXED = """
     from nni.nas.execution.common import Graph
     from nni.nas.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
     from nni.retiarii.converter.graph_gen import GraphConverter
+    from nni.retiarii.hub.pytorch.autoformer import MixedClsToken
+    from nni.retiarii.nn.pytorch.cell import CellOpFactory, _ListIdentity
+    from nni.retiarii.strategy.bruteforce import Sampler, dry_run_for_search_space
+
+    assert Sampler is nni.retiarii.Sampler and not hasattr(nn, '_repr_html_')
 
     class Unused(GraphConverter):
         graph: Optional[Graph] = None
 
     @model_wrapper
     class Net(nn.Module):
-        def __init__(self, outputs):
+        def __init__(self, outputs, *others):
             super().__init__()
+            self.others = others
             self.act = nn.LayerChoice([nn.ReLU(), nn.Tanh(), nn.GELU()], label='act')
 
     def score(model_cls):
@@ -59,7 +65,7 @@ MIXED = """
         nni.report_final_result({'default': float(isinstance(model_cls().act, Tanh)), 'loss': 2})
 
     for engine, platform, spelled in ('py', 'local', '1'), ('base', 'inline', 'layerchoice_act_1'):
-        exp = RetiariiExperiment(Net(3), FunctionalEvaluator(score), [], strategy.GridSearch())
+        exp = RetiariiExperiment(Net(3, 4), FunctionalEvaluator(score), [], strategy.GridSearch())
         assert exp.get_status() == 'INITIALIZED'
         exp.run(RetiariiExeConfig(platform, engine, max_trial_number=3))
         exp.stop()
@@ -67,7 +73,7 @@ MIXED = """
         with fixed_arch(exp.export_top_models()[0]):
             assert isinstance(Net(3).act, nn.Tanh)
         exec(exp.export_top_models(formatter='code')[0])
-        assert isinstance(_model().act, nn.Tanh)
+        assert isinstance(_model().act, nn.Tanh) and _model().others == (4,)
 
         _, best = exp.export_data()
         assert (best.parameter['mutation'], best.value) == ({'act': spelled}, {'default': 1, 'loss': 2})
@@ -79,7 +85,7 @@ MIXED = """
         assert exp.get_experiment_profile()['params']['maxTrialNumber'] == 3
         assert exp.get_experiment_metadata(exp.id)['status'] == exp.get_status() == 'DONE'
 
-    for use in Unused, LevelPruner, lambda: Graph.nodes:
+    for use in Unused, LevelPruner, MixedClsToken, _ListIdentity, lambda: Graph.nodes:
         with pytest.raises(ImportError, match='not supported by retiarii_py'):
             use()
     with pytest.raises(ImportError):
@@ -166,6 +172,9 @@ def test_a_space_of_the_hub_is_searched(scripts):
         from nni.retiarii import evaluator, fixed_arch, strategy
         from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
         from nni.retiarii.hub.pytorch import DARTS
+
+        from nni.nas.evaluator.pytorch.lightning import _ClassificationModule
+        assert _ClassificationModule is pl.ClassificationModule
 
         def score(model_cls):
             return model_cls()(torch.ones(2, 3, 8, 8)).shape[1]

@@ -50,7 +50,7 @@ class Loop:
     def replay(self, steps: int, cap: int | None = None) -> AllocatorTrace:
         """Run `steps` steps on a fresh allocator. Raises `OutOfMemory` if they do not fit under `cap`."""
         storages = self.log.storages
-        events = self.log.events[: self.skipped.start] + self.log.events[self.skipped.stop :]
+        events = self.events()
         allocator = new_allocator(self.expandable, cap)
         blocks: list[MemoryBlock | None] = [None] * len(storages)
         sizes = [storage.nbytes for storage in storages]

@@ -1,7 +1,7 @@
 """Taking in the results of another run, whose space may have been narrower, wider or otherwise edited.
 
 An earlier trial either counts as a result of this run, or only steers the strategy, or does not fit. It counts only if
-it is of the same task, is exactly a candidate here, and is known to be within this run's limits.
+it is of the same task, is exactly a candidate here, and is known to pass this run's limits and filters.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
+import statistics
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,6 +56,20 @@ class EarlierRun:
         """Where a trial of this run was trained."""
         return trial.details.get('origin') or Origin(run=str(self.directory), trial=trial.id)
 
+    def scores(self) -> dict[int, float]:
+        """By id; larger is better. An unfinished trial's counts as no better than the median finished one's."""
+        scores = {trial.id: sign_of(self.optimize_mode) * (trial.metric or 0.0) for trial in self.trials}
+        finished = [scores[trial.id] for trial in self.trials if trial.status == 'succeeded']
+        for trial in self.trials:
+            if finished and trial.status != 'succeeded':
+                scores[trial.id] = min(scores[trial.id], statistics.median_low(finished))
+        return scores
+
+
+def _mark(trial: Trial) -> int | str:
+    """By which a trial is known to have been taken in. A paused one is taken in again once it has ended."""
+    return f'{trial.id} paused' if trial.status == 'paused' else trial.id
+
 
 def _has_result(trial: Trial) -> bool:
     return trial.metric is not None and trial.status in ('succeeded', 'pruned', 'paused') and not was_interrupted(trial)
@@ -66,13 +81,13 @@ def take_in(run: ActiveRun, earlier: EarlierRun) -> None:
     source = f'{earlier.created}/{earlier.related}'  # unlike its path, this survives a move
     taken = steering.setdefault(source, {'related': earlier.related, 'seen': [], 'results': []})
     seen = set(taken['seen'])
-    trials = [trial for trial in earlier.trials if trial.id not in seen]
+    trials = [trial for trial in earlier.trials if _mark(trial) not in seen]
     if not trials and seen:  # a script that is run again calls `learn_from` again
         return
     translator = _Translator(earlier, run.space)
     tried = {run.space.key(trial.sample) for trial in run.stored}
     limits = limits_of(run.config)
-    direction = sign_of(earlier.optimize_mode)
+    scores = earlier.scores()
     misfits: Counter[str] = Counter()
     counted = steers = 0
     for trial in trials:
@@ -82,17 +97,15 @@ def take_in(run: ActiveRun, earlier: EarlierRun) -> None:
             misfits[str(reason)] += 1
             continue
         counts = is_exact and not (earlier.related or earlier.shared_weights or trial.status == 'paused')
-        if counts and _is_within(trial, earlier, limits, run):
+        if counts and _is_within(trial, earlier, limits, run) and _passes_model_filter(sample, run):
             if run.space.key(sample) not in tried:
                 tried.add(run.space.key(sample))
                 run.stored.append(_as_own(run, trial, sample, earlier))
                 counted += 1
-        elif trial.status == 'succeeded':
-            taken['results'].append(
-                [{label: to_json(value) for label, value in sample.items()}, direction * (trial.metric or 0.0)]
-            )
+        else:
+            taken['results'].append([{label: to_json(value) for label, value in sample.items()}, scores[trial.id]])
             steers += 1
-    taken['seen'] += [trial.id for trial in trials]
+    taken['seen'] += map(_mark, trials)
     run.store.attach(_STEERING, steering)
     run.store.commit()
     run.console.say(f'From {earlier.directory}: {counted} trials count as results, and {steers} only steer.')
@@ -133,6 +146,11 @@ def _is_within(trial: Trial, earlier: EarlierRun, limits: Limits, run: ActiveRun
         return False
     cost_filter = run.config.cost_filter
     return cost_filter is None or (trial.cost is not None and bool(cost_filter(trial.cost)))
+
+
+def _passes_model_filter(sample: Sample, run: ActiveRun) -> bool:
+    model_filter = run.strategy.model_filter
+    return model_filter is None or bool(model_filter(run.space.mutate(sample)[1]))
 
 
 def _as_own(run: ActiveRun, trial: Trial, sample: Sample, earlier: EarlierRun) -> Trial:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import retiarii_py.nn as nn
-from retiarii_py import current_trial, save_weights, strategy
+from retiarii_py import current_trial, report_intermediate_result, resumable, save_weights, strategy
 from retiarii_py.store.history import continued
 from tests.experiment.parts import Sized, search, size_of
 from tests.space.spaces import space_of
@@ -69,6 +69,28 @@ def test_results_of_another_task_or_of_unknown_cost_only_steer(make_config, earl
     experiment.run(make_config(**limit))
     assert origins(experiment) == [(1, None), (2, None)]
     assert experiment.strategy.heard == [([({'size': 1}, 1), ({'size': 2}, 2)], related)]
+
+
+def test_what_the_model_filter_refuses_is_not_exported(make_config, earlier):
+    searcher = Steered(model_filter=lambda model: model.sample['size'] < 9)
+    (experiment := search(train, Sized([1, 2, 9]), searcher)).learn_from(earlier.directory)
+    experiment.run(make_config())
+    assert experiment.export_top_models() == [{'size': 2}] and searcher.heard == [([({'size': 9}, 9)], False)]
+
+
+def test_a_paused_trial_steers_as_no_better_than_the_finished(make_config):
+    def stepwise(model_cls):
+        for step in resumable(range(3)):
+            report_intermediate_result(step + 10 * size_of(model_cls))
+        return 2 + 10 * size_of(model_cls)
+
+    (first := search(stepwise, Sized([1, 2]), strategy.FreezeThaw(3))).enqueue({'size': 1})
+    first.enqueue({'size': 2})
+    first.run(make_config(max_total_steps=4))
+    assert [trial.status for trial in first.trials] == ['succeeded', 'paused']
+    (second := search(stepwise, Sized([1, 2]), Steered())).learn_from(first.directory)
+    second.run(make_config(max_total_steps=1))
+    assert second.strategy.heard == [([({'size': 2}, 12)], False)]
 
 
 def test_a_candidate_inserted_into_a_list_does_not_take_another_s_result(make_config):

@@ -20,7 +20,7 @@ from ..cost.verdict import Verdict
 from ..errors import SampleError
 from ..mutators import SearchSpace
 from ..space.decision import Sample
-from ..space.values import from_json, to_json
+from ..space.values import from_json, is_stand_in, to_json
 from ..store.store import Store
 from ..trial import WEIGHTS_FILE, OptimizeMode, Origin, Trial, known_values, sign_of, was_interrupted
 from .active_run import ActiveRun
@@ -185,9 +185,13 @@ class _Translator:
         self._space = space
         self._described = space.describe()
         self._shapes = space.source.blueprint.shapes
+        self._shapes_compare = not earlier.related and _first_values(earlier.space) == _first_values(self._described)
+        """Whether a layer that was not edited has the same shapes in both runs."""
 
     def translate(self, earlier: Sample) -> tuple[Sample, bool]:
         """The candidate here, and whether it is exactly the earlier one: no label is new, and none is gone."""
+        for label, value in earlier.items():
+            self._check_is_distinct(label, value)
         renamed = {label: self._layer(label, value) for label, value in earlier.items()}
         try:
             self._space.check(renamed)
@@ -198,6 +202,16 @@ class _Translator:
             raise _DoesNotFit('it has no label in common with this space')
         return sample, sample.keys() == earlier.keys()
 
+    def _check_is_distinct(self, label: str, value: object) -> None:
+        """Of candidates that print alike, such as lambdas, only the position is stored, which an edit can shift."""
+        if not is_stand_in(value) or label not in self._described:
+            return
+        before = self._earlier.space.get(label, {}).get('candidates', [])
+        now = self._described[label]['candidates']
+        twins = [sum(is_stand_in(each) and each['repr'] == value['repr'] for each in side) for side in (before, now)]
+        if before != now and max(twins) > 1:
+            raise _DoesNotFit(f'the candidates of {label!r} have changed, and several print as {value["repr"]}')
+
     def _layer(self, label: str, name: object) -> object:
         """The present name of a `LayerChoice`'s candidate. In a list that is a position, which an edit can shift."""
         before, now = self._earlier.space.get(label, {}), self._described.get(label, {})
@@ -205,16 +219,23 @@ class _Translator:
             return name
         layer_type = before['types'][before['candidates'].index(name)]
         alike = [each for each, its_type in zip(now['candidates'], now['types'], strict=True) if its_type == layer_type]
-        if not str(name).isdigit() or (before['types'], before['candidates']) == (now['types'], now['candidates']):
+        shapes = _shapes_of(self._earlier.shapes, before, name)
+        looks_unedited = (before['types'], before['candidates']) == (now['types'], now['candidates'])
+        was_replaced = self._shapes_compare and bool(shapes) and _shapes_of(self._shapes, now, name) != shapes
+        if not str(name).isdigit() or (looks_unedited and not was_replaced):
             alike = [each for each in alike if each == name]
-        elif len(alike) > 1 or before['types'].count(layer_type) > 1:
-            shapes = _shapes_of(self._earlier.shapes, before, name)
+        elif looks_unedited or len(alike) > 1 or before['types'].count(layer_type) > 1:
             alike = [each for each in alike if shapes and _shapes_of(self._shapes, now, each) == shapes]
         if len(alike) != 1:
             raise _DoesNotFit(
                 f'the candidate {name!r} of {label!r}, a {layer_type}, is gone or cannot be told from others'
             )
         return alike[0]
+
+
+def _first_values(space: Mapping[str, Mapping[str, Any]]) -> dict[str, object]:
+    """Of a space's description: the values that its stored shapes were built with."""
+    return {label: each['candidates'][0] for label, each in space.items() if each['kind'] in ('value', 'parameter')}
 
 
 def _shapes_of(shapes: Mapping[str, list[int]], choice: Mapping[str, Any], candidate: object) -> list[list[int]]:

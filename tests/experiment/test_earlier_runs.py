@@ -105,6 +105,19 @@ def test_a_candidate_inserted_into_a_list_does_not_take_another_s_result(make_co
     (second := search(kernel_of, space(7, 0, 5, 3))).learn_from(first.directory)
     second.run(make_config())
     assert [(int(trial.sample['op']), trial.metric) for trial in second.trials] == [(3, 3), (2, 5), (1, 0), (0, 7)]
+    (third := search(kernel_of, space(5, 7, 0))).learn_from(first.directory)
+    third.run(make_config())
+    assert [(int(trial.sample['op']), trial.metric) for trial in third.trials] == [(0, 5), (2, 0), (1, 7)]
+
+
+def test_values_that_print_alike_do_not_take_each_other_s_results(make_config, capsys):
+    def calling(*functions):
+        return search(lambda model_cls, get: get(), Sized([1]), get=nn.ValueChoice(functions, label='get'))
+
+    (first := calling(lambda: 1, lambda: 2)).run(make_config())
+    (second := calling(lambda: 9, lambda: 1, lambda: 2)).learn_from(first.directory)
+    second.run(make_config())
+    assert [trial.metric for trial in second.trials] == [9, 1, 2] and 'several print as' in capsys.readouterr().err
 
 
 def test_the_other_direction_is_refused(earlier):

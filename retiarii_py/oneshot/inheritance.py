@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from ..evaluator.base import Goal, GoalQuery
 from ..space.decision import Sample
 from ..space.guards import Branching
 from .strategies import OneShotStrategy
-from .supernet.batch_norm import norms_in, recalibrate
+from .supernet.batch_norm import batch_statistics, norms_in, recalibrate
 from .supernet.supernet import CALIBRATION_BATCHES, Supernet, has_lazy_layers
 
 if TYPE_CHECKING:
@@ -36,14 +37,27 @@ class _BeforeValidation:
         self.uses = uses
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        from ..evaluator.lightning.batches import placed
         from ..evaluator.lightning.silent_steps import SilentSteps
 
+        steps = SilentSteps(module)
         if not module.automatic_optimization:  # its step asks for them
             trainer.strategy.setup_optimizers(trainer)
+        try:
+            self._use(trainer, module, steps.loss)
+        except (AttributeError, IndexError):
+            # Only now, since hooks and optimizers may ask for what a trainer that only validates does not have.
+            logging.getLogger(__name__).debug('The step needs what the start of training sets up.', exc_info=True)
+            trainer.strategy.setup_optimizers(trainer)
+            with batch_statistics(module):  # which undoes a hook's `self.train()`
+                steps.start_training()
+            self._use(trainer, module, steps.loss_after_hook)
+
+    def _use(self, trainer: pl.Trainer, module: pl.LightningModule, step: Callable[[object], object]) -> None:
+        from ..evaluator.lightning.batches import placed
+
         with trainer.precision_plugin.forward_context():
             for use in self.uses:
-                use((placed(trainer, module, batch) for batch in self.batches), SilentSteps(module).loss)
+                use((placed(trainer, module, batch) for batch in self.batches), step)
 
 
 class InheritedWeights(Evaluator, Branching):
@@ -98,14 +112,14 @@ class InheritedWeights(Evaluator, Branching):
             loaders = evaluator._loaders('train' if evaluator._has('train') else 'val')
             self._batches = first_batches(loaders, CALIBRATION_BATCHES)
         load = functools.partial(self.supernet._load_into, model, sample)
-        uses: list[Callable[..., None]] = []
-        if has_lazy_layers(model):  # only a step gives them their shapes
-            uses.append(load)
-        else:
+        is_lazy = has_lazy_layers(model)  # only a step gives such layers their shapes
+        if not is_lazy:
             load([], model)
+        uses: list[Callable[..., None]] = [load]  # again, in case a hook of training has initialized the weights
         if norms_in(model):
             uses.append(functools.partial(recalibrate, evaluator.module))
-        callbacks = [evaluator._callback(_BeforeValidation, self._batches, uses)] if uses else []
+        takes_steps = is_lazy or norms_in(model)
+        callbacks = [evaluator._callback(_BeforeValidation, self._batches, uses)] if takes_steps else []
         return evaluator._run(model, train=False, callbacks=callbacks)
 
     def profile_target(self, model: nn.Module) -> tuple[nn.Module, MemoryProfiler]:

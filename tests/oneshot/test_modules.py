@@ -97,6 +97,31 @@ def test_inherited_weights_minimize_a_loss(make_config):
     assert experiment.export_top_models() == [min(experiment.trials, key=lambda trial: trial.metric).sample]
 
 
+def test_inherited_weights_are_recalibrated_by_a_step_that_needs_its_hooks(make_config):
+    class Validated(Plain):
+        def validation_step(self, batch, batch_idx):
+            self.log('val_loss', Plain.training_step(self, batch, batch_idx))
+
+    class Started(Validated, Hooked):
+        def on_train_start(self):
+            super().on_train_start()
+            self.log('rate', self.trainer.optimizers[0].param_groups[0]['lr'])
+            torch.nn.init.zeros_(next(self.train().parameters()))
+
+    def metrics(module):
+        evaluator = InheritedWeights(supernet, Lightning(module, Trainer(logger=False), **data), batches)
+        experiment = RetiariiExperiment(space, evaluator, strategy=strategy.GridSearch())
+        experiment.run(make_config('inline'))
+        return [trial.metric for trial in experiment.trials]
+
+    space = space_of(layers)
+    supernet = Supernet(space)
+    data = loaders((4,))
+    batches = list(data['train_dataloaders'])
+    expected = metrics(Validated())
+    assert all(expected) and metrics(Started()) == pytest.approx(expected)
+
+
 class Manual(Plain):
     def __init__(self, pick):
         super().__init__()

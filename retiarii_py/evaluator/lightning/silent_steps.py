@@ -48,11 +48,27 @@ class SilentSteps:
         self.module = module
         self._metrics = [each for each in module.modules() if isinstance(each, torchmetrics.Metric)]
 
+    def _without_logging(self) -> list[Patch]:
+        return [(self.module, 'log', _do_nothing), (self.module, 'log_dict', _do_nothing)]
+
+    def start_training(self) -> None:
+        """Call the module's hooks that lead up to its first batch, for a trainer that only validates."""
+        with patched(self._without_logging()):
+            self.module.on_fit_start()
+            self.module.on_train_start()
+            self.module.on_train_epoch_start()
+
+    def loss_after_hook(self, batch: object) -> Tensor | None:
+        """`loss`, after the module's `on_train_batch_start`."""
+        with patched(self._without_logging()):
+            self.module.on_train_batch_start(batch, 0)
+        return self.loss(batch)
+
     def loss(self, batch: object, index: int = 0) -> Tensor | None:
         """What `training_step` returns or, under manual optimization, passes to `manual_backward`."""
         module = self.module
         losses: list[Tensor] = []
-        changes: list[Patch] = [(module, 'log', _do_nothing), (module, 'log_dict', _do_nothing)]
+        changes = self._without_logging()
         for metric in self._metrics:
             changes += [(metric, name, lambda *args, **kwargs: torch.zeros(())) for name in ('forward', 'update')]
         if not module.automatic_optimization:

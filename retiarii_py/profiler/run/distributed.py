@@ -52,6 +52,12 @@ def refuse(original: Function, *args: object, **kwargs: object) -> None:
     raise unsupported(original.__qualname__.partition('.')[0], _ONLY_DATA_PARALLEL)
 
 
+def _refuse_meeting(original: Function, *args: object, **kwargs: object) -> None:
+    """Torch's own `init_process_group` has been reached, as it is from a device mesh."""
+    reason = f'{_ONLY_DATA_PARALLEL}, in a group from torch.distributed.init_process_group and with no device mesh'
+    raise unsupported('a real process group', reason)
+
+
 class PretendedGroup:
     """Replacements for `torch.distributed`, which start no process and open no socket."""
 
@@ -84,7 +90,7 @@ class PretendedGroup:
             *patches,
             *(scope.wrap(dist, name, each, all_threads=True) for name, each in wrappers.items() if hasattr(dist, name)),
             *(scope.answer(dist, name, Inert()) for name in _WITHOUT_EFFECT if hasattr(dist, name)),
-            scope.wrap(dist.distributed_c10d, 'rendezvous', refuse, all_threads=True),
+            scope.wrap(dist.distributed_c10d, 'rendezvous', _refuse_meeting, all_threads=True),
             scope.wrap(DistributedDataParallel, '__init__', self._wrap_model),
             scope.wrap(DistributedDataParallel, 'forward', _call_replica),
             scope.answer(DistributedDataParallel, 'register_comm_hook'),

@@ -38,7 +38,8 @@ def _same_for_pathlib(patches: list[Patch]) -> list[Patch]:
     ]
 
 
-_FIRST_ARGUMENTS = ('file', 'path', 'src')
+_LEADING_ARGUMENTS = ('file', 'path', 'src', 'dst')
+_PATH_KEYWORDS = ('f', 'filename')
 _DESTRUCTIVE_EVENTS = frozenset({'open', 'os.remove', 'os.rmdir', 'os.rename', 'os.truncate', 'shutil.rmtree'})
 _guarding: list[Overlay] = []
 
@@ -68,6 +69,52 @@ def _install_audit_hook() -> None:
     sys.addaudithook(_audit)
 
 
+class _Entry:
+    """An `os.DirEntry` at `path` for the file at `source`."""
+
+    def __init__(self, path: str, source: str) -> None:
+        self.path = path
+        self.name = os.path.basename(path)
+        self._source = source
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._source, follow_symlinks=follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self._source)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self._source) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self._source) and (follow_symlinks or not self.is_symlink())
+
+
+class _Listing(contextlib.AbstractContextManager['_Listing']):
+    """What `os.scandir` returns."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Listing:
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Overlay:
     """Python's file functions, with every change made in `scratch` in place of the file system.
 
@@ -84,6 +131,7 @@ class Overlay:
         self._caches = {_absolute(folder) for folder in caches}
         self._temporary = {scratch}
         self._downloaded: set[str] = set()  # what the run has made for real
+        self._links: set[str] = set()  # that the run has made for real, and that may lead to older files
         self._removed: set[str] = set()  # what is still there, but no longer for the run
 
     @contextlib.contextmanager
@@ -126,8 +174,9 @@ class Overlay:
             (builtins, ('open',), self._open),
             (io, ('open',), self._open),
             (os, ('open',), self._open_descriptor),
-            (os, ('stat', 'lstat', 'access', 'scandir', 'readlink', 'listxattr', 'getxattr', 'chdir'), self._read),
+            (os, ('stat', 'lstat', 'access', 'readlink', 'listxattr', 'getxattr', 'chdir'), self._read),
             (os, ('listdir',), self._list),
+            (os, ('scandir',), self._scan),
             (os, ('mkdir',), self._make_folder),
             (os, ('remove', 'unlink', 'rmdir'), self._remove),
             (os, ('chmod', 'chown', 'utime', 'truncate', 'setxattr'), self._change),
@@ -145,14 +194,14 @@ class Overlay:
         ]
         savers = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.export)
         patches += [self.redirect(owner, 'save') for owner in savers]
+        patches += [self.redirect_reading(owner, 'load') for owner in (torch.jit, torch.export)]
         return patches + _same_for_pathlib(patches)
 
     def wrap(self, owner: object, name: str, handler: Function) -> Patch:
         """A patch whose `handler` sees the real file system."""
 
         def wrapper(original: Function, *args: Any, **kwargs: Any) -> object:
-            if not args:
-                args = tuple(kwargs.pop(key) for key in (*_FIRST_ARGUMENTS, 'dst') if key in kwargs)
+            args += tuple(kwargs.pop(key) for key in _LEADING_ARGUMENTS if key in kwargs)
             if not args or kwargs.get('dir_fd') is not None or kwargs.get('opener'):  # which calls `os.open`
                 return original(*args, **kwargs)
             caller = sys._getframe(2).f_globals.get('__name__')
@@ -167,8 +216,17 @@ class Overlay:
         """A patch for a function in which compiled code writes the file that the second argument names."""
 
         def wrapper(original: Function, first: object, *args: object, **kwargs: object) -> object:
-            paths = {key: self.for_writing(kwargs[key]) for key in ('f', 'filename') if key in kwargs}
+            paths = {key: self.for_writing(kwargs[key]) for key in _PATH_KEYWORDS if key in kwargs}
             return original(first, *map(self.for_writing, args[:1]), *args[1:], **kwargs | paths)
+
+        return self._scope.wrap(owner, name, wrapper, all_threads=True)
+
+    def redirect_reading(self, owner: object, name: str) -> Patch:
+        """A patch for a function in which compiled code reads the file that the first argument names."""
+
+        def wrapper(original: Function, *args: object, **kwargs: object) -> object:
+            paths = {key: self.for_reading(kwargs[key]) for key in _PATH_KEYWORDS if key in kwargs}
+            return original(*map(self.for_reading, args[:1]), *args[1:], **kwargs | paths)
 
         return self._scope.wrap(owner, name, wrapper, all_threads=True)
 
@@ -183,9 +241,8 @@ class Overlay:
             return None
         absolute = _absolute(path)
         is_device = absolute.startswith(('/dev/', '/proc/')) and not absolute.startswith('/dev/shm/')
-        if is_device or _is_within(absolute, self._temporary) or self._is_download(absolute):
-            return None
-        return self._scratch + absolute
+        is_real = is_device or _is_within(absolute, self._temporary) or self._is_download(absolute)
+        return None if is_real and not _is_within(absolute, self._links) else self._scratch + absolute
 
     def _is_download(self, absolute: str) -> bool:
         """Whether a file may be made and changed for real. One that is older than the run never is."""
@@ -256,6 +313,16 @@ class Overlay:
         names = [name for name in names if _absolute(os.path.join(path, name)) not in self._removed]
         return list(dict.fromkeys([*names, *(original(shadow) if os.path.isdir(shadow) else [])]))
 
+    def _scan(self, original: Function, path: Any) -> object:
+        """For `glob` and `os.walk`: a folder that the run has changed is listed with the changes."""
+        shadow = self._shadow(path)
+        if shadow is None or isinstance(path, bytes):
+            return original(self.for_reading(path))
+        if not os.path.isdir(shadow) and _absolute(path) not in map(os.path.dirname, self._removed):
+            return original(self.for_reading(path))
+        paths = [os.path.join(path, name) for name in self._list(os.listdir, path)]
+        return _Listing([_Entry(each, self.for_reading(each)) for each in paths])
+
     def _make_folder(self, original: Function, path: Any, *args: object, **kwargs: object) -> None:
         if self._is_visible(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
@@ -300,6 +367,7 @@ class Overlay:
         beside = os.path.join(os.path.dirname(target), source)
         if self._shadow(target) is None and beside == self.for_reading(beside):
             original(source, self.for_writing(target), *args, **kwargs)
+            self._links.add(_absolute(target))
             return
         found = next(filter(os.path.isfile, map(self.for_reading, (beside, source))), os.devnull)
         shutil.copyfile(found, self.for_writing(target))

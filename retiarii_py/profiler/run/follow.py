@@ -26,7 +26,7 @@ from ..support import compatibility
 from .cuda import PretendedCuda
 from .data import DataCache, loading_patches
 from .distributed import PretendedGroup
-from .effects import silenced, thread_patch
+from .effects import Threads, exit_handler_patches, silenced
 from .example import ExampleCall, IsCandidate
 from .files import Overlay
 from .libraries import Libraries
@@ -145,7 +145,7 @@ def follow(
         for value in (function, *reachable_from(function, [*args, *kwargs.values()])):
             recorder.outsiders.touch(value)
             if inspect.isfunction(value) or inspect.ismethod(value):
-                loops.watch_ranges_in(globals_of(value))
+                loops.watch_globals(globals_of(value))
         with recorder:
             if inspect.ismethod(function):  # such as `trainer.fit`, which was bound before it was replaced
                 function = getattr(function.__self__, function.__name__, function)
@@ -166,24 +166,27 @@ def _intercept(stack: contextlib.ExitStack, recorder: RunRecorder, data: DataCac
     stack.callback(recorder.outsiders.restore)
     stack.enter_context(silenced(scope))
     loops = Loops(recorder, stack)
+    threads = Threads(recorder)
     patches = [
         *PretendedCuda(recorder).patches(),
         *overlay.patches(),
         *loading_patches(recorder, overlay),
         scope.wrap(DataLoader, '__iter__', loops.iterate_loader, all_threads=True),
-        thread_patch(recorder),
+        threads.patch(),
+        *exit_handler_patches(scope, stack),
         *PretendedGroup(recorder).patches(),
     ]
     stack.enter_context(patched(patches))
     stack.enter_context(Libraries(recorder, loops, overlay, data).adapted())
     stack.callback(scope.close)
+    stack.callback(threads.wait)
     return loops
 
 
 def _watch(caches: CacheWatch, loops: Loops, frame: FrameType) -> None:
     """The function in `frame` works with weights or the GPU, so it may loop over steps, or cache a stand-in."""
     caches.note_frame(frame)
-    loops.watch_ranges_in(frame.f_globals)
+    loops.watch_globals(frame.f_globals)
 
 
 def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -36,6 +37,12 @@ _TRACKERS = {
     'torch.utils.tensorboard': ('SummaryWriter',),
     'tensorboardX': ('SummaryWriter',),
 }
+
+_HUB_WRITERS = (
+    *('create_commit', 'preupload_lfs_files', 'upload_file', 'upload_folder', 'upload_large_folder'),
+    *('delete_file', 'delete_files', 'delete_folder', 'super_squash_history'),
+    *('create_repo', 'move_repo', 'delete_repo', 'create_branch', 'delete_branch', 'create_tag', 'delete_tag'),
+)
 
 
 def _forget(module: ModuleType) -> None:
@@ -73,7 +80,7 @@ class Libraries:
             'transformers.utils.import_utils': lambda module: trainers.forget_devices(module, self._undo),
             'accelerate.state': trainers.accelerate_patches,
             'torch.distributed.fsdp': self._sharding,
-            'safetensors.torch': lambda module: [overlay.redirect(module, 'serialize_file')],
+            'safetensors.torch': self._safetensors,
             'transformers.tokenization_utils_base': lambda module: [
                 self._scope.answer(module.PreTrainedTokenizerBase, 'save_pretrained', ())
             ],
@@ -103,7 +110,7 @@ class Libraries:
         """A module that has seen the GPU is imported anew after the run, and so are later ones, which may copy it."""
         storages = self._recorder.log.storages
         before = (self._scope.gpu_queries, len(storages))
-        self._loops.watch_ranges_in(vars(module))
+        self._loops.watch_globals(vars(module))
         original(loader, module)
         self._has_misled_module |= before != (self._scope.gpu_queries, len(storages))
         if self._has_misled_module:
@@ -139,11 +146,13 @@ class Libraries:
         sharders = [(module.FullyShardedDataParallel, '__init__'), (module, 'fully_shard')]
         return [self._scope.wrap(owner, name, refuse) for owner, name in sharders]
 
+    def _safetensors(self, module: ModuleType) -> list[Patch]:
+        return [self._overlay.redirect(module, 'serialize_file'), self._overlay.redirect_reading(module, 'safe_open')]
+
     def _hub(self, module: Any) -> list[Patch]:
-        """Nothing is uploaded. The module's functions are methods that were bound beforehand."""
-        names = ('create_repo', 'create_commit', 'upload_file', 'upload_folder', 'upload_large_folder')
-        owners = (module, module.HfApi)
-        return [self._scope.answer(owner, name, Inert()) for owner in owners for name in names if hasattr(owner, name)]
+        """No repository changes. The module's functions are methods that were bound beforehand."""
+        places = itertools.product((module, module.HfApi), _HUB_WRITERS)
+        return [self._scope.answer(owner, name, Inert()) for owner, name in places if hasattr(owner, name)]
 
     def _progress_bar(self, module: Any) -> list[Patch]:
         def iterate(original: Function, bar: Any) -> object:

@@ -272,11 +272,16 @@ class Loops:
         batches = self.latest_training() if self.latest_training else None
         return batches is None or batches.account_for_rest()
 
-    def watch_ranges_in(self, namespace: dict[str, Any]) -> None:
-        """Shorten the `for ... in range(...)` of the functions that have these globals."""
-        if 'range' not in namespace and not is_installed(namespace.get('__file__') or ''):
-            namespace['range'] = self._range
-            self._undo.callback(namespace.pop, 'range', None)
+    def watch_globals(self, namespace: dict[str, Any]) -> None:
+        """Give a module of the user's the short `range`, and the replacements of what it has imported by name."""
+        if 'range' in namespace or is_installed(namespace.get('__file__') or ''):
+            return
+        for name, value in list(namespace.items()):
+            if replacement := self.recorder.scope.replacement_for(value):
+                namespace[name] = replacement
+                self._undo.callback(namespace.update, {name: value})
+        namespace['range'] = self._range
+        self._undo.callback(namespace.pop, 'range', None)
 
     def shortened(self, numbers: range) -> Iterator[int]:
         """The first of `numbers` and the last, at which a loop often validates, if the loop trains or evaluates."""

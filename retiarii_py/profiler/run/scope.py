@@ -7,7 +7,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from ..._util.calls import Function
@@ -71,6 +71,7 @@ class Scope:
         self._main = threading.get_ident()
         self._threads = {threading.current_thread()}
         self._paused: set[int] = set()
+        self._replacements: dict[int, Function] = {}  # by the id of the original, which each keeps alive
 
     def applies(self) -> bool:
         """Whether the caller is the run, or a thread that it started."""
@@ -112,7 +113,14 @@ class Scope:
         def replacement(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs) if applies() else original(*args, **kwargs)
 
+        self._replacements[id(original)] = replacement
         return owner, name, replacement
+
+    def replacement_for(self, value: object) -> Function | None:
+        """What `wrap` has made to stand for `value`, if anything."""
+        if type(value) is FunctionType and value.__globals__ is globals():  # imported by name during an earlier run
+            value = vars(value).get('__wrapped__')
+        return self._replacements.get(id(value))
 
     def answer(self, owner: object, name: str, value: object = None) -> Patch:
         """A patch under which a function does nothing for the run but return `value`."""

@@ -49,7 +49,7 @@ class LightningAdapter:
         trainer = self._package.Trainer
         wrap = self._recorder.scope.wrap
         entries = [wrap(trainer, name, self._start) for name in ('fit', 'validate', 'test', 'predict')]
-        return [wrap(trainer, '__init__', self._construct), *entries]
+        return [wrap(trainer, '__init__', self._construct), wrap(trainer, 'save_checkpoint', _save_if_local), *entries]
 
     def _construct(self, original: Function, trainer: Any, **arguments: Any) -> None:
         self._ranks[trainer] = _count_of(arguments.get('devices')) * arguments.get('num_nodes', 1)
@@ -112,6 +112,12 @@ class LightningAdapter:
             trainer.val_check_batch = index + 1
         else:
             trainer.should_stop = True
+
+
+def _save_if_local(original: Function, trainer: Any, filepath: object, *args: object, **kwargs: object) -> None:
+    """Only a local file goes to the scratch folder. One in a bucket would really be overwritten."""
+    if '://' not in str(filepath).removeprefix('file://'):
+        original(trainer, filepath, *args, **kwargs)
 
 
 def _displays(callbacks: ModuleType) -> tuple[type, ...]:

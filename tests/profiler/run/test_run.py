@@ -1,14 +1,23 @@
 """What the followed code sees, what the result says, and that nothing is left behind."""
 
+import atexit
 import copy
 import functools
+import glob
+import importlib
 import logging
 import os
 import queue
 import random
 import shutil
+import signal
+import sys
 import tempfile
 import threading
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+from os import unlink
 from pathlib import Path
 
 import numpy
@@ -17,6 +26,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import init_process_group
 from torch.utils.data import DataLoader, Dataset
 
 from retiarii_py.profiler import RunProfiler, UnsupportedOperation, profile, profile_run
@@ -199,6 +209,133 @@ def test_a_function_imported_by_name_cannot_harm_a_file(tmp_path, harm):
         profile_run(harm, path)
     profile_run(lambda: (train_briefly(), open(file=path, mode='w').close()))
     assert path.read_text() == 'mine'
+
+
+@pytest.fixture
+def best(tmp_path):
+    """A checkpoint of the user's, which the test must leave alone in its folder."""
+    path = tmp_path / 'best.pt'
+    path.write_text('mine')
+    yield path
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b'mine'
+
+
+def test_what_the_users_module_has_imported_by_name_is_replaced_too(best):
+    def train():
+        init_process_group('nccl', rank=0, world_size=2)
+        assert torch.distributed.get_world_size() == 2
+        unlink(best)
+        assert not best.exists()
+        train_briefly()
+
+    assert profile_run(train).params and unlink is os.unlink
+
+
+def test_a_module_that_one_run_has_imported_is_intercepted_in_the_next(best, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp('code')
+    (folder / 'tidying.py').write_text('from os import remove\ndef tidy(path):\n    remove(path)\n')
+    monkeypatch.syspath_prepend(folder)
+    profile_run(lambda: (importlib.import_module('tidying').tidy(best), train_briefly()))
+    tidy = sys.modules.pop('tidying').tidy
+    assert profile_run(lambda: (tidy(best), train_briefly())).params
+
+
+def test_searching_a_folder_finds_the_changes_of_the_run(best):
+    def train():
+        (best.parent / 'runs').mkdir()
+        (best.parent / 'part').write_text('new')
+        os.replace(best.parent / 'part', dst=best.parent / 'runs' / 'last.pt')
+        best.unlink()
+        assert glob.glob(f'{best.parent}/**/*.pt', recursive=True) == [f'{best.parent}/runs/last.pt']
+        assert [(folders, files) for _, folders, files in os.walk(best.parent)] == [(['runs'], []), ([], ['last.pt'])]
+        train_briefly()
+
+    assert profile_run(train).params
+
+
+@pytest.mark.filterwarnings('ignore:.*torch.jit', 'ignore:The given buffer')
+@pytest.mark.parametrize('kind', ['jit', 'export', 'safetensors'])
+def test_what_compiled_code_saves_is_read_back_from_the_scratch_folder(best, kind):
+    if kind == 'safetensors':
+        library = pytest.importorskip('safetensors.torch')
+        save, load, saved = library.save_file, library.load_file, {'x': loops.X}
+    else:
+        library = getattr(torch, kind)
+        saved = torch.jit.trace(nn.Tanh(), loops.X) if kind == 'jit' else torch.export.export(nn.Tanh(), (loops.X,))
+        save, load = (lambda *args: library.save(*args)), (lambda path: library.load(path))
+
+    def train():
+        save(saved, best)
+        assert load(best) is not None
+        train_briefly()
+
+    assert profile_run(train).params
+
+
+def test_a_link_in_a_temporary_folder_does_not_lead_to_the_real_file(best):
+    def train():
+        with tempfile.TemporaryDirectory() as folder:
+            link = Path(folder, 'outputs')
+            link.symlink_to(best.parent)
+            assert (link / 'best.pt').read_text() == 'mine'
+            (link / 'best.pt').write_text('made up')
+        train_briefly()
+
+    assert profile_run(train).params
+
+
+def test_nothing_is_saved_after_the_run_by_its_threads_or_handlers(best, monkeypatch):
+    at_exit = []
+    monkeypatch.setattr(atexit, 'register', at_exit.append)
+    handler = signal.getsignal(signal.SIGTERM)
+    pool = ThreadPoolExecutor(1)
+
+    def save(*_):
+        time.sleep(0.3)
+        best.write_text('made up')
+
+    def train():
+        atexit.register(save)
+        signal.signal(signal.SIGTERM, save)
+        train_briefly()
+        pool.submit(save)
+
+    notes = profile_run(train).notes
+    pool.shutdown()
+    assert save not in at_exit and signal.getsignal(signal.SIGTERM) == handler
+    assert not any('still at work' in note for note in notes)
+
+
+def test_opencv_writes_no_image(best, monkeypatch):
+    cv2 = types.ModuleType('cv2')
+    cv2.imwrite = lambda path, image: pytest.fail('compiled code would write the file')
+    monkeypatch.setitem(sys.modules, 'cv2', cv2)
+    assert profile_run(lambda: cv2.imwrite(str(best), None) and train_briefly()).params
+
+
+def test_nothing_is_sent_to_the_hub(best, monkeypatch):
+    hub = pytest.importorskip('huggingface_hub')
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_OFFLINE', True)  # so any request would raise
+    monkeypatch.setitem(globals(), 'upload_folder', hub.upload_folder)
+
+    def train():
+        repository = hub.create_repo('me/model').repo_id
+        hub.HfApi().upload_file(path_or_fileobj=best, path_in_repo='best.pt', repo_id=repository)
+        globals()['upload_folder'](folder_path=best.parent, repo_id='me/model')
+        hub.create_tag('me/model', tag='best')
+        train_briefly()
+
+    assert profile_run(train).params
+
+
+def test_sharding_is_refused():
+    from torch.distributed import device_mesh, fsdp
+
+    for shard in (fsdp.FullyShardedDataParallel, lambda model: fsdp.fully_shard(model)):
+        with pytest.raises(UnsupportedOperation, match='only DistributedDataParallel'):
+            profile_run(lambda shard: shard(net().cuda()), shard)
+    with pytest.raises(UnsupportedOperation, match='no device mesh'):
+        profile_run(device_mesh.init_device_mesh, 'cuda', (2,))
 
 
 def test_a_data_set_saves_its_download_but_no_made_up_features(tmp_path):

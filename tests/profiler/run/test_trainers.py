@@ -67,6 +67,21 @@ def test_lightning_runs_its_hooks_validates_and_writes_nothing(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_lightning_overwrites_no_checkpoint_in_a_bucket(tmp_path):
+    package = pytest.importorskip('pytorch_lightning')
+    bucket = pytest.importorskip('fsspec').filesystem('memory')
+    folder = f'memory://{tmp_path.name}'
+    bucket.pipe(f'{folder}/best.ckpt', b'mine')
+
+    def train():
+        saver = package.callbacks.ModelCheckpoint(folder, 'best', every_n_train_steps=1, enable_version_counter=False)
+        trainer = package.Trainer(max_epochs=2, default_root_dir=tmp_path, callbacks=[saver])
+        trainer.fit(module_of(package)(), loader(8), loader(8))
+
+    assert not profile_run(train).notes
+    assert list(bucket.cat(f'{folder}/*').values()) == [b'mine']
+
+
 def test_a_trainer_from_before_the_run_is_unused_afterwards(tmp_path):
     package = pytest.importorskip('pytorch_lightning')
     stopping = package.callbacks.EarlyStopping('val_acc')

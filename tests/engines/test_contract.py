@@ -21,8 +21,10 @@ from retiarii_py import (
     RetiariiExperiment,
     StoreError,
     current_trial,
+    fixed_arch,
     report_final_result,
     report_intermediate_result,
+    resumable,
     save_weights,
     strategy,
 )
@@ -206,3 +208,33 @@ def test_a_keyboard_interrupt_ends_an_inline_search_and_spares_its_trial(make_co
     with pytest.raises(KeyboardInterrupt):
         experiment.run(make_config('inline'))
     assert [trial.status for trial in experiment.trials] == ['running']
+
+
+def walk(model_cls, rate):
+    """A seeded random walk of the weights, whose results grow with `rate`."""
+    torch.manual_seed(0)
+    model = model_cls()
+    for step in resumable(range(1, 5), model):
+        model.layers[0].weight.data += torch.rand(1)
+        report_intermediate_result(rate * step)
+    return {'default': rate * step, 'weight': model.layers[0].weight[0, 0].item()}
+
+
+def test_a_paused_trial_ends_as_one_that_ran_through(search, make_config, monkeypatch):
+    monkeypatch.setattr('retiarii_py.strategy.pause_clock._FREE_SECONDS', 1e9)
+    if search.platform == 'ray':
+        monkeypatch.setattr('retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen')
+    evaluator = FunctionalEvaluator(walk, rate=nn.ValueChoice([1, 2, 3], label='rate'))
+    experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.FreezeThaw(max_steps=4))
+    for rate in (1, 2, 3):
+        experiment.enqueue({'width': 2, 'rate': rate})
+    experiment.run(
+        make_config(search.platform, max_trial_number=4, trial_concurrency=2 - (search.platform == 'inline'))
+    )
+    resumed = [trial for trial in experiment.trials if trial.status == 'succeeded' and 'pauses' in trial.details]
+    assert resumed
+    for trial in resumed:
+        rate = trial.sample['rate']
+        assert trial.intermediate_metrics == [rate, 2 * rate, 3 * rate, 4 * rate]
+        with fixed_arch(trial.sample):
+            assert trial.metrics['weight'] == walk(Net, rate)['weight']

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import logging
 import math
 import tempfile
 from collections.abc import Iterator
@@ -183,6 +184,7 @@ def main() -> None:
     parser.add_argument('--data', type=Path, default=DATA)
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    logging.getLogger('syne_tune').setLevel(logging.ERROR)
     tables = [table for table in readers[args.tables](args.data / args.tables) for _ in range(args.seeds)]
 
     def show(name: str, regrets: list[float]) -> None:

@@ -252,7 +252,7 @@ class Ranking:
 
     def best(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials that succeeded, best first."""
-        sign_of(self.optimize_mode)
+        sign_of(self.optimize_mode)  # refuses a misspelt direction, even with no trial to sort
         return sorted((trial for trial in trials if trial.status == 'succeeded'), key=self.key)
 
     def describe(self, trial: Trial) -> str:

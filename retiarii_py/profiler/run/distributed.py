@@ -16,6 +16,7 @@ from ..._util.devices import unsupported
 from ..._util.state import Patch
 from ..._util.torch_compat import no_torch_function
 from ..recording.log import MemoryKind
+from .device import GPU
 from .recorder import RunRecorder, on_gpu
 from .scope import Inert
 
@@ -92,6 +93,8 @@ class PretendedGroup:
             *(scope.answer(dist, name, Inert()) for name in _WITHOUT_EFFECT if hasattr(dist, name)),
             scope.wrap(dist.distributed_c10d, 'rendezvous', _refuse_meeting, all_threads=True),
             scope.wrap(DistributedDataParallel, '__init__', self._wrap_model),
+            scope.wrap(DistributedDataParallel, '__getstate__', lambda original, wrapper: dict(vars(wrapper))),
+            scope.wrap(DistributedDataParallel, '__setstate__', self._copy_wrapper),
             scope.wrap(DistributedDataParallel, 'forward', _call_replica),
             scope.answer(DistributedDataParallel, 'register_comm_hook'),
             scope.answer(DistributedDataParallel, 'join', Inert()),
@@ -133,8 +136,16 @@ class PretendedGroup:
         nn.Module.__init__(wrapper)
         wrapper.module = module
         wrapper.device_ids = device_ids
+        wrapper.device = GPU
+        wrapper.process_group = None  # which means the default group
+        wrapper.static_graph = True  # so that asking for one afterwards has nothing left to do
         wrapper.require_backward_grad_sync = True
         count_buckets(self._recorder, module, dist.get_world_size())
+
+    def _copy_wrapper(self, original: Function, wrapper: Any, state: dict[str, Any]) -> None:
+        """A copy, such as an average of the weights, has buckets of its own."""
+        nn.Module.__setstate__(wrapper, state)
+        count_buckets(self._recorder, wrapper.module, dist.get_world_size())
 
 
 def _call_replica(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> object:

@@ -653,6 +653,23 @@ def test_a_spawned_rank_is_counted_with_its_buckets():
     assert not torch.distributed.is_initialized() and 'RANK' not in os.environ
 
 
+@pytest.mark.filterwarnings("ignore:You've set static_graph")
+def test_an_average_of_a_wrapped_model_has_its_own_weights_and_buckets():
+    def train():
+        torch.distributed.init_process_group('nccl', rank=0, world_size=2)
+        model = nn.parallel.DistributedDataParallel(net().cuda())
+        model._set_static_graph()
+        average = torch.optim.swa_utils.AveragedModel(model)
+        optimizer = adam(model)
+        for _ in range(100):
+            update(optimizer, model(loops.X.to(model.device)).sum())
+            average.update_parameters(model)
+
+    result = profile_run(train)
+    assert result.breakdown['weights'] == pytest.approx(2 * 4 * result.params, rel=0.01)
+    assert result.breakdown['gradients'] == pytest.approx(3 * 4 * result.params, rel=0.05)
+
+
 def test_a_profiler_builds_a_data_set_once():
     built = []
 

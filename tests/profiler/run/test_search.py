@@ -1,6 +1,7 @@
 """`RunProfiler` in a search, and the command line."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -131,3 +132,25 @@ def test_the_command_follows_a_script_with_its_own_arguments(scripts, capsys):
     assert not list(script.parent.glob('*.pt')) and 'settings_of_script' not in sys.modules
     assert main(['profile', str(script)]) != 0
     assert 'required: --limit' in capsys.readouterr().err
+
+
+TORCHRUN_SCRIPT = """
+import os, torch
+from torch.distributed import init_process_group
+init_process_group('nccl')
+rank = int(os.environ['LOCAL_RANK'])
+torch.cuda.set_device(rank)
+assert torch.distributed.get_world_size() == torch.cuda.device_count() == 8
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 50).to(rank), device_ids=[rank])
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(10**8):
+    model(torch.randn(8, 1000)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_the_command_follows_the_first_rank_of_a_script_for_torchrun(scripts, capsys):
+    assert main(['profile', '--json', '--ranks', '8', str(scripts.write(TORCHRUN_SCRIPT))]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures['params'] == 50_050 and 'one of 8 ranks' in figures['notes'][0]
+    assert 'WORLD_SIZE' not in os.environ

@@ -209,6 +209,10 @@ def was_interrupted(trial: Trial) -> bool:
 def cause(trial: Trial) -> str:
     """The line of the trial's error that says what happened: of a traceback, the first after its last frame."""
     error = (trial.error or '').strip()
+    if re.match(r'[\w.]+: ', error):  # an exception without frames
+        return error.partition('\n')[0]
+    if error.startswith('+ Exception Group Traceback') and (line := re.search(r'^  \| (\S.*)', error, re.MULTILINE)):
+        return line[1]
     lines = re.findall(r'^  File .*\n(?: .*\n)*(\S.*)', error, re.MULTILINE) if error.startswith('Traceback') else []
     return lines[-1] if lines else error.rpartition('\n')[2]
 

@@ -1,5 +1,6 @@
 """What the page says is true: of changes to a network, of failures, of filters, and of a run that has not ended."""
 
+import builtins
 from xml.etree import ElementTree
 
 import pytest
@@ -7,11 +8,12 @@ import torch
 
 import retiarii_py.nn as nn
 from retiarii_py import FunctionalEvaluator, RetiariiExperiment, current_trial, model_wrapper, strategy
+from retiarii_py._util.frames import describe_error
 from retiarii_py.cli import main
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import serving, write_report
 from retiarii_py.store.store import Store
-from retiarii_py.trial import Trial, best_trials
+from retiarii_py.trial import Cost, Trial, best_trials, cause
 from tests.report import runs
 from tests.report.test_drawings import Activation
 
@@ -191,17 +193,32 @@ def test_the_cause_of_a_failure_is_its_type_and_first_line(page, tmp_path):
     assert page.texts('#causes summary') == ['2 failed ValueError: Expected finite logits, but found:']
 
 
+def test_the_cause_of_an_error_without_frames_is_its_first_line():
+    error = describe_error(ValueError('Too wide:\n[1, 2]'))
+    assert cause(Trial(1, 'failed', {}, error=error)) == 'ValueError: Too wide:'
+
+
+@pytest.mark.skipif(not hasattr(builtins, 'ExceptionGroup'), reason='Python 3.10 has no exception groups')
+def test_the_cause_of_an_exception_group_is_the_group():
+    with pytest.raises(builtins.ExceptionGroup) as raised:
+        raise builtins.ExceptionGroup('two loaders', [OSError('a'), OSError('b')])
+    error = describe_error(raised.value)
+    assert cause(Trial(1, 'failed', {}, error=error)) == 'ExceptionGroup: two loaders (2 sub-exceptions)'
+
+
 def test_filters_compare_choices_columns_and_statuses_or_say_why_not(page, tmp_path):
     facts = {'name': 'run', 'created': 0, 'optimize_mode': 'maximize', 'ending': 'Done.'}
     rows = [
-        ('succeeded', 0.6, {'width': 8, 'op0': 'conv3', 'lr': 0.01, 'p': 0.0, 'size': (1, 2)}),
+        ('succeeded', 0.6, {'width': 8, 'op0': 'conv3', 'lr': 0.01, 'p': 0.0, 'size': (1, 2), 'P': 4}),
         ('succeeded', 0.8, {'width': 32, 'op0': 'conv3x', 'lr': 0.001, 'p': 0.5, 'size': (3, 3)}),
         ('pruned', 0.9, {'width': 128, 'op0': 'pool', 'lr': 0.01, 'p': 0.25}),
     ]
     with Store.create(tmp_path / 'run', facts) as store:
         for number, (status, metric, sample) in enumerate(rows, start=1):
             metrics = {'default': metric, 'val_acc': metric} if status == 'succeeded' else {}
-            store.put(Trial(number, status, sample, metric=metric, metrics=metrics))
+            cost = Cost(0, peak_reserved=number * 2**30, params=number * 10**9, flops=0, step_time=number * 100.1e-6)
+            times = {'started': 1, 'finished': 1 + 200 * number}
+            store.put(Trial(number, status, sample, metric=metric, metrics=metrics, cost=cost, **times))
     page.open(write_report(tmp_path / 'run'))
     assert page.shown_ids() == [2, 1, 3]  # the pruned trial is not above the best
 
@@ -221,11 +238,18 @@ def test_filters_compare_choices_columns_and_statuses_or_say_why_not(page, tmp_p
         'p=0': [1],
         'size=(1, 2), width=8': [1],
         'width=7': [],
+        'P=4': [1],
+        'WIDTH>16 and lr=0.01': [3],
+        'params<2.5B': [1, 2],
+        'memory<=2GiB': [1, 2],
+        'step_time=200us': [2],
+        'time>5m': [2, 3],
     }.items():
         assert filtered(query) == (ids, ''), query
-    for query in ('wdth>16', 'op0>3', 'op0=conv9', 'status=good', 'metric>high', 'width>'):
+    for query in ('wdth>16', 'op0>3', 'op0=conv9', 'status=good', 'metric>high', 'width>', 'memory<20ms'):
         ids, problem = filtered(query)
         assert not ids and problem.startswith(f'“{query}” is not understood'), query
+    assert filtered('width=8 or width=32') == ([], '“or” is not understood: all terms must match.')
 
 
 def test_no_trial_is_shown_as_running_in_a_file(page, copied):

@@ -86,7 +86,13 @@ def test_the_player_steps_scrubs_and_plays_by_keyboard(page, copied, evolved):
     # Every trial has a graph. A step without one is drawn from the choices that it uses.
     plain = copied.trials[7]
     page.type('#replay-trial', plain.id)
-    assert 'operations changed' in page.texts('#architecture .note')[0] and page.trace('memory', 'reserved')
+    assert [mutation.label for mutation in plain.history[-3:]] == ['depth', 'op0', 'hidden0']
+    last_drawn = len(plain.history) - 2  # with a depth of 1 it is trial 1, and then its Linear becomes three layers
+    verdict = f'Against step {last_drawn}: 3 operations changed (orange). '
+    assert page.texts('#architecture .note')[0].startswith(verdict)
+    (marked,) = page.texts('#architecture .marked:not([aria-expanded=true]) > title')
+    assert marked.split('\n')[:3] == ['Sequential', 'body.0.op', '3 operations']
+    assert page.trace('memory', 'reserved')
     slider.send_keys(Keys.ARROW_LEFT)
     assert f'exp.report(trials=[{plain.id}])' in page.find('#architecture').text
     page.run("document.getElementById('architecture-view').value = 'choices'")

@@ -35,7 +35,7 @@ def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _ancestor(module: str, depth: int | None) -> str:
-    return '.'.join(module.split('.')[:depth])
+    return module if depth is None else '.'.join(module.split('.')[:depth])
 
 
 def _bytes_by_kind(storages: Iterable[Storage]) -> dict[str, int]:

@@ -83,6 +83,26 @@ def test_the_best_is_the_export_when_an_objective_replaces_the_metric(page, make
     assert page.texts('#trial-table th')[2:5] == ['recall', 'val_loss', 'default metric']
 
 
+def test_the_page_opens_on_the_front_that_was_searched(page, tmp_path):
+    objectives = [('default', 'maximize'), ('params', 'minimize')]
+    facts = {'name': 'run', 'created': 0, 'optimize_mode': 'maximize', 'objectives': objectives}
+    with Store.create(tmp_path / 'run', facts) as store:
+        for number, (memory, params) in enumerate([(1, 30), (9, 10), (5, 20)], start=1):
+            store.put(Trial(number, 'succeeded', {'x': number}, metric=number, cost=Cost(memory, memory, params, 0)))
+    page.open(write_report(tmp_path / 'run'))
+    assert page.trace('pareto', 'Pareto front') == [(10, 2), (20, 3)]
+    assert page.texts('.trial:has(.front) button') == ['2']
+
+
+def test_the_best_so_far_passes_over_a_trial_without_the_ranked_entry(page, tmp_path):
+    facts = {'name': 'run', 'created': 0, 'optimize_mode': 'maximize', 'objectives': [('recall', 'maximize')]}
+    with Store.create(tmp_path / 'run', facts) as store:
+        for number, entries in enumerate([{}, {'recall': 0.5}, {'recall': 0.7}], start=1):
+            store.put(Trial(number, 'succeeded', {'x': number}, metric=1, metrics={'default': 1, **entries}))
+    page.open(write_report(tmp_path / 'run'))
+    assert page.trace('by-trial', 'best so far') == [(2, 0.5), (3, 0.7), (3, 0.7)]
+
+
 def test_paused_trials_and_those_of_another_run_are_told_apart(page, make_config):
     first = experiment_with(strategy.Random(seed=0))
     first.run(make_config(max_trial_number=2))

@@ -5,7 +5,7 @@ import { NONE, bytes, decimal, duration, percent, signed } from './format.js';
 import { NetworkFigure } from './network.js';
 import { trialPicker } from './picker.js';
 import { frameOf, hasGraph } from './pictures.js';
-import { memoryFront, optionText, run, sampleOf, toneOf } from './run.js';
+import { mainFront, optionText, run, sampleOf, toneOf } from './run.js';
 
 const comparedFigures = [new NetworkFigure('first-network'), new NetworkFigure('second-network')];
 const firstPicker = trialPicker('compare-first', () => run.best ?? run.trials[0], drawComparison);
@@ -19,7 +19,7 @@ document.addEventListener('compare', ({ detail }) => {
 /** The next on the Pareto front, or else the runner-up. */
 function usualRival() {
   const first = firstPicker.trial();
-  return [memoryFront().at(-2), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
+  return [mainFront().at(-2), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
     (each) => each && each !== first,
   );
 }

@@ -4,7 +4,7 @@ import { byId, colour, html, offer, refill } from './dom.js';
 import { chart, dotSize, dots, metricAxis, strands } from './figures.js';
 import { literally, plural } from './format.js';
 import { MEMORY, limitsOn } from './quantities.js';
-import { frontOf, run } from './run.js';
+import { frontOf, otherObjectives, run } from './run.js';
 import { progressHeight, scatter, star } from './scatter.js';
 
 const WIDE_RANGE = 30; // from this ratio on, an axis is logarithmic
@@ -25,7 +25,7 @@ function quantityIn(id, quantities) {
 
 export function drawPareto() {
   const along = quantityIn('pareto-gain', [run.metric, ...run.quantities]);
-  const across = quantityIn('pareto-cost', [...run.quantities, run.metric]);
+  const across = quantityIn('pareto-cost', [...new Set([...otherObjectives(), ...run.quantities, run.metric])]);
   refill(byId('directions'), [...new Set([along, across])].filter((each) => each.isGuessed).map(directionSwitch));
 
   const x = axisOf(across, 'x');

@@ -29,6 +29,7 @@ export function drawProgress() {
 function drawByTrial() {
   const records = [];
   for (const trial of withStatus('succeeded')) {
+    if (trial.metric === undefined) continue; // its result lacks the entry that the run ranks by
     if (records.length === 0 || run.sign * (trial.metric - records.at(-1)[1]) > 0)
       records.push([trial.id, trial.metric]);
   }

@@ -32,7 +32,11 @@ export function frontOf(across, along = run.metric, [acrossSign, alongSign] = [a
   return front;
 }
 
-export const memoryFront = () => (run.memoryFront ??= frontOf(MEMORY));
+/** What the search traded against the metric, if anything. */
+export const otherObjectives = () => run.quantities.filter(({ field }) => Object.hasOwn(run.objectives, field));
+
+/** The front of the metric and the search's next objective or, if it had none, memory. */
+export const mainFront = () => (run.mainFront ??= frontOf(otherObjectives()[0] ?? MEMORY));
 
 /** A one-shot search may end in a single trial, which is no progress or lineage to chart. */
 export const hasCourse = () => run.trials.length > (run.oneShot ? 1 : 0);

@@ -4,7 +4,7 @@ import { ask, button, byId, html, offer, refill, reused } from './dom.js';
 import { filterFor } from './filter.js';
 import { NONE, bytes, decimal, duration, percent, plural, whole } from './format.js';
 import { ALLOCATED } from './quantities.js';
-import { STATUSES, causeOf, codeOf, errorOf, memoryFront, run, sampleText, withStatus } from './run.js';
+import { STATUSES, causeOf, codeOf, errorOf, mainFront, run, sampleText, withStatus } from './run.js';
 
 const PAGE_ROWS = 25;
 
@@ -100,7 +100,7 @@ function trialRows(trial, columns) {
     drawTable();
   };
   const badge = (kind, text) => html('span', { class: `badge ${kind}` }, text);
-  const rank = trial === run.best ? badge('best', 'best') : memoryFront().includes(trial) && badge('front', 'Pareto');
+  const rank = trial === run.best ? badge('best', 'best') : mainFront().includes(trial) && badge('front', 'Pareto');
   const row = html(
     'tr',
     { class: 'trial', 'data-trial': trial.id, onclick: toggle },

@@ -107,7 +107,7 @@ class ProxylessTrainer(GradientTrainer):
         if applied_hardware:
             raise ValueError(
                 'applied_hardware needs the latency tables of nn-Meter, which read a generated graph. Leave it out, or '
-                'search with strategy.Proxyless and config.flops_limit or config.cost_filter.'
+                'search with strategy.Proxyless and a limit on Latency in config.limits, or config.flops_limit.'
             )
         modules = ProxylessLayerChoice, ProxylessInputChoice
         super().__init__(model, loss, metrics, num_epochs, batch_size, workers, device, log_frequency, modules)

@@ -226,11 +226,9 @@ def test_a_paused_trial_ends_as_one_that_ran_through(search, make_config, monkey
         monkeypatch.setattr('retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen')
     evaluator = FunctionalEvaluator(walk, rate=nn.ValueChoice([1, 2, 3], label='rate'))
     experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.FreezeThaw(max_steps=4))
-    for rate in (1, 2, 3):
+    for rate in (2, 1, 3):  # the second lags, and so shows that trials can be paused
         experiment.enqueue({'width': 2, 'rate': rate})
-    experiment.run(
-        make_config(search.platform, max_trial_number=4, trial_concurrency=2 - (search.platform == 'inline'))
-    )
+    experiment.run(make_config(search.platform, max_trial_number=4))
     resumed = [trial for trial in experiment.trials if trial.status == 'succeeded' and 'pauses' in trial.details]
     assert resumed
     for trial in resumed:

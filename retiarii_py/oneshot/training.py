@@ -62,6 +62,28 @@ def borrowed(module: Any) -> Iterator[None]:
         vars(module)[CHILDREN_TABLE] = parts
 
 
+class _BatchStart:
+    """A module's `on_train_batch_start`, followed by `then`.
+
+    No callback comes between this hook and the step, and the policy's steps need what it sets up.
+    """
+
+    def __init__(self, own_hook: Callable[..., object], then: Callable[[], None]) -> None:
+        functools.update_wrapper(self, own_hook)
+        self._own_hook = own_hook
+        self._then = then
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        answer = self._own_hook(*args, **kwargs)
+        if answer != _SKIP_REST_OF_EPOCH:
+            self._then()
+        return answer
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Callable[..., object]:
+        """A copy of the module, such as one that is profiled during the search, must not drive the search."""
+        return copy.deepcopy(self._own_hook, memo)
+
+
 class Training:
     """One supernet's training. Its `on_...` methods are a Lightning callback.
 
@@ -216,17 +238,8 @@ class Training:
 
     def _patches(self) -> list[Patch]:
         """The module's methods that the search stands in for."""
-        own_hook = self.module.on_train_batch_start
-
-        @functools.wraps(own_hook)
-        def on_train_batch_start(*args: Any, **kwargs: Any) -> object:
-            # No callback comes between this hook and the step, and the policy's steps need what it sets up.
-            answer = own_hook(*args, **kwargs)
-            if answer != _SKIP_REST_OF_EPOCH:
-                self._start_batch()
-            return answer
-
-        patches: list[Patch] = [(self.module, 'on_train_batch_start', on_train_batch_start)]
+        hook = _BatchStart(self.module.on_train_batch_start, self._start_batch)
+        patches: list[Patch] = [(self.module, 'on_train_batch_start', hook)]
         if self.policy.optimizer is not None:
             optimizers = functools.partial(with_architecture, self.module.optimizers, self.policy.optimizer)
             patches.append((self.module, 'optimizers', optimizers))

@@ -216,13 +216,13 @@ def test_the_report_of_a_stopped_run_gets_its_graphs(make_config, capsys):
     (experiment := search(train)).run(make_config(profiler=MemoryProfiler(torch.empty(4, 2))), port=0)
     assert 'Follow it at http://' in capsys.readouterr().out
 
-    def attachments():
+    def stored(name):
         with closing(sqlite3.connect(experiment.directory / 'run.db')) as db:
-            return db.execute('SELECT count(*) FROM attachments').fetchone()[0]
+            return db.execute('SELECT count(*) FROM attachments WHERE name = ?', [name]).fetchone()[0]
 
-    assert attachments() == 0
+    assert (stored('picture'), stored('steps')) == (1, 0)
     experiment.report()
-    assert attachments() > 0
+    assert (stored('picture'), stored('steps')) == (1, 1)
 
 
 def test_the_store_records_the_seed_the_versions_and_the_commit(make_config, tmp_path, monkeypatch):

@@ -100,6 +100,8 @@ def main() -> None:
     parser.add_argument('--trials', type=int, default=10_000, help='a multiple of 100, from 2,000')
     parser.add_argument('--directory', default=os.curdir, help='on the disk to measure')
     args = parser.parse_args()
+    if args.trials <= 1000:
+        parser.error('--trials must be over 1000, from where the growth of memory is measured')
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with tempfile.TemporaryDirectory(dir=args.directory) as name:
         directory = Path(name).absolute()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ SAMPLE_WIDTH = 160
 
 _REJECTIONS_SHOWN = 3
 _REMEMBERED = 100
+_AMOUNT = re.compile(r'[\d.]+( \w*B)?')  # notes that differ only in these are on one topic
 
 
 class Console:
@@ -52,8 +54,10 @@ class Console:
         """Say once what is unknown or approximate about the candidates."""
         if verdict.warning:
             self.warn(verdict.warning, topic='unknown cost')
-        for note in verdict.details.get('time_notes', ()):
-            self.warn(f'step_time is approximate: {note}.')
+        time_notes = verdict.details.get('time_notes', ())
+        for note in verdict.details.get('approximations', ()):
+            subject = 'step_time' if note in time_notes else 'The predicted cost'
+            self.warn(f'{subject} is approximate: {note}.', topic=_AMOUNT.sub('', note))
 
     def is_news(self, text: str) -> bool:
         """Whether this is the first time that `text` comes up."""

@@ -36,6 +36,7 @@ from .progress import RunLeft
 from .recorder import RunRecorder
 from .result import RecordedRun, RunProfile
 from .scope import Scope
+from .unreached import unreached_stage
 
 _NO_GPU = (
     '{name} put nothing on the GPU, so it has no memory to predict. Choose the device inside it: a global such as '
@@ -195,8 +196,9 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
     try:
         with device_errors_as_unsupported():
             function()
-    except RunLeft:
-        return
+    except RunLeft as left:
+        if line := unreached_stage(left.__traceback__, recorder.followed_lines):
+            recorder.note(f'the run was left before {line}, which is not counted. Profile that stage by itself')
     except (Exception, SystemExit) as error:
         if progress.end or (isinstance(error, SystemExit) and not error.code):
             return

@@ -49,6 +49,7 @@ class RunRecorder(Recorder):
         example: Watches how the candidate of a search is called.
         outermost: The frame that calls the user's function.
         on_user_frame: Is told each frame of the user's that works with the GPU.
+        followed_lines: The lines at which those frames stood.
     """
 
     log: RunLog
@@ -72,6 +73,7 @@ class RunRecorder(Recorder):
         self.example: ExampleCall | None = None
         self.outermost: FrameType | None = None
         self.on_user_frame: Function = lambda frame: None
+        self.followed_lines: set[tuple[CodeType, int]] = set()
         self._device_mode = DeviceMode(self)
         self._playback: Playback | None = None
         self._measured = 0
@@ -177,6 +179,7 @@ class RunRecorder(Recorder):
 
     def _show_user_frames(self, innermost: FrameType) -> None:
         for frame in self._user_frames(innermost):
+            self.followed_lines.add((frame.f_code, frame.f_lineno))
             self.on_user_frame(frame)
 
     # ---- Modules ----

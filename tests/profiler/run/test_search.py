@@ -55,6 +55,15 @@ def train(model_cls, rows, validation_rows):
     return 0.5
 
 
+def evaluate_on_held_out_data():
+    return 0.5
+
+
+def train_and_test(model_cls):
+    train(model_cls, 8, 8)
+    return evaluate_on_held_out_data()
+
+
 def search(config, rows=8, validation_rows=8):
     evaluator = FunctionalEvaluator(train, rows=rows, validation_rows=validation_rows)
     experiment = RetiariiExperiment(Deep(), evaluator, strategy=strategy.GridSearch())
@@ -71,6 +80,13 @@ def test_a_candidate_whose_validation_is_too_large_is_rejected(make_config, plat
     assert trials[8].cost.params == 40 + 12 * 72 + 18
     assert trials[8].cost.flops == 2 * 8 * (32 + 12 * 64 + 16)
     assert len(trials[8].intermediate_metrics) == 2
+
+
+def test_what_the_figures_leave_out_is_said_once(make_config, capsys):
+    config = make_config('inline', profiler=RunProfiler('T4'), memory_limit='100MiB', log_level='warning')
+    RetiariiExperiment(Deep(), FunctionalEvaluator(train_and_test), strategy=strategy.GridSearch()).run(config)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith('The predicted cost is approximate') and 'evaluate_on_held_out_data()' in line
 
 
 def test_a_plan_makes_the_whole_run_fit_and_the_picture_shows_it(make_config):

@@ -1,0 +1,117 @@
+"""A run is left in the middle of its epochs. A later stage gets a note, and harmless last lines get none."""
+
+import runpy
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+from retiarii_py.profiler import profile_run
+from tests.profiler.run.test_loops_against_cpu import DATA, X, accuracy, adam, epoch, net
+from tests.profiler.run.test_trainers import loader, module_of
+
+
+def learn(model):
+    optimizer = adam(model)
+    for _ in range(100):
+        epoch(model, optimizer, 'cuda')
+        accuracy(model, 'cuda', 64)
+
+
+def score(model, batches):
+    raise AssertionError('the code after the epochs must not run')
+
+
+def by_a_function_named_so():
+    def evaluate_all():
+        score(model, None)
+
+    model = net().cuda()
+    learn(model)
+    evaluate_all()
+
+
+def by_calling_the_model():
+    model = net().cuda()
+    learn(model)
+    with torch.no_grad():
+        return model(X.cuda()).argmax(1)
+
+
+def by_handing_over_a_loader():
+    held_out = DataLoader(DATA, 1024)
+    model = net().cuda()
+    learn(model)
+    print(score(model, held_out))
+
+
+def within_a_loop_over_seeds():
+    for seed in (1, 2, 3):
+        model = net().cuda()
+        learn(model)
+        score(model, f'test-{seed}')
+
+
+class Solver:
+    def __init__(self):
+        self.model = net().cuda()
+
+    def solve(self):
+        learn(self.model)
+        return self.model(X.cuda())
+
+
+def by_an_attribute():
+    Solver().solve()
+
+
+def by_a_trainer():
+    trainer = pl.Trainer(max_epochs=100)
+    trainer.fit(module_of(pl)(), loader(8), loader(8, 50))
+    trainer.test(dataloaders=loader(4096))
+
+
+@pytest.mark.parametrize(
+    ('train', 'line'),
+    [
+        (by_a_function_named_so, 'evaluate_all()'),
+        (by_calling_the_model, 'return model(X.cuda()).argmax(1)'),
+        (by_handing_over_a_loader, 'print(score(model, held_out))'),
+        (within_a_loop_over_seeds, "score(model, f'test-{seed}')"),
+        (by_an_attribute, 'return self.model(X.cuda())'),
+        (by_a_trainer, 'trainer.test(dataloaders=loader(4096))'),
+    ],
+)
+def test_a_stage_after_the_epochs_is_named_and_not_run(train, line):
+    (note,) = profile_run(train).notes
+    assert note.startswith('the run was left before') and f'(`{line}`)' in note
+
+
+def test_saving_and_repeating_the_validation_need_no_note(tmp_path):
+    def validate(model):
+        return accuracy(model, 'cuda', 64)
+
+    def train(only_test=False):
+        model = net().cuda()
+        optimizer = adam(model)
+        if not only_test:
+            for _ in range(100):
+                epoch(model, optimizer, 'cuda')
+                validate(model)
+                model.train()
+        else:
+            score(model, 'test')
+        model.eval()
+        torch.save(model, tmp_path / 'latest.pt')
+        print(model)
+        return validate(model)
+
+    assert not profile_run(train).notes
+
+
+def test_a_script_gets_the_note_too(tmp_path):
+    script = tmp_path / 'train.py'
+    script.write_text(f'from {__name__} import learn, net\nmodel = net().cuda()\nlearn(model)\nmodel(data)\n')
+    (note,) = profile_run(runpy.run_path, str(script)).notes
+    assert f'{script}:4 (`model(data)`)' in note

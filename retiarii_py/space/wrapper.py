@@ -45,7 +45,7 @@ class _ClassItself:
 
     def __get__(self, instance: object, owner: type) -> type:
         # Before Python 3.11.9, `inspect.unwrap` follows the attribute on classes too, and would go round for ever.
-        if instance is not None or sys._getframe(1).f_code is inspect.unwrap.__code__:
+        if instance is not None or sys._getframe(1).f_globals is vars(inspect):
             raise AttributeError('__wrapped__')
         return owner
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 import json
 import pickle
 import threading
@@ -76,6 +77,7 @@ def test_a_space_keeps_its_arguments_and_can_be_subclassed_and_pickled():
 
     space = pickle.loads(pickle.dumps(Net(5)))
     assert (space.trace_symbol, space.trace_kwargs) == (Net, {'classes': 5})
+    assert Net.__wrapped__ is Net and 'classes' in inspect.signature(Net).parameters
     assert SearchSpace(space).build(SAMPLE).head.out_features == 5
     assert len(samples_of(Wider)) == 2 * len(samples_of(Net))
 

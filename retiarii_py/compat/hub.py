@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -29,6 +30,12 @@ __all__ = ['FixedFactory']
 
 _T = TypeVar('_T')
 _GONE_FROM_AUTOFORMER = ('AbsPosEmbed', 'ClsToken', 'MixedAbsPosEmbed', 'MixedClsToken', 'RelativePositionAttention')
+_RENAMED_IN_AUTOFORMER = {
+    'in_chans': 'in_channels',
+    'num_classes': 'num_labels',
+    'global_pool': 'global_pooling',
+    'abs_pos': 'absolute_position',
+}
 
 
 class FixedFactory:
@@ -127,8 +134,45 @@ class _HubLoader(Loader):
         if file.stem == 'autoformer':
             for name in _GONE_FROM_AUTOFORMER:
                 vars(module)[name] = refused(module.__name__, name, "NNI 3.0's hub, which serves it, has other layers.")
+            vars(module)['AutoformerSpace'] = _with_older_arguments(module.AutoFormer)
+        if file.stem == 'mobilenetv3':
+            vars(module)['Repeat'] = _repeat_to_any_depth
         if 'NDSStage' in vars(module):
             _let_depths_share_weights(module)
+
+
+def _repeat_to_any_depth(blocks: Any, depth: tuple[int, int], label: str) -> torch.nn.Module:
+    """Some published networks are deeper than the space that builds them, which NNI does not check."""
+    least, most = depth
+    if construction.is_fixed():
+        most = max(most, peek(construction.FIXED).get(label, most))
+    return nn.Repeat(blocks, (least, most), label=label)
+
+
+def _with_older_arguments(autoformer: Any) -> type:
+    """NNI 3.0 renamed four arguments of this space, and made the settings of the paper its defaults."""
+    parameters = inspect.signature(autoformer)
+
+    class AutoformerSpace(autoformer):  # type: ignore[misc]
+        __module__ = autoformer.__module__
+        __qualname__ = 'AutoformerSpace'
+
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            renamed = {_RENAMED_IN_AUTOFORMER.get(name, name): value for name, value in kwargs.items()}
+            defaults = {'qkv_bias': False, 'drop_path_rate': 0.0, 'global_pooling': False}
+            super().__init__(**defaults | parameters.bind(*args, **renamed).arguments)
+
+        @classmethod
+        def preset(cls, name: str) -> dict[str, object]:
+            settings = {'qkv_bias': True, 'drop_path_rate': 0.1, 'global_pool': True, 'num_classes': 1000}
+            return {**settings, **super().preset(name)}
+
+        @classmethod
+        def get_extra_mutation_hooks(cls) -> list[object]:
+            """A supernet slices the class token and the position embedding without any."""
+            return []
+
+    return AutoformerSpace
 
 
 def _let_depths_share_weights(nasnet: Any) -> None:

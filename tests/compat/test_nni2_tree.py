@@ -140,7 +140,7 @@ def test_the_spaces_of_the_hub_build_their_candidates(scripts):
             (hub.ProxylessNAS, {}, 64, 1000),
             (hub.MobileNetV3Space, {}, 64, 1000),
             (hub.ShuffleNetSpace, dict(channel_search=True), 224, 1000),
-            (hub.AutoformerSpace, dict(search_depth=(1, 2), img_size=32), 32, 1000),
+            (hub.AutoformerSpace, dict(search_depth=(1, 2), img_size=32, num_classes=10), 32, 10),
         ]:
             with on_meta():
                 space = cls(**arguments)
@@ -148,6 +148,8 @@ def test_the_spaces_of_the_hub_build_their_candidates(scripts):
                 assert cls(**arguments).eval()(torch.ones(1, 3, size, size)).shape == (1, classes)
         published = DARTS.load_searched_model('darts-v2')
         assert sum(weight.numel() for weight in published.parameters()) == 3_349_342
+        deeper_than_its_space = hub.MobileNetV3Space.load_searched_model('mobilenetv3-small-100')
+        assert sum(weight.numel() for weight in deeper_than_its_space.parameters()) == 2_542_856
 
         # A stage of one cell changes the layers of the next.
         from nni.retiarii.hub.pytorch.nasnet import NDSStageDifferentiable

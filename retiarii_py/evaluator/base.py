@@ -68,6 +68,14 @@ class Evaluator:
     metric_name: str | None = None
     """What its metric is called, such as `'val_acc'`, if it knows."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Scripts for NNI 2 call and override `evaluate` under the name `_execute`."""
+        super().__init_subclass__(**kwargs)
+        method = vars(cls).get('evaluate', vars(cls).get('_execute'))
+        for name in ('evaluate', '_execute'):
+            if method is not None and name not in vars(cls):
+                setattr(cls, name, method)
+
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         evaluator = super().__new__(cls)
         remember_call(evaluator, cls, cls.__init__, args, kwargs)

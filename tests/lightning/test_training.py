@@ -1,9 +1,11 @@
 import copy
+import functools
 import signal
 
 import cloudpickle
 import pytest
 import torch
+import torch.nn.functional as F
 
 pl = pytest.importorskip('pytorch_lightning')
 
@@ -18,6 +20,7 @@ from retiarii_py.evaluator import (  # noqa: E402
     report_final_result,
     report_intermediate_result,
 )
+from retiarii_py.evaluator.lightning import ClassificationModule  # noqa: E402
 from retiarii_py.evaluator.reporting import TrialPruned  # noqa: E402
 from retiarii_py.mutators import SearchSpace  # noqa: E402
 from retiarii_py.space import ValueChoice  # noqa: E402
@@ -90,6 +93,35 @@ def test_a_module_that_reports_for_itself_is_heard_once(tmp_path):
             report_final_result(42)
 
     assert run_trial(Lightning(Speaks(), Trainer(max_epochs=2), **loaders()), tmp_path) == (42, [10, 11])
+
+
+def test_a_subclass_for_nni_picks_its_result_and_extends_the_evaluation(tmp_path):
+    class InPercent(ClassificationModule):
+        def _get_validation_metrics(self):
+            return 100 * super()._get_validation_metrics()
+
+    class Marking(Lightning):
+        def _execute(self, model_cls):
+            (tmp_path / 'mark').touch()
+            return super()._execute(model_cls)
+
+    final, curve = run_trial(Marking(InPercent(), Trainer(max_epochs=2), **loaders()), tmp_path)
+    assert len(curve) == 2 and final == curve[-1] == pytest.approx(100 * accuracy(saved(tmp_path)))
+    assert (tmp_path / 'mark').exists()
+
+
+@pytest.mark.parametrize(
+    'criterion',
+    [
+        functools.partial(torch.nn.CrossEntropyLoss, label_smoothing=0.5),
+        lambda: torch.nn.CrossEntropyLoss(label_smoothing=0.5),
+        functools.partial(F.cross_entropy, label_smoothing=0.5),
+        lambda *tensors: F.cross_entropy(*tensors, label_smoothing=0.5),
+    ],
+)
+def test_a_criterion_is_a_loss_or_makes_one(criterion):
+    pair = torch.randn(4, 3), torch.tensor([0, 1, 2, 0])
+    assert Classification(criterion).module.criterion(*pair) == F.cross_entropy(*pair, label_smoothing=0.5)
 
 
 def test_an_unclear_metric_is_an_error_that_lists_the_names(tmp_path):

@@ -282,7 +282,7 @@ class Classification(Lightning):
     Any argument may be a `ValueChoice`.
 
     Args:
-        criterion: A loss, or its class.
+        criterion: A loss, or its class or factory.
         learning_rate: The optimizer's `lr`.
         weight_decay: The optimizer's `weight_decay`.
         optimizer: Called with the parameters and those two.
@@ -330,7 +330,7 @@ class Regression(Lightning):
     Any argument may be a `ValueChoice`.
 
     Args:
-        criterion: A loss, or its class.
+        criterion: A loss, or its class or factory.
         learning_rate: The optimizer's `lr`.
         weight_decay: The optimizer's `weight_decay`.
         optimizer: Called with the parameters and those two.

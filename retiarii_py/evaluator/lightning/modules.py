@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 import os
 import warnings
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...space import trace
-from ..reporting import current_trial
+from ..reporting import current_trial, report_intermediate_result
 
 _logger = logging.getLogger(__name__)
 
@@ -59,14 +61,22 @@ class AccuracyWithLogits(nn.Module):
 
 
 def _instance(made: Any) -> Any:
-    return made() if isinstance(made, type) else made
+    """A loss or a metric, which may be given as its class or as another factory."""
+    return made() if isinstance(made, type) or _is_factory(made) else made
+
+
+def _is_factory(made: object) -> bool:
+    """Whether it is a `partial` of a class or a function without parameters, unlike a loss that is a function."""
+    if isinstance(made, functools.partial):
+        return isinstance(made.func, type)
+    return inspect.isfunction(made) and not inspect.signature(made).parameters
 
 
 class SupervisedLearningModule(LightningModule):
     """Trains on batches of `(input, target)`. Logs `train_loss`, `val_loss`, and each metric under both prefixes.
 
     Args:
-        criterion: A loss, or its class.
+        criterion: A loss, or its class or factory.
         metrics: By name, modules that take the output and the target, or their classes.
         learning_rate: The optimizer's `lr`.
         weight_decay: The optimizer's `weight_decay`.
@@ -119,6 +129,17 @@ class SupervisedLearningModule(LightningModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._step(batch, 'test')
 
+    def on_validation_epoch_end(self) -> None:
+        """A subclass written for NNI picks its result by overriding `_get_validation_metrics`."""
+        picks_its_result = type(self)._get_validation_metrics is not SupervisedLearningModule._get_validation_metrics
+        if picks_its_result and self.running_mode == 'multi' and not self.trainer.sanity_checking:
+            report_intermediate_result(self._get_validation_metrics())
+
+    def _get_validation_metrics(self) -> Any:
+        """The latest value of the only metric, or else of each by its name."""
+        values = {name: float(self.trainer.callback_metrics[f'val_{name}']) for name in self.metrics}
+        return values.popitem()[1] if len(values) == 1 else values
+
     def configure_optimizers(self) -> Any:
         return self.make_optimizer(self.parameters())
 
@@ -164,7 +185,7 @@ class ClassificationModule(SupervisedLearningModule):
     """The module of `Classification`. Its metric is `val_acc`.
 
     Args:
-        criterion: A loss, or its class.
+        criterion: A loss, or its class or factory.
         learning_rate: The optimizer's `lr`.
         weight_decay: The optimizer's `weight_decay`.
         optimizer: Called with the parameters and those two.
@@ -191,7 +212,7 @@ class RegressionModule(SupervisedLearningModule):
     """The module of `Regression`. Its metric is `val_mse`.
 
     Args:
-        criterion: A loss, or its class.
+        criterion: A loss, or its class or factory.
         learning_rate: The optimizer's `lr`.
         weight_decay: The optimizer's `weight_decay`.
         optimizer: Called with the parameters and those two.

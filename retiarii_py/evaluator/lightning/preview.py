@@ -233,7 +233,8 @@ def reporting_code(owners: Iterable[object]) -> list[CodeType]:
         for code in _with_nested(function.__code__):
             named = [function.__globals__.get(name) for name in code.co_names]
             aliases = [each.__name__ for each in named if inspect.isfunction(each)]
-            if _REPORTS.intersection([*code.co_names, *code.co_freevars, *aliases]):
+            picks_the_result = code.co_name == '_get_validation_metrics'
+            if picks_the_result or _REPORTS.intersection([*code.co_names, *code.co_freevars, *aliases]):
                 found.append(code)
             pending += named
     return found

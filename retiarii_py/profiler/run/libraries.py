@@ -80,6 +80,7 @@ class Libraries:
             'transformers.utils.import_utils': lambda module: trainers.forget_devices(module, self._undo),
             'accelerate.state': trainers.accelerate_patches,
             'torch.distributed.fsdp': self._sharding,
+            'torch.onnx': lambda module: [self._scope.answer(module, 'export', Inert())],
             'safetensors.torch': self._safetensors,
             'transformers.tokenization_utils_base': lambda module: [
                 self._scope.answer(module.PreTrainedTokenizerBase, 'save_pretrained', ())

@@ -170,6 +170,11 @@ def _instruction(frame: FrameType, ahead: int = 0) -> str:
     return next(itertools.islice((name for name in names if name != 'CACHE'), ahead, None), '')
 
 
+def _is_looped_over(frame: FrameType) -> bool:
+    """Whether a `for` takes the result of the call that `frame` is making."""
+    return _instruction(frame, ahead=1) == 'GET_ITER'
+
+
 def _shapes(batch: object) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors_in(batch)]
 
@@ -262,10 +267,18 @@ class Loops:
 
         def new_range(cls: type, *args: Any) -> object:
             numbers = range(*args)
-            is_looped_over = _instruction(sys._getframe(1), ahead=1) == 'GET_ITER'
-            return self.shortened(numbers) if is_looped_over else numbers
+            return self.shortened(numbers) if _is_looped_over(sys._getframe(1)) else numbers
 
-        self._range = constructor_for(range, new_range)
+        def new_enumerate(cls: type, iterable: Any, start: int = 0) -> object:
+            if type(iterable) is not range or not _is_looped_over(sys._getframe(1)):
+                return enumerate(iterable, start)
+            positions = self.shortened(range(start, start + len(iterable)))
+            return ((position, iterable[position - start]) for position in positions)
+
+        self._builtins = {
+            'range': constructor_for(range, new_range),
+            'enumerate': constructor_for(enumerate, new_enumerate),
+        }
 
     def finish_training(self) -> bool:
         """For a trainer that would end its epoch here: whether the batches left out can be accounted for."""
@@ -280,8 +293,9 @@ class Loops:
             if replacement := self.recorder.scope.replacement_for(value):
                 namespace[name] = replacement
                 self._undo.callback(namespace.update, {name: value})
-        namespace['range'] = self._range
-        self._undo.callback(namespace.pop, 'range', None)
+        for name in self._builtins.keys() - namespace.keys():
+            namespace[name] = self._builtins[name]
+            self._undo.callback(namespace.pop, name, None)
 
     def shortened(self, numbers: range) -> Iterator[int]:
         """The first of `numbers` and the last, at which a loop often validates, if the loop trains or evaluates."""
@@ -305,9 +319,11 @@ class Loops:
     def _may_jump(self, turns: _Turns, remaining: int) -> bool:
         if not turns.has_shown_all():
             return False
-        if turns.trains:
-            return turns.updates and self.recorder.counters.are_due and not self.recorder.progress.is_sampling
-        return not turns.repeats_cheaply_or_not_at_all(remaining)
+        if not turns.trains:
+            return not turns.repeats_cheaply_or_not_at_all(remaining)
+        progress = self.recorder.progress
+        has_updated = turns.updates and self.recorder.counters.are_due
+        return (has_updated or progress.updates_by_hand) and not progress.is_sampling
 
     def iterate_loader(self, original: Function, loader: DataLoader[Any]) -> Iterator[object]:
         """In place of `DataLoader.__iter__`: no workers, no pinning, and its own generator is left where it was."""

@@ -76,6 +76,11 @@ class RunProgress:
         return self._log.parts[-1][1]
 
     @property
+    def updates_by_hand(self) -> bool:
+        """Whether it seems to have no optimizer. One that is older than the run shows only with its first update."""
+        return not self._updates_of and self.passes >= _PATIENT_PASSES
+
+    @property
     def is_settled(self) -> bool:
         """Whether training has gone on with the optimizers' state in place."""
         if not self._updates_of:

@@ -106,6 +106,7 @@ class RunRecorder(Recorder):
             wrap(nn.Module, CONVERT_METHOD, self._convert),
             wrap(nn.Module, 'train', self._set_mode),
             *(wrap(nn.Module, name, self._touch) for name in ('apply', 'load_state_dict', 'parameters', 'zero_grad')),
+            wrap(nn.DataParallel, '__init__', self._construct_replicas),
             wrap(nn.DataParallel, 'forward', self._call_replicas),
             wrap(Optimizer, '__init__', self._construct_optimizer),
             wrap(Optimizer, 'zero_grad', self._touch),
@@ -240,6 +241,12 @@ class RunRecorder(Recorder):
         if mode and not module.training and self.is_in_loop:
             self.progress.stopped_evaluating()
         return original(module, mode)
+
+    def _construct_replicas(self, original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        device_ids = args[1] if len(args) > 1 else kwargs.get('device_ids')
+        if device_ids is not None and len(device_ids) > 1:
+            self.note('DataParallel is taken to run on one GPU, with the whole of each batch')
 
     def _call_replicas(self, original: Function, wrapper: Any, /, *args: object, **kwargs: object) -> object:
         """With one GPU, `DataParallel` only moves the inputs."""

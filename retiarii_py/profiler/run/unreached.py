@@ -20,9 +20,12 @@ from torch.utils.data import DataLoader, Dataset
 from ..._util.frames import is_installed, line_of
 
 _STAGE = re.compile(r'(_|run_|do_|final_)?(test|eval|validat|predict|generate|infer|train|fit|fine_?tun)')
+_NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|time|name|path|card|loaders?)$')
+_RUNNING_METHODS = ('forward', 'sample', 'encode', 'decode')
 _TEST_DATA = re.compile(r'(?<![a-z])test')
 _MODE_SWITCHES = ('train', 'eval')
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_UNKNOWN = object()
 
 
 def unreached_stage(stack: TracebackType | None, followed: Collection[tuple[CodeType, int]]) -> str | None:
@@ -37,11 +40,15 @@ def unreached_stage(stack: TracebackType | None, followed: Collection[tuple[Code
         if scope is None:
             continue
         variables = ChainMap(dict(frame.f_locals), frame.f_globals)
-        known = {ast.dump(call) for call in _calls_in(scope) if _was_followed(call, frame.f_code, followed)}
-        for statement in _statements_after(scope, line):
-            for call in _calls_in(statement):
-                if ast.dump(call) not in known and _runs_a_model(call, variables):
-                    return line_of(frame, call.lineno)
+        stages = [node for node in ast.walk(scope) if isinstance(node, ast.Call | ast.For)]
+        known = {ast.dump(stage) for stage in stages if _was_followed(stage, frame.f_code, followed)}
+        changing = _assigned_from(scope, line)
+        later = (node for each in _statements_after(scope, line) for node in _reachable(each, variables, changing))
+        for node in later:
+            if not isinstance(node, ast.Call | ast.For) or ast.dump(node) in known:
+                continue
+            if _runs_a_model(node, variables) if isinstance(node, ast.Call) else _reads_a_loader(node, variables):
+                return line_of(frame, node.lineno)
     return None
 
 
@@ -76,24 +83,59 @@ def _statements_after(node: ast.AST, line: int) -> Iterator[ast.stmt]:
         for position, statement in enumerate(block):
             if line in _lines_of(statement):
                 yield from _statements_after(statement, line)
-                yield from (each for each in block[position + 1 :] if not isinstance(each, _DEFINITIONS))
+                yield from block[position + 1 :]
 
 
-def _calls_in(node: ast.AST) -> list[ast.Call]:
-    return sorted((each for each in ast.walk(node) if isinstance(each, ast.Call)), key=lambda call: call.lineno)
+def _assigned_from(scope: ast.AST, line: int) -> set[str]:
+    """The variables and attributes that may change after `line`, also in a later turn of a loop around it."""
+    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and line in _lines_of(node)]
+    start = min((loop.lineno for loop in loops), default=line)
+    places = [node for node in ast.walk(scope) if isinstance(node, ast.Name | ast.Attribute)]
+    return {ast.unparse(place) for place in places if isinstance(place.ctx, ast.Store) and place.lineno >= start}
 
 
-def _was_followed(call: ast.Call, code: CodeType, followed: Collection[tuple[CodeType, int]]) -> bool:
-    return any((code, line) in followed for line in _lines_of(call))
+def _reachable(node: ast.AST, variables: Mapping[str, object], changing: Collection[str]) -> Iterator[ast.AST]:
+    """`node` and what is in it, but for definitions and for branches behind a switch that is off."""
+    if isinstance(node, _DEFINITIONS):
+        return
+    yield node
+    children = ast.iter_child_nodes(node)
+    if isinstance(node, ast.If) and _is_off(node.test, variables, changing):
+        children = iter(node.orelse)
+    for child in children:
+        yield from _reachable(child, variables, changing)
+
+
+def _is_off(test: ast.expr, variables: Mapping[str, object], changing: Collection[str]) -> bool:
+    """Whether a condition such as `args.do_predict` or `ema is not None` is false, and will stay so."""
+    match test:
+        case ast.BoolOp(op=ast.And(), values=parts):
+            return any(_is_off(part, variables, changing) for part in parts)
+        case ast.Compare(left=subject, ops=[ast.IsNot()], comparators=[ast.Constant(value=None)]):
+            return ast.unparse(subject) not in changing and _value_of(subject, variables) is None
+    value = _value_of(test, variables)
+    return ast.unparse(test) not in changing and (value is None or value is False)
+
+
+def _was_followed(node: ast.stmt | ast.expr, code: CodeType, followed: Collection[tuple[CodeType, int]]) -> bool:
+    return any((code, line) in followed for line in _lines_of(node))
+
+
+def _reads_a_loader(loop: ast.For, variables: Mapping[str, object]) -> bool:
+    """The model that such a loop calls may not exist yet, if it is loaded from the best checkpoint."""
+    parts = [node for node in ast.walk(loop.iter) if isinstance(node, ast.expr)]
+    return any(isinstance(_value_of(part, variables), DataLoader) for part in parts)
 
 
 def _runs_a_model(call: ast.Call, variables: Mapping[str, object]) -> bool:
     """Whether it calls a model, has a name such as `test`, or hands over a model together with data."""
     if _is_model(_value_of(call.func, variables)):
         return True
-    if isinstance(call.func, ast.Attribute) and call.func.attr in _MODE_SWITCHES and not call.args:
-        return False
-    if _STAGE.match(ast.unparse(call.func).rpartition('.')[2]):
+    name = ast.unparse(call.func).rpartition('.')[2]
+    owner = _value_of(call.func.value, variables) if isinstance(call.func, ast.Attribute) else None
+    if _is_model(owner) and name in _RUNNING_METHODS:
+        return True
+    if _STAGE.match(name) and not _NO_STAGE.search(name) and not _switches_mode(call, owner):
         return True
     arguments = [_value_of(each, variables) for each in (*call.args, *(keyword.value for keyword in call.keywords))]
     if not any(map(_is_model, arguments)):
@@ -102,15 +144,24 @@ def _runs_a_model(call: ast.Call, variables: Mapping[str, object]) -> bool:
     return has_loader or _TEST_DATA.search(ast.unparse(call)) is not None
 
 
+def _switches_mode(call: ast.Call, owner: object) -> bool:
+    """Whether it is `model.eval()` or `model.train(False)`, as opposed to `agent.train(data)`."""
+    if not isinstance(call.func, ast.Attribute) or call.func.attr not in _MODE_SWITCHES:
+        return False
+    return isinstance(owner, nn.Module) or not call.args
+
+
 def _is_model(value: object) -> bool:
     return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
 
 
 def _value_of(expression: ast.expr, variables: Mapping[str, object]) -> object:
-    """What a variable or a plain attribute of one holds, found without running any code. Otherwise `None`."""
+    """What a variable or a plain attribute of one holds, found without running any code. Otherwise `_UNKNOWN`."""
     if isinstance(expression, ast.Name):
-        return variables.get(expression.id)
-    if isinstance(expression, ast.Attribute):
-        owner = _value_of(expression.value, variables)
-        return vars(owner).get(expression.attr) if type(owner).__dictoffset__ else None
-    return None
+        return variables.get(expression.id, _UNKNOWN)
+    if not isinstance(expression, ast.Attribute):
+        return _UNKNOWN
+    owner = _value_of(expression.value, variables)
+    attributes = vars(owner) if type(owner).__dictoffset__ else {}
+    children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
+    return {**children, **attributes}.get(expression.attr, _UNKNOWN)

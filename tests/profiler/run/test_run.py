@@ -545,6 +545,13 @@ def over_a_range(step, validate):
         step()
 
 
+def over_an_enumerated_range(step, validate):
+    for count, offset in enumerate(range(0, 10**7, 35), 1):
+        assert offset == 35 * (count - 1)
+        step()
+    validate()
+
+
 def as_in_the_tutorial(step, validate):
     for index, _ in enumerate(DataLoader(range(10_000))):
         step()
@@ -593,7 +600,16 @@ class WithAccumulation:
 
 
 @pytest.mark.parametrize(
-    'loop', [over_a_range, as_in_the_tutorial, without_an_end, every_tenth_epoch, after_a_small_one, WithAccumulation]
+    'loop',
+    [
+        over_a_range,
+        over_an_enumerated_range,
+        as_in_the_tutorial,
+        without_an_end,
+        every_tenth_epoch,
+        after_a_small_one,
+        WithAccumulation,
+    ],
 )
 def test_validation_that_comes_every_so_many_steps_is_counted(loop):
     def train():
@@ -615,6 +631,37 @@ def test_validation_that_comes_every_so_many_steps_is_counted(loop):
     result = profile_run(train)
     assert result.peak_part == 'validation' and result.breakdown['optimizer state'] == 8 * result.params
     assert not result.notes
+
+
+def test_a_loop_without_an_optimizer_reaches_its_validation():
+    def train():
+        model = net().cuda()
+        for _ in range(10**6):
+            model(loops.X[:8].cuda()).sum().backward()
+            for weight in model.parameters():
+                weight.data -= weight.grad
+        loops.accuracy(model, 'cuda', 1024)
+
+    result = profile_run(train)
+    assert result.peak_by_part['validation'] > result.peak_by_part['training'] and not result.notes
+
+
+def test_an_export_to_onnx_is_passed_over(tmp_path):
+    def train():
+        torch.onnx.export(net().cuda().eval(), (loops.X.cuda(),), tmp_path / 'model.onnx')
+        train_briefly()
+
+    assert profile_run(train).peak_allocated == profile_run(train_briefly).peak_allocated
+    assert not os.listdir(tmp_path)
+
+
+def test_data_parallel_over_several_gpus_says_that_the_batch_is_not_split():
+    def train(device_ids):
+        model = nn.DataParallel(net(), device_ids=device_ids).cuda()
+        update(adam(model), model(loops.X).sum())
+
+    assert not profile_run(train, [0]).notes
+    assert 'whole of each batch' in profile_run(train, [0, 1]).notes[0]
 
 
 def test_ragged_batches_over_a_range_are_sampled():

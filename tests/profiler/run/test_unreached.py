@@ -1,6 +1,7 @@
 """A run is left in the middle of its epochs. A later stage gets a note, and harmless last lines get none."""
 
 import runpy
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -66,6 +67,29 @@ def by_an_attribute():
     Solver().solve()
 
 
+def by_a_method_of_the_model():
+    model = net().cuda()
+    learn(model)
+    model.forward(X.cuda())
+
+
+def by_a_model_that_is_yet_to_be_loaded():
+    held_out = DataLoader(DATA, 1024)
+    learn(net().cuda())
+    best = torch.load('best.pt')
+    for _, (x, _) in enumerate(held_out):
+        best(x.cuda())
+
+
+def behind_a_switch_that_may_turn_on():
+    model = net().cuda()
+    has_improved = False
+    learn(model)
+    has_improved = True
+    if has_improved:
+        score(model, 'test')
+
+
 def by_a_trainer():
     trainer = pl.Trainer(max_epochs=100)
     trainer.fit(module_of(pl)(), loader(8), loader(8, 50))
@@ -80,6 +104,9 @@ def by_a_trainer():
         (by_handing_over_a_loader, 'print(score(model, held_out))'),
         (within_a_loop_over_seeds, "score(model, f'test-{seed}')"),
         (by_an_attribute, 'return self.model(X.cuda())'),
+        (by_a_method_of_the_model, 'model.forward(X.cuda())'),
+        (by_a_model_that_is_yet_to_be_loaded, 'for _, (x, _) in enumerate(held_out):'),
+        (behind_a_switch_that_may_turn_on, "score(model, 'test')"),
         (by_a_trainer, 'trainer.test(dataloaders=loader(4096))'),
     ],
 )
@@ -108,6 +135,21 @@ def test_saving_and_repeating_the_validation_need_no_note(tmp_path):
         return validate(model)
 
     assert not profile_run(train).notes
+
+
+def test_switched_off_stages_and_reports_need_no_note():
+    def train(options, generate_report, ema=None):
+        model = net().cuda()
+        learn(model)
+        if ema is not None:
+            ema(X)
+        if options.do_predict and len(DATA):
+            score(model, 'test')
+        model.train(False)
+        with torch.inference_mode():
+            generate_report()
+
+    assert not profile_run(train, SimpleNamespace(do_predict=False), print).notes
 
 
 def test_a_script_gets_the_note_too(tmp_path):

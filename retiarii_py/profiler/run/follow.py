@@ -197,7 +197,7 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
         with device_errors_as_unsupported():
             function()
     except RunLeft as left:
-        if line := unreached_stage(left.__traceback__, recorder.followed_lines):
+        if line := unreached_stage(left.__traceback__, recorder.followed_lines, progress.has_validated):
             recorder.note(f'the run was left before {line}, which is not counted. Profile that stage by itself')
     except (Exception, SystemExit) as error:
         if progress.end or (isinstance(error, SystemExit) and not error.code):

@@ -13,27 +13,32 @@ import traceback
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FrameType, TracebackType
+from typing import TypeAlias
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..._util.frames import is_installed, line_of
 
+Followed: TypeAlias = Collection[tuple[CodeType, int]]
+
 _STAGE = re.compile(r'(_|run_|do_|final_)?(test|eval|validat|predict|generate|infer|train|fit|fine_?tun)')
 _NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|time|name|path|card|loaders?)$')
 _RUNNING_METHODS = ('forward', 'sample', 'encode', 'decode')
 _TEST_DATA = re.compile(r'(?<![a-z])test')
+_THAW = re.compile(r'\.requires_grad = True|\.requires_grad_\((True)?\)|unfreeze\w*\(')
 _MODE_SWITCHES = ('train', 'eval')
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _UNKNOWN = object()
 
 
-def unreached_stage(stack: TracebackType | None, followed: Collection[tuple[CodeType, int]]) -> str | None:
-    """The first line that seems to run a model, and would have come after the calls in `stack`.
+def unreached_stage(stack: TracebackType | None, followed: Followed, has_validated: bool) -> str | None:
+    """The first line that seems to run or to thaw a model, and would have come after the calls in `stack`.
 
     Args:
         stack: The traceback of the exception that ended the run.
         followed: The lines that have used the GPU, or called something that did. A copy of such a call is no news.
+        has_validated: Whether the run has, so that a trainer's last validation is no news either.
     """
     for frame, line in reversed(list(traceback.walk_tb(stack))):
         scope = _scope_of(frame, line)
@@ -43,11 +48,18 @@ def unreached_stage(stack: TracebackType | None, followed: Collection[tuple[Code
         stages = [node for node in ast.walk(scope) if isinstance(node, ast.Call | ast.For)]
         known = {ast.dump(stage) for stage in stages if _was_followed(stage, frame.f_code, followed)}
         changing = _assigned_from(scope, line)
-        later = (node for each in _statements_after(scope, line) for node in _reachable(each, variables, changing))
+        later = [node for each in _statements_after(scope, line) for node in _reachable(each, variables, changing)]
         for node in later:
             if not isinstance(node, ast.Call | ast.For) or ast.dump(node) in known:
                 continue
-            if _runs_a_model(node, variables) if isinstance(node, ast.Call) else _reads_a_loader(node, variables):
+            if isinstance(node, ast.For):
+                is_stage = _reads_a_loader(node, variables)
+            else:
+                is_stage = _runs_a_model(node, variables) and not (has_validated and _validates_again(node, variables))
+            if is_stage:
+                return line_of(frame, node.lineno)
+        for node in (*_in_chosen_turns(scope, line), *later):
+            if isinstance(node, ast.Assign | ast.Expr) and _thaws(node, variables):
                 return line_of(frame, node.lineno)
     return None
 
@@ -86,10 +98,21 @@ def _statements_after(node: ast.AST, line: int) -> Iterator[ast.stmt]:
                 yield from block[position + 1 :]
 
 
+def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
+    return [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and line in _lines_of(node)]
+
+
+def _in_chosen_turns(scope: ast.AST, line: int) -> Iterator[ast.AST]:
+    """What the loops around `line` do only if a comparison holds, such as `epoch == 10`."""
+    for loop in _loops_around(scope, line):
+        for statement in loop.body:
+            if isinstance(statement, ast.If) and isinstance(statement.test, ast.Compare):
+                yield from ast.walk(statement)
+
+
 def _assigned_from(scope: ast.AST, line: int) -> set[str]:
     """The variables and attributes that may change after `line`, also in a later turn of a loop around it."""
-    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and line in _lines_of(node)]
-    start = min((loop.lineno for loop in loops), default=line)
+    start = min((loop.lineno for loop in _loops_around(scope, line)), default=line)
     places = [node for node in ast.walk(scope) if isinstance(node, ast.Name | ast.Attribute)]
     return {ast.unparse(place) for place in places if isinstance(place.ctx, ast.Store) and place.lineno >= start}
 
@@ -117,7 +140,7 @@ def _is_off(test: ast.expr, variables: Mapping[str, object], changing: Collectio
     return ast.unparse(test) not in changing and (value is None or value is False)
 
 
-def _was_followed(node: ast.stmt | ast.expr, code: CodeType, followed: Collection[tuple[CodeType, int]]) -> bool:
+def _was_followed(node: ast.stmt | ast.expr, code: CodeType, followed: Followed) -> bool:
     return any((code, line) in followed for line in _lines_of(node))
 
 
@@ -142,6 +165,21 @@ def _runs_a_model(call: ast.Call, variables: Mapping[str, object]) -> bool:
         return False
     has_loader = any(isinstance(each, DataLoader | Dataset) for each in arguments)
     return has_loader or _TEST_DATA.search(ast.unparse(call)) is not None
+
+
+def _validates_again(call: ast.Call, variables: Mapping[str, object]) -> bool:
+    """Whether it is `trainer.evaluate()`, which takes the data that the trainer validates on."""
+    if not isinstance(call.func, ast.Attribute) or call.func.attr != 'evaluate' or call.args or call.keywords:
+        return False
+    return any(cls.__name__ == 'Trainer' for cls in type(_value_of(call.func.value, variables)).__mro__)
+
+
+def _thaws(statement: ast.stmt, variables: Mapping[str, object]) -> bool:
+    """Whether it lets weights learn, while some model has frozen ones."""
+    if not _THAW.search(ast.unparse(statement)):
+        return False
+    models = [value for value in variables.values() if isinstance(value, nn.Module)]
+    return any(not weight.requires_grad for model in models for weight in model.parameters())
 
 
 def _switches_mode(call: ast.Call, owner: object) -> bool:

@@ -90,6 +90,26 @@ def behind_a_switch_that_may_turn_on():
         score(model, 'test')
 
 
+def by_thawing_at_a_later_epoch():
+    model = net().cuda()
+    model[0].requires_grad_(False)
+    optimizer = adam(model)
+    for number in range(100):
+        if number == 10:
+            model.requires_grad_(True)
+        epoch(model, optimizer, 'cuda')
+        accuracy(model, 'cuda', 64)
+
+
+def by_thawing_for_a_second_round():
+    model = net().cuda()
+    model[0].requires_grad_(False)
+    learn(model)
+    for weight in model.parameters():
+        weight.requires_grad = True
+    learn(model)
+
+
 def by_a_trainer():
     trainer = pl.Trainer(max_epochs=100)
     trainer.fit(module_of(pl)(), loader(8), loader(8, 50))
@@ -107,6 +127,8 @@ def by_a_trainer():
         (by_a_method_of_the_model, 'model.forward(X.cuda())'),
         (by_a_model_that_is_yet_to_be_loaded, 'for _, (x, _) in enumerate(held_out):'),
         (behind_a_switch_that_may_turn_on, "score(model, 'test')"),
+        (by_thawing_at_a_later_epoch, 'model.requires_grad_(True)'),
+        (by_thawing_for_a_second_round, 'weight.requires_grad = True'),
         (by_a_trainer, 'trainer.test(dataloaders=loader(4096))'),
     ],
 )
@@ -138,18 +160,20 @@ def test_saving_and_repeating_the_validation_need_no_note(tmp_path):
 
 
 def test_switched_off_stages_and_reports_need_no_note():
-    def train(options, generate_report, ema=None):
+    def train(options, trainer, generate_report, ema=None):
         model = net().cuda()
         learn(model)
         if ema is not None:
             ema(X)
         if options.do_predict and len(DATA):
             score(model, 'test')
+        model.requires_grad_(True)
         model.train(False)
+        trainer.evaluate()
         with torch.inference_mode():
             generate_report()
 
-    assert not profile_run(train, SimpleNamespace(do_predict=False), print).notes
+    assert not profile_run(train, SimpleNamespace(do_predict=False), type('Trainer', (), {})(), print).notes
 
 
 def test_a_script_gets_the_note_too(tmp_path):

@@ -20,7 +20,7 @@ from . import trainers
 from .data import DataCache
 from .distributed import refuse
 from .files import Overlay
-from .loops import Loops
+from .loops import Loops, steps_in
 from .recorder import RunRecorder
 from .scope import Inert
 
@@ -157,7 +157,8 @@ class Libraries:
 
     def _progress_bar(self, module: Any) -> list[Patch]:
         def iterate(original: Function, bar: Any) -> object:
-            return self._loops.shortened(bar.iterable) if isinstance(bar.iterable, range) else original(bar)
+            steps = steps_in(bar.iterable)
+            return original(bar) if steps is None else self._loops.shortened(steps)
 
         def construct(original: Function, bar: Any, *args: object, **kwargs: object) -> None:
             original(bar, *args, **kwargs)

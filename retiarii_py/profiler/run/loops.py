@@ -8,10 +8,11 @@ import dis
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..._util.calls import Function
@@ -26,6 +27,8 @@ from .scope import constructor_for
 _MOST_TURNS_GROWING = 6  # after which a loop is cut although its memory has found no pattern
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
 _CHEAP_OPERATORS = 5000  # a range that only evaluates is followed to its end if that takes no more
+_FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
+_RANGE_ITERATOR = type(reversed(range(0)))
 
 
 class _Turn(NamedTuple):
@@ -175,6 +178,20 @@ def _is_looped_over(frame: FrameType) -> bool:
     return _instruction(frame, ahead=1) == 'GET_ITER'
 
 
+def steps_in(iterable: Any) -> Sequence[Any] | None:
+    """What a loop counts through: a range, also in reverse, or a long list or tensor of a sampler's time steps."""
+    if type(iterable) is range:
+        return iterable
+    if type(iterable) is _RANGE_ITERATOR:
+        state: Any = iterable.__reduce__()  # the only way to read it without using it up
+        _, (numbers,), position = state
+        return numbers[position:]
+    if type(iterable) is list and len(iterable) >= _FEWEST_TIME_STEPS:
+        return iterable if all(type(step) is int for step in iterable) else None
+    is_schedule = type(iterable) is Tensor and iterable.dim() == 1 and len(iterable) >= _FEWEST_TIME_STEPS
+    return iterable if is_schedule else None
+
+
 def _shapes(batch: object) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors_in(batch)]
 
@@ -270,14 +287,20 @@ class Loops:
             return self.shortened(numbers) if _is_looped_over(sys._getframe(1)) else numbers
 
         def new_enumerate(cls: type, iterable: Any, start: int = 0) -> object:
-            if type(iterable) is not range or not _is_looped_over(sys._getframe(1)):
+            steps = steps_in(iterable) if _is_looped_over(sys._getframe(1)) else None
+            if steps is None:
                 return enumerate(iterable, start)
-            positions = self.shortened(range(start, start + len(iterable)))
-            return ((position, iterable[position - start]) for position in positions)
+            positions = self.shortened(range(start, start + len(steps)))
+            return ((position, steps[position - start]) for position in positions)
+
+        def new_reversed(cls: type, sequence: Any) -> object:
+            is_countdown = type(sequence) is range and _is_looped_over(sys._getframe(1))
+            return self.shortened(sequence[::-1]) if is_countdown else reversed(sequence)
 
         self._builtins = {
             'range': constructor_for(range, new_range),
             'enumerate': constructor_for(enumerate, new_enumerate),
+            'reversed': constructor_for(reversed, new_reversed),
         }
 
     def finish_training(self) -> bool:
@@ -297,13 +320,13 @@ class Loops:
             namespace[name] = self._builtins[name]
             self._undo.callback(namespace.pop, name, None)
 
-    def shortened(self, numbers: range) -> Iterator[int]:
+    def shortened(self, numbers: Sequence[Any]) -> Iterator[Any]:
         """The first of `numbers` and the last, at which a loop often validates, if the loop trains or evaluates."""
         if not self.recorder.scope.records() or not self.recorder.is_in_loop:
             return iter(numbers)
         return self._first_and_last(numbers)
 
-    def _first_and_last(self, numbers: range) -> Iterator[int]:
+    def _first_and_last(self, numbers: Sequence[Any]) -> Iterator[Any]:
         turns = _Turns(self.recorder)
         for position, number in enumerate(numbers):
             turns.begin_turn()
@@ -312,7 +335,8 @@ class Loops:
             remaining = len(numbers) - position - 1
             if remaining and self._may_jump(turns, remaining):
                 turns.skip(remaining)
-                yield self.recorder.counters.due(numbers[-1]) if turns.trains else numbers[-1]
+                last = numbers[-1]
+                yield self.recorder.counters.due(last) if turns.trains and type(last) is int else last
                 return
             yield number
 

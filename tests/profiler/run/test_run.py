@@ -646,6 +646,47 @@ def test_a_loop_without_an_optimizer_reaches_its_validation():
     assert result.peak_by_part['validation'] > result.peak_by_part['training'] and not result.notes
 
 
+def count_down(denoise):
+    for t in reversed(range(1000)):
+        denoise(t)
+
+
+def count_down_with_a_bar(denoise):
+    for t in pytest.importorskip('tqdm').tqdm(reversed(range(1000))):
+        denoise(t)
+
+
+def through_a_list(denoise):
+    for _, t in enumerate(list(range(1000))[::-1]):
+        denoise(t)
+
+
+def through_a_tensor(denoise):
+    for _, t in enumerate(torch.arange(1000).flip(0)):
+        denoise(t)
+
+
+@pytest.mark.parametrize('sample', [count_down, count_down_with_a_bar, through_a_list, through_a_tensor])
+def test_a_sampler_is_cut_short_and_its_pictures_are_counted(sample):
+    times = []
+
+    def train():
+        model = net().cuda()
+        update(adam(model), model(loops.X.cuda()).sum())
+        pictures = []
+
+        @torch.no_grad()
+        def denoise(t):
+            times.append(int(t))
+            pictures.append(model(loops.X.cuda()))
+
+        sample(denoise)
+
+    result = profile_run(train)
+    assert times[:2] == [999, 998] and times[-1] == 0 and len(times) < 10
+    assert result.peak_part == 'validation' and 250 * MiB < result.peak_allocated < 275 * MiB
+
+
 def test_an_export_to_onnx_is_passed_over(tmp_path):
     def train():
         torch.onnx.export(net().cuda().eval(), (loops.X.cuda(),), tmp_path / 'model.onnx')

@@ -109,7 +109,13 @@ class ManualWithHooks(NeedsItsHooks):
         self.lr_schedulers().step()
 
 
-@pytest.mark.parametrize('module', [Own, WithMetric, Manual, NeedsItsHooks, ManualWithHooks])
+class WithSchedulerSettings(Own):
+    def configure_optimizers(self):
+        optimizers, [scheduler] = super().configure_optimizers()
+        return optimizers, [{'scheduler': scheduler, 'interval': 'step'}]
+
+
+@pytest.mark.parametrize('module', [Own, WithMetric, Manual, NeedsItsHooks, ManualWithHooks, WithSchedulerSettings])
 def test_a_users_module_is_profiled_through_its_own_step(module):
     evaluator = Lightning(module(), Trainer(max_epochs=2), **loaders(batch_size=96))
     found, expected = predicted(evaluator), by_hand(96)

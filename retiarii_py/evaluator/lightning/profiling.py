@@ -151,7 +151,7 @@ class _Optimizers:
 
 def _optimizers_in(configured: Any) -> list[torch.optim.Optimizer]:
     if isinstance(configured, Mapping):
-        return [configured['optimizer']]
+        return _optimizers_in(configured.get('optimizer'))  # the settings of a scheduler have none
     if isinstance(configured, (list, tuple)):
         return [optimizer for each in configured for optimizer in _optimizers_in(each)]
     return [configured] if isinstance(configured, torch.optim.Optimizer) else []

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title='commands', metavar='COMMAND', required=True)
     for command in _COMMANDS:
         command.register(subparsers)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv or ['--help'])
     try:
         return args.run(args)
     except StoreError as error:

@@ -56,7 +56,7 @@ def register(subparsers: Subparsers) -> None:
         'profile',
         help="predict a model's GPU memory and time, without a GPU",
         description=__doc__,
-        epilog='For a whole training script: retiarii profile [--gpu GPU] [--limit SIZE] [--json] SCRIPT.py [ARGS]',
+        epilog='For a whole training script: retiarii profile [--gpu GPU] [--limit SIZE] [--ranks N] SCRIPT.py [ARGS]',
     )
     parser.add_argument(
         'model', metavar='MODULE:NAME', help='a model, or a class or function that makes one; MODULE may be a .py file'

@@ -12,12 +12,10 @@ from collections.abc import Sequence
 from typing import get_args
 
 from ..experiment.tables import print_trials
+from ..store.durations import training_seconds
 from ..store.store import Store
 from ..trial import COST_FIELDS, Status, Trial, in_seconds
-from .arguments import (
-    Subparsers,
-    add_directory,
-)
+from .arguments import Subparsers, add_directory
 
 _FORMULA_STARTS = ('=', '+', '-', '@', '\t', '\r')
 
@@ -89,7 +87,7 @@ def _write_csv(trials: Sequence[Trial]) -> None:
         return [name for name in names if name.startswith(prefix)]
 
     header = ['id', 'status', 'metric', *COST_FIELDS, 'parent_id', 'seconds', *columns('sample.'), 'error']
-    header += [*columns('metrics.'), *columns('measures.')]
+    header += [*columns('metrics.'), *columns('measures.'), 'step_time']  # last, so that no older column moves
     writer = csv.writer(sys.stdout)
     writer.writerow(header)
     writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
@@ -101,8 +99,9 @@ def _as_row(trial: Trial) -> dict[str, object]:
         'status': trial.status,
         'metric': trial.metric,
         **{name: trial.cost[name] for name in COST_FIELDS if trial.cost},
+        'step_time': trial.cost and trial.cost.step_time,
         'parent_id': trial.parent_id,
-        'seconds': trial.started and trial.finished and round(trial.finished - trial.started, 3),
+        'seconds': training_seconds(trial),
         **{f'sample.{label}': value for label, value in trial.sample.items()},
         'error': trial.error,
         **{f'metrics.{name}': value for name, value in trial.metrics.items() if name != 'default'},

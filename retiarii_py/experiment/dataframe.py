@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..space.values import is_stand_in
+from ..store.durations import training_seconds
 from ..trial import Trial, known_values
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _row(trial: Trial) -> dict[tuple[str, str], object]:
         'measures': trial.measures,
         'end': {
             'steps': len(trial.intermediate_metrics),
-            'seconds': trial.started and trial.finished and trial.finished - trial.started,
+            'seconds': training_seconds(trial),
             'parent_id': trial.parent_id,
             'error': trial.error,
         },

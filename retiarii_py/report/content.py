@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..space.values import from_json
+from ..store.durations import training_seconds
 from ..store.gallery import Gallery
 from ..store.lineage import inherited_mutations, no_such_trial
 from ..store.store import Store
@@ -134,7 +135,7 @@ def _row(trial: Trial, sample: list[int], mutations: list[int], retrained: objec
         'parent': trial.parent_id,
         'metric': trial.metric if trial.metric is not None and math.isfinite(trial.metric) else None,
         'cost': trial.cost and [trial.cost[name] for name in COST_FIELDS],
-        'seconds': _seconds(trial),
+        'seconds': training_seconds(trial),
         'values': _named_values(trial) or None,
         'sample': sample,
         'mutations': None if mutations == sample else mutations,
@@ -142,17 +143,6 @@ def _row(trial: Trial, sample: list[int], mutations: list[int], retrained: objec
     if extras := _extras(trial, retrained):
         row.update(_finite(extras))
     return {name: value for name, value in row.items() if value is not None}
-
-
-def _seconds(trial: Trial) -> float | None:
-    """How long it trained, without the time for which it was paused."""
-    pauses = trial.details.get('pauses', [])
-    stretches = [pause['seconds'] for pause in pauses]
-    ends_on_a_pause = pauses and pauses[-1]['step'] == len(trial.intermediate_metrics)
-    never_went_on = ends_on_a_pause and trial.status in ('paused', 'pruned')
-    if trial.started and trial.finished and trial.finished >= trial.started and not never_went_on:
-        stretches.append(trial.finished - trial.started)
-    return round(sum(stretches), 3) if stretches else None
 
 
 def _named_values(trial: Trial) -> dict[str, float]:

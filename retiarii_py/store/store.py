@@ -372,6 +372,8 @@ def _spooled_bytes(directory: Path) -> int:
 def _no_run(directory: Path) -> str:
     if not directory.exists():
         return f'There is no run at {directory}: it does not exist.'
+    if directory.is_file():
+        return f"{directory} is a file. Name the run's folder, which holds {STORE_FILE}."
     runs = sorted(directory.glob(f'*/{STORE_FILE}'), key=lambda file: file.stat().st_mtime)
-    hint = f' It holds {len(runs)} runs; the latest is {runs[-1].parent}.' if runs else ''
+    hint = f' Of the runs inside it, the latest is {runs[-1].parent}.' if runs else ''
     return f'{directory} is not the folder of a run: it has no {STORE_FILE}.{hint}'

@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float64]
 _Integers: TypeAlias = NDArray[np.intp]
 
-_FEWEST_TRIALS = 4
+_FEWEST_TRIALS = 8  # with five, the fit explains all of pure noise
 _MOST_OPTIONS = 24  # of one label; rarer ones are fitted as one
 _ROUNDS = 40
 _LEAST_NOISE = 1e-6
 _OUTLIER_PERCENT = 1
 
 
-def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labels: int) -> list[float]:
+def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labels: int) -> list[float | None]:
     """The share of the metric's variance that each label explains, or nothing if the trials cannot tell.
 
     A sample is `[label, option, label, option, ...]`. The metric is fitted as a sum of one effect per option, all
     labels together, so a label gets no credit for merely going along with another, as labels do in evolution. The
     variance is that over evenly drawn options, however the strategy favoured them. What the shares lack of 1 is noise,
-    and what only combinations of choices do.
+    and what only combinations of choices do. A label that the trials do not vary has `None`.
     """
     if len(metrics) < _FEWEST_TRIALS:
         return []
@@ -39,14 +39,15 @@ def importances(samples: Sequence[Sequence[int]], metrics: Sequence[float], labe
         options[sample[::2], trial] = sample[1::2]
     columns = {label: _indicators(row) for label, row in enumerate(options) if len(np.unique(row[row >= 0])) > 1}
     if not columns:
-        return [0.0] * labels
+        return [None] * labels
     owners = np.repeat(list(columns), [each.shape[1] for each in columns.values()])
     effects, noise = _fit(np.hstack(list(columns.values())), owners, scores)
 
     variances = np.zeros(labels)
     for label in columns:
         variances[label] = effects[owners == label].var() * np.mean(options[label] >= 0)
-    return [round(float(share), 4) for share in variances / (variances.sum() + noise)]
+    shares = variances / (variances.sum() + noise)
+    return [round(float(share), 4) if label in columns else None for label, share in enumerate(shares)]
 
 
 def _indicators(options: _Integers) -> _Floats:

@@ -72,8 +72,8 @@ def test_importance_finds_the_planted_order_and_sees_through_company():
         metrics.append(3 * strong + weak + rng.gauss(0, 0.3))
     metrics[0] = -1e12  # a run that diverged
     strong, weak, idle, follower, unused = importances(samples, metrics, 5)
-    assert 0.7 < strong < 1 and 0.05 < weak < 0.15 and max(idle, follower) < 0.01 and unused == 0
-    assert importances(samples, [1.0] * 300, 5) == importances(samples[:3], metrics[:3], 5) == []
+    assert 0.7 < strong < 1 and 0.05 < weak < 0.15 and max(idle, follower) < 0.01 and unused is None
+    assert importances(samples, [1.0] * 300, 5) == importances(samples[:7], metrics[:7], 5) == []
 
 
 @pytest.mark.parametrize('trials', [12, 40, 400])

@@ -8,11 +8,12 @@ from retiarii_py import (
     FunctionalEvaluator,
     RetiariiExperiment,
     current_trial,
+    model_wrapper,
     report_intermediate_result,
     resumable,
     strategy,
 )
-from retiarii_py.profiler import Latency
+from retiarii_py.profiler import Latency, RunProfiler
 from retiarii_py.report import write_report
 from retiarii_py.store.store import Store
 from retiarii_py.trial import Cost, Trial, best_trials, pareto_front
@@ -113,9 +114,10 @@ def test_paused_trials_and_those_of_another_run_are_told_apart(page, make_config
     paused = [(trial.id, trial.metric) for trial in trials if trial.status == 'paused']
     page.open(second.report())
     assert paused and page.trace('by-trial', 'paused') == paused
-    assert (
-        f'{len(paused)}\xa0paused' in page.texts('#summary')[0] and '(2 from another run)' in page.texts('#summary')[0]
-    )
+    tally = next(text for text in page.texts('#summary dd') if 'paused' in text).split(' · ')
+    assert {f'{len(paused)}\xa0paused', '2\xa0from another run'} <= set(tally)
+    assert sum(int(part.split()[0]) for part in tally) == len(trials)
+    assert len(page.trace('tree', 'paused')) == len(paused)
     assert page.trace('by-trial', 'another run') == [(trial.id, trial.metric) for trial in first.trials]
     assert len(page.trace('curves', 'paused')) == sum(len(trials[each - 1].intermediate_metrics) for each, _ in paused)
     page.find('.trial [data-key="1"]').click()
@@ -144,3 +146,33 @@ def test_pauses_unknown_costs_changes_and_measured_peaks(page, tmp_path):
     assert 'could not be profiled. KeyError: 3' in page.texts('#memory .note')[0]
     assert page.trace('measured', 'reserved')[0] == (1, pytest.approx(1 / 1.1))
     assert page.texts('#measured .note') == ['The median error of the reserved peak is 3.0%.']
+
+
+def test_a_choice_that_was_not_varied_is_not_called_unimportant(page, tmp_path):
+    with Store.create(tmp_path / 'run', {'name': 'run', 'created': 0, 'optimize_mode': 'maximize'}) as store:
+        for number in range(1, 13):
+            sample = {'depth': 1, 'width': number % 3, 'idle': number % 2}
+            store.put(Trial(number, 'succeeded', sample, metric=sample['width']))
+    page.open(write_report(tmp_path / 'run'))
+    assert [text.strip() for text in page.texts('#importance .ytick text')] == ['width', 'idle', 'depth']
+    assert page.texts('#importance .bartext') == ['100%', '0.0%', 'not varied']
+    assert 'With only 12 trials' in page.texts('#importance .note')[0]
+
+
+def test_a_followed_run_with_a_range_in_a_layer(page, make_config):
+    def step(model_cls):
+        device = 'cuda' if torch.cuda.is_available() else 'cpu'
+        model_cls().to(device)(torch.ones(4, 4, device=device)).sum().backward()
+        return current_trial().id
+
+    @model_wrapper
+    class Net(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(4, 4), nn.Dropout(nn.ValueRange(0.1, 0.5, label='p')))
+
+    experiment = RetiariiExperiment(Net(), FunctionalEvaluator(step))
+    experiment.enqueue({'p': 1 / 3})
+    experiment.run(make_config(max_trial_number=1, profiler=RunProfiler()))
+    page.open(experiment.report())
+    assert page.texts('#memory h3') == ['Memory over the run of trial 1']
+    assert '1 · p=0.3333' in page.texts('#architecture text')

@@ -330,3 +330,5 @@ def test_labels_do_not_overlap_on_a_phone(page, evolved, tmp_path, request):
     """
     assert page.run(overlaps) == []
     assert page.run('return document.documentElement.scrollWidth') == 390
+    titles = "[...document.querySelectorAll('figcaption h3')]"
+    assert page.run(f'return {titles}.filter((each) => each.scrollWidth > each.clientWidth).length') == 0

@@ -23,7 +23,7 @@ byId('option-label').addEventListener('change', (event) => pickLabel(event.targe
 export function drawChoices() {
   byId('choices').hidden = run.ranked.length < 2 || run.labels.length === 0;
   if (byId('choices').hidden) return;
-  const share = (label) => run.importance[label] ?? 0;
+  const share = (label) => run.importance[label] ?? -1;
   const order = [...run.labels.keys()].sort((a, b) => share(b) - share(a));
   const label = order.find((each) => run.labels[each].name === pickedLabel) ?? order[0];
   offer(
@@ -37,15 +37,15 @@ export function drawChoices() {
 
 function drawImportance(labels, selected) {
   if (run.importance.length === 0)
-    return blank('importance', 'This needs at least four finished trials whose metrics differ.');
+    return blank('importance', 'This needs at least eight trials that succeeded, with metrics that differ.');
   const rows = [...labels.keys()];
   const shares = labels.map((label) => run.importance[label]);
   const bars = {
     type: 'bar',
     orientation: 'h',
-    x: shares,
+    x: shares.map((share) => share ?? 0),
     y: rows,
-    text: shares.map(percent),
+    text: shares.map((share) => (share === null ? 'not varied' : percent(share))),
     textposition: 'outside',
     cliponaxis: false,
     hoverinfo: 'none',
@@ -69,8 +69,11 @@ function drawImportance(labels, selected) {
     uirevision: null,
   };
   const rest = Math.max(0, 1 - run.importance.reduce((sum, share) => sum + share, 0));
-  const caution = run.ranked.length < FEW_TRIALS ? ` With ${run.ranked.length} trials this is a rough guide.` : '';
-  const note = `Each choice's own effect, fitted together with the others. The remaining ${percent(rest)} is noise, or comes from combinations of choices.${caution}`;
+  const remark =
+    run.ranked.length < FEW_TRIALS
+      ? `With only ${run.ranked.length} trials, chance alone can give a choice a large share.`
+      : `The remaining ${percent(rest)} is noise, or comes from combinations of choices.`;
+  const note = `Each choice's own effect in the trials that succeeded, fitted together with the others. ${remark}`;
   chart('importance', [bars], layout, { note, height: 320, onclick: (point) => pickLabel(labels[point.y]) });
 }
 

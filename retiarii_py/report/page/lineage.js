@@ -30,11 +30,11 @@ export function drawLineage() {
       hoverinfo: 'skip',
       showlegend: false,
     };
-  const scored = run.trials
-    .filter((trial) => trial.metric !== undefined)
-    .sort((a, b) => run.sign * (a.metric - b.metric));
-  const unscored = (status) => run.trials.filter((trial) => trial.metric === undefined && trial.status === status);
-  const scale = scored.length ? metricScale(scored) : {};
+  // The latest result of a pruned or paused trial has no place on a scale of final ones.
+  const isScored = (trial) => trial.status === 'succeeded' && trial.metric !== undefined;
+  const scored = run.trials.filter(isScored).sort((a, b) => run.sign * (a.metric - b.metric));
+  const unscored = (status) => run.trials.filter((trial) => !isScored(trial) && trial.status === status);
+  const scale = scored.length ? metricScale() : {};
   const hollow = (color, symbol) => ({
     size: named ? 17 : size,
     symbol,
@@ -88,7 +88,7 @@ export function drawLineage() {
         { showlegend: false },
       ),
     numbered(
-      run.trials.filter((trial) => trial.metric === undefined),
+      run.trials.filter((trial) => !isScored(trial)),
       colour('muted'),
     ),
     numbered(
@@ -184,8 +184,10 @@ function branch({ parent, depth, row }) {
 const lettersPerGeneration = (deepest) => Math.floor((0.7 * (byId('tree').offsetWidth - 150)) / deepest / 6);
 
 const caption = ({ depth, row, change }, deepest) => ({
-  x: depth - 0.4,
+  x: depth,
   y: row,
+  xanchor: 'right',
+  xshift: -13, // clear of the trial's dot
   yanchor: 'bottom',
   showarrow: false,
   font: { size: 11, color: colour('mark') },
@@ -193,8 +195,8 @@ const caption = ({ depth, row, change }, deepest) => ({
 });
 
 /** The best trials stand out most from the background. The worst tenth share one colour. */
-function metricScale(scored) {
-  const ends = run.ranked.length ? [metricAt(0), metricAt(0.9)] : [scored[0].metric, scored.at(-1).metric];
+function metricScale() {
+  const ends = [metricAt(0), metricAt(0.9)];
   const shades = isDark() ? ['#3b3f7c', '#2a7f8e', '#4ac16d', '#f4e45c'] : ['#e6ee9c', '#6cc5a5', '#2a85b8', '#1c2a7a'];
   return {
     colorscale: shades.map((shade, place) => [place / 3, shade]),

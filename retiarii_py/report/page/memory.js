@@ -75,8 +75,9 @@ export function drawModuleTimes(trial) {
 }
 
 export function drawMemory(trial) {
-  const title = `Memory over a step of trial ${trial.id}`;
   const timeline = timelineOf(trial);
+  const isFollowedRun = Boolean(timeline?.peak.part);
+  const title = `Memory over ${isFollowedRun ? 'the run' : 'a step'} of trial ${trial.id}`;
   if (!timeline) return blank('memory', `No timeline. ${whyNoPicture(trial, frameOf(trial), 'timeline')}`, title);
   const { position, reserved, kinds, phases, peak } = timeline;
   const highest = Math.max(...reserved, trial.measured?.peak_reserved ?? 0);

@@ -5,7 +5,7 @@ import { drawDiagram } from './diagram.js';
 import { groupBy } from './dom.js';
 import { canvasOf } from './figures.js';
 import { isChain, modulesOf, modulesToOpen, operationsOf } from './folding.js';
-import { bytes, count, pathTail, plural, shortened, tail } from './format.js';
+import { bytes, count, decimal, pathTail, plural, shortened, tail } from './format.js';
 import { labelNumber } from './history.js';
 import { hasGraph, whyNoPicture } from './pictures.js';
 import { optionText, run } from './run.js';
@@ -172,6 +172,9 @@ function boxTitle(item) {
   return hasLayer && isChain(item) && chain.length <= LONGEST_TITLE ? chain : item.name;
 }
 
+/** A number drawn from a range has many digits. The tooltip keeps them. */
+const rounded = (settings) => settings.replace(/\d+\.\d{5,}(e-\d+)?/g, (number) => decimal(Number(number), 4));
+
 function describe(item, isOpen) {
   const { parts, kind, path } = item;
   const removed = item.operations.every((operation) => operation.removed);
@@ -184,7 +187,8 @@ function describe(item, isOpen) {
   const shapes = last.shapes.map((shape) => shape.join('×') || 'scalar').join(', ');
   const changes = new Set(operations.map((operation) => operation.newSettings).filter(Boolean));
   const [shared] = changes.size === 1 && !isOpen ? changes : [];
-  const newSettings = (!parts || shared?.includes('=')) && shared; // a bare number says nothing of a whole stack
+  // A bare number says nothing of a whole stack.
+  const newSettings = shared && (!parts || shared.includes('=')) && rounded(shared);
   const facts = [
     `${item.name}${item.settings ? `(${item.settings})` : ''}`,
     path,

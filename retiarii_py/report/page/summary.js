@@ -60,14 +60,11 @@ function costTiles(best) {
 }
 
 function tallyTile() {
-  const counts = STATUSES.map((status) => [withStatus(status).length, status]);
-  const parts = counts.filter(([amount]) => amount).map(([amount, status]) => `${whole(amount)}\u00a0${status}`);
-  const takenIn = run.trials.length - ownTrials().length;
-  return tile(
-    'Trials',
-    whole(run.trials.length),
-    parts.join(' · ') + (takenIn ? ` (${whole(takenIn)} from another run)` : ''),
-  );
+  const own = ownTrials();
+  const counts = STATUSES.map((status) => [own.filter((trial) => trial.status === status).length, status]);
+  counts.push([run.trials.length - own.length, 'from another run']);
+  const parts = counts.filter(([amount]) => amount).map(([amount, kind]) => `${whole(amount)}\u00a0${kind}`);
+  return tile('Trials', whole(run.trials.length), parts.join(' · '));
 }
 
 /** Those of other runs used none of this one's time or budget. */

@@ -38,10 +38,11 @@ class Net(nn.Module):
 
 
 def evaluate(model_cls: Callable[[], nn.Module], lr: float) -> None:
+    device = 'cuda' if torch.cuda.is_available() else 'cpu'
     pixels, digits = load_digits(return_X_y=True)
-    images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16
-    labels = torch.tensor(digits)
-    model = model_cls()
+    images = torch.tensor(pixels, dtype=torch.float32, device=device).view(-1, 1, 8, 8) / 16
+    labels = torch.tensor(digits, device=device)
+    model = model_cls().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr)
     for _ in range(4):
         model.train()

@@ -34,7 +34,7 @@ def _trains_on_meta() -> bool:
 
     with without_dispatch_modes(), no_torch_function(), torch.inference_mode(False):
         weight = torch.empty(2, 2, device='meta', requires_grad=True)
-        with torch.enable_grad(), ListOperators():
+        with torch.enable_grad(), torch.autograd.set_detect_anomaly(False), ListOperators():
             (weight @ weight).backward(weight.detach())
     return weight.grad is not None and seen.count(torch.ops.aten.mm.default) == 3
 

@@ -106,6 +106,8 @@ def _kernel(name: str, key: torch.DispatchKey) -> Function:
 
     def kernel(*args: Any, **kwargs: Any) -> object:
         with set_dispatch_key_excluded(key, True), no_torch_function():
+            if run is not op and not any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
+                return op(*args, **kwargs)  # on the host, as when a constructor tries its backbone for a shape
             call = run_with_casts if casts and is_enabled('cuda') else run
             flow = _thread.recorder and _thread.recorder.dataflow
             if flow and flow.wants_operators:

@@ -115,6 +115,7 @@ class Recorder:
             stack.enter_context(eager())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it reads every gradient
             stack.enter_context(as_on_cuda(self))
             stack.callback(torch.set_autocast_enabled, 'cuda', torch.is_autocast_enabled('cuda'))
             torch.set_autocast_enabled('cuda', False)

@@ -10,6 +10,7 @@ An edge is a storage that one operation wrote and another read. So views, and la
 
 from __future__ import annotations
 
+import math
 import weakref
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -143,6 +144,13 @@ class _Pass:
         only.settings = settings or only.settings
         if written:
             only.shapes = (tuple(written[0].shape),)
+
+    def shape_last_as(self, written: list[Tensor]) -> None:
+        """A module has returned `written`. If that is its last function's result in another shape, show that shape."""
+        last = self.operations[-1]
+        for tensor in written[:1]:
+            if self._writers.get(self._key(tensor)) is last and tensor.numel() == math.prod(last.shapes[0]):
+                last.shapes = (tuple(tensor.shape),)
 
     def add(self, operation: Operation, read: list[Tensor], written: list[Tensor]) -> bool:
         """Give `operation` all that the log has gained since the last. Returns whether it is to be drawn."""
@@ -321,6 +329,9 @@ class Dataflow:
         elif len(graph.operations) == start + 1 and not children_of(module) and place is not _TOP:
             with no_torch_function(), no_torch_dispatch():
                 graph.name_last_after(module, _tensors((result,)))
+        elif len(graph.operations) > start and graph.operations[-1].kind == 'function':
+            with no_torch_function(), no_torch_dispatch():
+                graph.shape_last_as(_tensors((result,)))
         return result
 
     def call_function(self, call: Function, op: Overload, args: Args, kwargs: Kwargs) -> object:

@@ -237,22 +237,26 @@ class Ranking:
 
     optimize_mode: OptimizeMode
     entry: str | None = None
+    others: tuple[tuple[str, OptimizeMode], ...] = ()
+    """The run's other objectives. They break ties, so that the best trial lies on the front."""
 
     @classmethod
     def of(cls, optimize_mode: OptimizeMode, objectives: Mapping[str, OptimizeMode]) -> Ranking:
         """That of a run with `objectives`, the first of which is the metric or an entry of the result."""
         first = next(iter(objectives), 'default')
-        return cls(optimize_mode) if first == 'default' else cls(objectives[first], first)
+        others = tuple(objectives.items())[1:]
+        return cls(optimize_mode, None, others) if first == 'default' else cls(objectives[first], first, others)
 
     def value(self, trial: Trial) -> float:
         """The number that `trial` is ranked by, or NaN."""
         value = trial.metric if self.entry is None else values_of(trial).get(self.entry)
         return math.nan if value is None else value
 
-    def key(self, trial: Trial) -> tuple[float, int]:
-        """A sort key for trials that succeeded: the best first and, of two equals, the earlier."""
-        loss = -sign_of(self.optimize_mode) * self.value(trial)
-        return math.inf if math.isnan(loss) else loss, trial.id
+    def key(self, trial: Trial) -> tuple[float, ...]:
+        """A sort key for trials that succeeded: the best first and, of two equals in every objective, the earlier."""
+        losses = [-sign_of(self.optimize_mode) * self.value(trial)]
+        losses += [-sign_of(mode) * values_of(trial).get(name, math.nan) for name, mode in self.others]
+        return *(math.inf if math.isnan(loss) else loss for loss in losses), trial.id
 
     def best(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials that succeeded, best first."""

@@ -82,7 +82,7 @@ class Results:
         """The best candidates, best first.
 
         They go by the metric. If the strategy's `objectives` leave that out, they go by the first of them that is an
-        entry of the result.
+        entry of the result. The other objectives break ties.
 
         Args:
             top_k: How many.

@@ -25,7 +25,7 @@ class KeptWeights:
     def __init__(self, keep: int | None, ranking: Ranking) -> None:
         self._keep = keep
         self._ranking = ranking
-        self._ranked: list[tuple[tuple[float, int], Path]] = []
+        self._ranked: list[tuple[tuple[float, ...], Path]] = []
 
     def ended(self, trial: Trial) -> None:
         """Hear of a trial whose result has been committed."""

@@ -161,3 +161,10 @@ def test_the_table_of_best_trials_names_measures_and_entries(make_config, capsys
     header, row = capsys.readouterr().out.partition('Best trials\n')[2].splitlines()[:2]
     assert header.split() == ['trial', 'metric', 'recall', 'noise', 'depth', 'sample']
     assert row.split()[:5] == ['1', '-1', '-9', '1', '0.25']
+
+
+def test_the_other_objectives_break_a_tie_in_the_first(make_config):
+    search = small(strategy.GridSearch(objectives={'default': 'maximize', 'noise': 'minimize'}))
+    search.run(make_config())
+    assert pairs(search.export_top_models(3)) == [(1, 1), (1, 0), (1, 2)]
+    assert search.export_top_models() == search.export_pareto_front()

@@ -101,13 +101,18 @@ class Console:
 
 
 class TrialProgress:
-    """Tells of the trials of a multi-trial search as they end. `budget` is shown, and not enforced here."""
+    """Tells of the trials of a multi-trial search as they end. The budgets are shown, and not enforced here."""
 
-    def __init__(self, console: Console, log: TrialLog, budget: int | None) -> None:
+    def __init__(self, console: Console, log: TrialLog, max_trials: int | None, max_steps: int | None) -> None:
         self._console = console
         self._log = log
-        self._budget = budget
+        self._counts_steps = max_steps is not None and max_trials is None
+        self._budget = max_trials or max_steps
         self._bar: tuple[Progress, TaskID] | None = None
+
+    @property
+    def _spent(self) -> int:
+        return self._log.steps if self._counts_steps else self._log.trained
 
     def show_bar(self) -> None:
         """Keep a bar under the lines until `close`, if the output is a terminal."""
@@ -124,7 +129,7 @@ class TrialProgress:
             console=plain_terminal(),
             transient=True,
         )
-        self._bar = bar, bar.add_task('starting workers', total=self._budget, completed=self._log.trained)
+        self._bar = bar, bar.add_task('starting workers', total=self._budget, completed=self._spent)
         bar.start()
 
     def update_bar(self, running: int) -> None:
@@ -133,7 +138,7 @@ class TrialProgress:
             return
         bar, task = self._bar
         best = f', best {self._log.ranking.describe(self._log.best[0])}' if self._log.best else ''
-        bar.update(task, completed=self._log.trained, description=f'{running} running, {_tally(self._log)}{best}')
+        bar.update(task, completed=self._spent, description=f'{running} running, {_tally(self._log)}{best}')
 
     def close(self) -> None:
         """Take the bar away."""
@@ -144,8 +149,9 @@ class TrialProgress:
     def show(self, trial: Trial) -> None:
         """Tell of a trial that has ended."""
         console = self._console
-        position = f'{self._log.trained}/{self._budget}' if self._budget else self._log.trained
-        start = f'[{position}] trial {trial.id} {trial.status}'
+        position = f'{self._spent}/{self._budget}' if self._budget else self._spent
+        unit = ' steps' if self._counts_steps else ''
+        start = f'[{position}{unit}] trial {trial.id} {trial.status}'
         if trial.status == 'failed':
             error = trial.error if console.is_news(cause(trial)) else cause(trial)
             log_file = f' Its log is {trial.directory / LOG_FILE}' if trial.directory else ''

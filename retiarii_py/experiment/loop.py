@@ -41,7 +41,8 @@ _logger = logging.getLogger(__name__)
 
 def search(run: ActiveRun) -> Ending:
     """Run trials until the budget is met or the run is stopped."""
-    with closing(TrialProgress(run.console, run.log, run.config.max_trial_number)) as progress:
+    progress = TrialProgress(run.console, run.log, run.config.max_trial_number, run.config.max_total_steps)
+    with closing(progress):
         with ExitStack() as resources:
             loop = _Loop(run, progress, resources)
             try:

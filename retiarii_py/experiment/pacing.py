@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..engines.base import Outcome
 from ..strategy.scheduler import Scheduler
-from ..trial import STATE_FOLDER, Trial, is_own, sign_of
+from ..trial import STATE_FOLDER, Trial, sign_of
 from .active_run import ActiveRun
 
 _OUT_OF_STEPS = Outcome('pruned', error='Cut short by max_total_steps.', details={'interrupted': True})
@@ -37,12 +37,16 @@ class Pacing:
         self._longest = 0
         """Of the curves of the trials that have succeeded."""
         self.scheduler = run.strategy if isinstance(run.strategy, Scheduler) else None
-        self.steps_left: float = run.config.max_total_steps or math.inf
-        self._spend(sum(len(trial.intermediate_metrics) for trial in run.stored if is_own(trial)))
         if self._rule is not None:
             self._rule.reset()
         if self.scheduler:
+            self.scheduler.steps_left = self.steps_left
             self.scheduler.can_resume = True if any(trial.status == 'paused' for trial in run.stored) else None
+
+    @property
+    def steps_left(self) -> float:
+        """Of `max_total_steps`."""
+        return (self._run.config.max_total_steps or math.inf) - self._run.log.steps
 
     @property
     def answers(self) -> bool:
@@ -69,7 +73,7 @@ class Pacing:
         stint.reports += 1
         self._run.log.put_intermediate(trial, step, value)
         if is_new:
-            self._spend(1)
+            self._spend_step()
         if self.scheduler is None:
             return self._rule_stops(trial, step, value)
         if self.scheduler.can_resume is None and _has_state(trial):
@@ -117,8 +121,8 @@ class Pacing:
                 topic='max_steps',
             )
 
-    def _spend(self, steps: int) -> None:
-        self.steps_left -= steps
+    def _spend_step(self) -> None:
+        self._run.log.steps += 1
         if self.scheduler:
             self.scheduler.steps_left = self.steps_left
 

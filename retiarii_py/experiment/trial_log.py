@@ -38,6 +38,8 @@ class TrialLog:
         """Trials that have ended, by status."""
         self.taken_in = 0
         """Trials of other runs, which are in no other count."""
+        self.steps = sum(len(trial.intermediate_metrics) for trial in stored if is_own(trial))
+        """The intermediate results that `max_total_steps` has counted."""
         self.ranking = ranking
         self.best: list[Trial] = []
         self._store = store

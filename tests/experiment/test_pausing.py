@@ -117,6 +117,13 @@ def test_the_budget_in_steps_holds_for_any_strategy(make_config, budget, expecte
     assert statuses(experiment) == ['succeeded'] * 3
 
 
+def test_the_console_counts_steps_if_they_are_the_only_budget(make_config, capsys):
+    (experiment := search(plain_loop)).run(make_config(max_total_steps=4, max_trial_number=None))
+    experiment.resume(experiment.directory, make_config(max_total_steps=9, max_trial_number=None))
+    output = capsys.readouterr().out
+    assert '[4/4 steps] trial 1 succeeded' in output and '[8/9 steps] trial 2 succeeded' in output
+
+
 def test_an_evaluator_that_saves_nothing_is_only_stopped(make_config, capsys):
     (experiment := search(plain_loop, searcher=TakesTurns())).run(make_config())
     assert statuses(experiment) == ['pruned'] * 2

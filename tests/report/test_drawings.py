@@ -170,7 +170,7 @@ def test_attention_unfolds_also_under_a_mask(tmp_path):
     assert all('num_heads=2' in node.settings for node in fused)
     unfused = [node.name for node in picture.nodes if node.path == 'pool']
     assert unfused == ['linear', 'mul', 'matmul', 'softmax', 'matmul', 'linear']
-    assert fused[-1].shapes == ((2, 5, 8),)  # what the module returns, and not its projection's 10 rows
+    assert fused[-1].shapes == [[2, 5, 8]]  # what the module returns, and not its projection's 10 rows
     check_sums(picture, cost)
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._util.files import check_archive
 from .._util.ranks import is_distributed, own_rank
-from .._util.state import RandomState, patched
+from .._util.state import RandomState, patched, python_draws
 from ..errors import StoreError
 from ..trial import STATE_FOLDER
 from .reporting import RunningTrial, TrialPruned, current_trial
+
+if TYPE_CHECKING:
+    from .loop_objects import LoopObjects
 
 _logger = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ _Step = TypeVar('_Step')
 # A state is saved after every step while that is quick, and otherwise so that saving takes this share of the time.
 _QUICK_SECONDS = 0.05
 _SAVING_SHARE = 0.05
+_DRAWS_KEPT = 100  # each takes 10 KB of every saved state
 
 
 def resumable(steps: Iterable[_Step], *objects: object) -> Iterator[_Step]:
@@ -38,15 +42,16 @@ def resumable(steps: Iterable[_Step], *objects: object) -> Iterator[_Step]:
 
     Args:
         steps: The epochs, or whatever else the loop goes over. It must give the same items each time.
-        *objects: All that a step changes: anything with `state_dict` and `load_state_dict`, a `torch.Generator`, or a
-            dict or list of your own, such as one that holds the best result so far.
+        *objects: All that a step changes: anything with `state_dict` and `load_state_dict`, a parameter, a random
+            generator, a `DataLoader` with one, or a dict or list of these or of your own values, such as the best
+            result so far. `None` is passed over.
     """
-    for each in objects:
-        _check_can_be_saved(each)
-    return _remaining(steps, objects)
+    from .loop_objects import LoopObjects
+
+    return _remaining(steps, LoopObjects(objects))
 
 
-def _remaining(steps: Iterable[_Step], objects: Sequence[object]) -> Iterator[_Step]:
+def _remaining(steps: Iterable[_Step], objects: LoopObjects) -> Iterator[_Step]:
     trial = current_trial()
     if trial is None or not LoopState.can_follow(trial):
         yield from steps
@@ -55,18 +60,50 @@ def _remaining(steps: Iterable[_Step], objects: Sequence[object]) -> Iterator[_S
     with patched([(trial, '_on_intermediate', loop)]):
         saved = loop.load()
         done = 0 if saved is None else saved['step']
-        for number, step in itertools.islice(enumerate(steps), done, None):
+        draws = {} if saved is None else saved['state']['draws']
+        for number, step in itertools.islice(_fetched(steps, draws), done, None):
             # Only here, with another step at hand: what follows the loop may need the last step's variables.
             if number > done:
-                loop.between_steps(number, lambda: [_state_of(each, trial) for each in objects])
+                loop.between_steps(number, lambda: {'objects': objects.state(trial._pretrained), 'draws': draws})
             elif saved is not None:
-                for each, state in zip(objects, saved['state'], strict=True):
-                    _restore(each, state)
+                objects.restore(saved['state']['objects'])
                 loop.go_on_from(saved)
                 saved = None
             yield step
     if saved is not None:
         raise ValueError(f'This trial was saved after {done} steps, but resumable() now has no more than that.')
+
+
+def _fetched(steps: Iterable[_Step], draws: dict[int, RandomState]) -> Iterator[tuple[int, _Step]]:
+    """As `enumerate`, for steps that may be drawn at random, such as the batches of a shuffled loader.
+
+    `draws` has the random state before each of the latest steps that used it. They are drawn from it again when they
+    are skipped, though the training between them is not repeated.
+    """
+    iterator = iter(steps)
+    if isinstance(steps, range):  # which draws nothing, and may have very short steps
+        yield from enumerate(iterator)
+        return
+    for number in itertools.count():
+        if number in draws:
+            draws[number].restore()
+        state = RandomState()
+        before = _random_position()
+        try:
+            step = next(iterator)
+        except StopIteration:
+            return
+        if _random_position() != before:
+            draws[number] = state
+            if len(draws) > _DRAWS_KEPT:
+                del draws[min(draws)]
+        yield number, step
+
+
+def _random_position() -> tuple[object, ...]:
+    import torch
+
+    return python_draws(), torch.get_rng_state().numpy().tobytes()
 
 
 class LoopState:
@@ -151,54 +188,6 @@ def _read(file: Path) -> Mapping[str, Any] | None:
         return None
     saved: Mapping[str, Any] = torch.load(file, map_location='cpu', weights_only=False)
     return saved
-
-
-def _check_can_be_saved(value: object) -> None:
-    import torch
-
-    if not (isinstance(value, torch.Generator | dict | list) or hasattr(value, 'load_state_dict')):
-        raise TypeError(
-            f'resumable() cannot restore a {type(value).__name__}. Give it objects with state_dict() and '
-            'load_state_dict(), torch.Generators, or a dict that holds other values.'
-        )
-
-
-def _state_of(value: Any, trial: RunningTrial) -> object:
-    import torch
-
-    from .unchanged import without_unchanged
-
-    if isinstance(value, torch.nn.Module):
-        return {
-            'weights': without_unchanged(value.state_dict(), trial._pretrained),
-            'modes': [module.training for module in value.modules()],
-            'gradients': [parameter.grad for parameter in value.parameters()],  # they may accumulate over steps
-        }
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.state_dict() if hasattr(value, 'load_state_dict') else value
-
-
-def _restore(value: Any, state: Any) -> None:
-    import torch
-
-    from .unchanged import with_unchanged
-
-    if isinstance(value, torch.nn.Module):
-        value.load_state_dict(with_unchanged(state['weights'], value))
-        for module, training in zip(value.modules(), state['modes'], strict=True):
-            module.training = training
-        for parameter, gradient in zip(value.parameters(), state['gradients'], strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
-    elif isinstance(value, torch.Generator):
-        value.set_state(state)
-    elif hasattr(value, 'load_state_dict'):
-        value.load_state_dict(state)
-    elif isinstance(value, list):
-        value[:] = state
-    else:
-        value.clear()
-        value.update(state)
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A trial that is paused or killed ends as one that ran through."""
 
+import itertools
 import os
 import random
 import signal
@@ -143,6 +144,35 @@ def test_loops_in_a_row_and_inside_each_other(make_config):
     (straight := search(staged, Sized([1]))).run(make_config())
     assert paused.trials[0].metrics == straight.trials[0].metrics
     assert paused.trials[0].intermediate_metrics == [2, 4, 6, 8, 10, 12]
+
+
+def over_batches(model_cls):
+    model = torch.nn.Sequential(model_cls(), torch.nn.Dropout(0.3))
+    scale = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.Adam([*model.parameters(), scale], 0.1)
+    shuffled = torch.utils.data.DataLoader(torch.randn(8, 2), 4, shuffle=True)
+    seeded = torch.utils.data.DataLoader(torch.randn(8, 2), 4, shuffle=True, generator=torch.Generator())
+    generators = numpy.random.default_rng(0), numpy.random.RandomState(0), random.Random(0)
+    held = {'model': model, 'others': [optimizer, scale], 'total': 0.0}
+    batches = itertools.chain(shuffled, shuffled, shuffled)
+    for step, x in resumable(enumerate(batches), held, seeded, generators, None):
+        if step == 1:
+            model[0].layer.bias.requires_grad = False
+        loss = model(scale * x + next(iter(seeded)) + sum(each.random() for each in generators)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        held['total'] += loss.item()
+        report_intermediate_result(loss)
+    assert held['model'] is model
+    return held['total']
+
+
+def test_a_loop_over_shuffled_batches_with_its_objects_in_a_dict(make_config):
+    (paused := search(over_batches, Sized([1, 2]), TakesTurns())).run(make_config(seed=0))
+    (straight := search(over_batches, Sized([1, 2]))).run(make_config(seed=0))
+    assert statuses(paused) == ['succeeded'] * 2
+    assert [trial.metric for trial in paused.trials] == [trial.metric for trial in straight.trials]
 
 
 def test_what_cannot_be_restored_is_refused_at_once():

@@ -37,6 +37,8 @@ class Job:
     """If the engine has several kinds of GPU: those that it may run on, each with its cost there."""
     optimize_mode: OptimizeMode | None = None
     """The direction that the user gave the strategy, if any."""
+    ranked_entry: str | None = None
+    """The entry that trials are ranked by, if that is not `'default'`."""
 
     @property
     def log(self) -> Path:

@@ -41,6 +41,7 @@ def running_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float
         on_intermediate,
         _saves_whole=not inspect.isfunction(space.source.cls),
         _optimize_mode=job.optimize_mode,
+        _ranked_entry=job.ranked_entry,
     )
 
 
@@ -84,7 +85,7 @@ def evaluate(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
             raise
     if trial._final is None and returned is None:
         raise MetricError('The evaluator reported no result: call report_final_result(metric), or return the metric.')
-    metric, entries = trial._final or read_metric(returned)
+    metric, entries = trial._final or read_metric(returned, job.ranked_entry)
     if not math.isfinite(metric):
         raise MetricError(f'The result is {"NaN" if math.isnan(metric) else metric}, not a finite number.')
     return Outcome('succeeded', metric, entries)

@@ -53,10 +53,9 @@ class Cost:
         # The first release pickled the four figures as a list.
         vars(self).update(state if isinstance(state, dict) else zip(COST_FIELDS, state, strict=True))
 
-    def __getitem__(self, name: str) -> int:
+    def __getitem__(self, name: str) -> Any:
         """The cost that a limit or an objective calls `name`."""
-        amount: int = getattr(self, check_cost_field(name))
-        return amount
+        return self.step_time if name == 'step_time' else getattr(self, check_cost_field(name))
 
     def __str__(self) -> str:
         return (
@@ -118,7 +117,7 @@ class TrialDetails(TypedDict, total=False):
     measures: dict[str, float]
     """The values of `config.measures`."""
     params: int
-    """Counted for a limit, where it has no `Cost`."""
+    """Counted for a limit or an objective, where it has no `Cost`."""
     unknown_cost: str
     """Why a cost or a measure could not be worked out. If it was rejected for that, a resume scores it again."""
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from numbers import Real
 from typing import TypeAlias
 
+from ..trial import COST_NAMES
 from ..units import format_bytes, format_count, format_seconds, parse_bytes, parse_count, parse_duration
 
 Bound: TypeAlias = float | str | timedelta | None
@@ -17,6 +19,7 @@ Limit: TypeAlias = Bound | tuple[Bound, Bound]
 
 _BYTES = ('peak_allocated', 'peak_reserved')
 _COUNTS = {'params': 'parameters', 'flops': 'FLOPs'}
+_ZERO = re.compile(r'0\.?0*\s*[a-zA-Z]*')  # as in `('0ms', '5ms')`, though no duration or size is zero elsewhere
 
 
 @dataclass(frozen=True)
@@ -90,11 +93,12 @@ def format_amount(name: str, value: float, times: Collection[str] = ()) -> str:
         return format_bytes(value)
     if name in _COUNTS:
         return format_count(value)
-    return format_seconds(value) if name == 'step_time' or name in times else f'{value:.4g}'
+    if name == 'step_time' or name in times:
+        return format_seconds(value)
+    return f'{value:.0f}' if 1000 <= abs(value) < 10**12 else f'{value:.4g}'
 
 
 def _parse_bound(name: str, bound: object) -> float:
-    """A cost has its unit. For a measure the text tells: `'5ms'` is a time, `'5MB'` a size and `'5M'` a count."""
     if isinstance(bound, timedelta):
         return bound.total_seconds()
     if isinstance(bound, Real) and not isinstance(bound, bool) and not math.isnan(bound):
@@ -102,11 +106,30 @@ def _parse_bound(name: str, bound: object) -> float:
         return int(number) if number.is_integer() else number
     if not isinstance(bound, str):
         raise ValueError(f"the limit of {name!r} must be a number or text such as '5ms', not {bound!r}")
-    ending = bound.strip()[-1:]
+    try:
+        return _parse_text(name, bound.strip())
+    except ValueError:
+        examples = "'5M'" if name in _COUNTS else "'8GiB'" if name in _BYTES else "'5ms'"
+        if name not in COST_NAMES:
+            examples += ", '5MB' or '5M'"
+        raise ValueError(f'the limit of {name!r} must be a number or text such as {examples}, not {bound!r}') from None
+
+
+def _parse_text(name: str, text: str) -> float:
+    """A cost has its unit. For a measure the text tells: `'5ms'` is a time, `'5MB'` a size and `'5M'` a count."""
+    if _ZERO.fullmatch(text):
+        return 0
     if name in _COUNTS:
-        return parse_count(bound)
-    if name in _BYTES or ending in ('b', 'B'):
-        return parse_bytes(bound)
-    if ending.isdigit() and ':' not in bound:
-        return float(bound)
-    return parse_count(bound) if ending in ('k', 'K', 'M', 'G', 'T') else parse_duration(bound)
+        return parse_count(text)
+    if name in _BYTES:
+        return parse_bytes(text)
+    if name == 'step_time':
+        return parse_duration(text)
+    if text.startswith('-'):
+        return -_parse_text(name, text[1:])
+    ending = text[-1:]
+    if ending in ('b', 'B'):
+        return parse_bytes(text)
+    if ending.isdigit() and ':' not in text:
+        return float(text)
+    return parse_count(text) if ending in ('k', 'K', 'M', 'G', 'T') else parse_duration(text)

@@ -53,11 +53,18 @@ class Scorer:
     """Whether there is a step to profile. Without one, parameters are counted and measures taken all the same."""
     hardware: Hardware | None = None
     """The GPUs that trials run on. Costs are predicted for them, unless the profiler names a `gpu` of its own."""
+    counts_params: bool = False
+    """Whether the parameters of a candidate without a profile are counted even if they have no limit."""
 
     @property
     def timed_devices(self) -> set[str]:
         """The devices on which measures time a candidate. Nothing else of the run may work meanwhile."""
         return {device for device in map(timed_device, self.measures.values()) if device}
+
+    @property
+    def names(self) -> set[str]:
+        """The measures, and the costs that have a limit or are counted for an objective."""
+        return {*self.measures, *self.limits.names, *(['params'] if self.counts_params else [])}
 
     def target(self, sample: Sample) -> ProfileTarget | RunTarget:
         """The candidate with the evaluator to follow, or else built without weights and with its step's profiler."""
@@ -76,7 +83,7 @@ class Scorer:
             verdict = self._attempt(
                 Verdict(), COST_NAMES, lambda: self._profiled(sample) if self.profiles else Verdict()
             )
-            if verdict.cost is None and 'params' in self.limits.names and not verdict.is_final:
+            if verdict.cost is None and 'params' in self.names and not verdict.is_final:
                 verdict = self._counted(verdict, sample)
             # Those that need no weights come first, so that a candidate which they refuse is never built for real.
             for name in sorted(self.measures, key=lambda name: needs_weights(self.measures[name])):
@@ -173,7 +180,7 @@ class Scorer:
         return self.limits if kind.room is None else self.limits.capped('peak_reserved', kind.room)
 
     def _counted(self, unprofiled: Verdict, sample: Sample) -> Verdict:
-        """Apply the limit on parameters, which needs no forward pass, to a candidate that has no profile."""
+        """Count the parameters of a candidate that has no profile, which needs no forward pass, and apply any limit."""
         reason = unprofiled.details.get('unknown_cost')
 
         def count() -> Verdict:

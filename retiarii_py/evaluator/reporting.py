@@ -73,6 +73,8 @@ class RunningTrial:
     """The default of `save_weights`. Programs read the file of a space that is a class as a `state_dict`."""
     _optimize_mode: OptimizeMode | None = field(default=None, repr=False)
     """The direction that the user gave the strategy, if any."""
+    _ranked_entry: str | None = field(default=None, repr=False)
+    """The objective that is the metric of a dict result without a `'default'`."""
 
     @property
     def tags(self) -> dict[str, object]:
@@ -144,14 +146,18 @@ def _as_json(value: Any) -> Any:
     return str(value)
 
 
-def read_metric(metric: object) -> ReportedMetric:
-    """Check what an evaluator has reported or returned. Raises `MetricError` if it is no result."""
+def read_metric(metric: object, ranked_entry: str | None = None) -> ReportedMetric:
+    """Check what an evaluator has reported or returned. Raises `MetricError` if it is no result.
+
+    Of a dict without a `'default'`, the metric is `ranked_entry`.
+    """
     entries = {}
     if isinstance(metric, Mapping):
-        if 'default' not in metric:
-            raise MetricError(f"A dict result needs a 'default' key, which is optimized. It has {list(metric)}.")
+        name = 'default' if 'default' in metric or ranked_entry is None else ranked_entry
+        if name not in metric:
+            raise MetricError(f'A dict result needs a {name!r} key, which is optimized. It has {list(metric)}.')
         entries = {str(key): _entry(value) for key, value in metric.items()}
-        metric = metric['default']
+        metric = metric[name]
     number = _number(metric)
     if number is None:
         shown = repr(metric) if len(repr(metric)) < _LONGEST_SHOWN else f'a {type(metric).__name__}'
@@ -202,7 +208,7 @@ def report_final_result(metric: object) -> None:
 
     Args:
         metric: A number, a 0-dim tensor, or a dict whose `default` entry is optimized. The dict's entries become
-            the trial's `metrics`.
+            the trial's `metrics`. It needs no `default` if the strategy's `objectives` name other entries in its place.
 
     Raises:
         MetricError: If `metric` is none of these.
@@ -210,8 +216,10 @@ def report_final_result(metric: object) -> None:
     Example:
         >>> report_final_result({'default': 0.93, 'recall': 0.88})
     """
-    result = read_metric(metric)
     trial = current_trial()
+    if trial is not None and trial.profiling and isinstance(metric, Mapping):
+        return  # which entries it needs is known only to a real trial
+    result = read_metric(metric, trial._ranked_entry if trial else None)
     if trial is None:
         _logger.info('Final result: %s', metric)
     else:

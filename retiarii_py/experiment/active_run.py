@@ -66,8 +66,8 @@ class ActiveRun:
 
     def store_limits(self, limits: Limits) -> None:
         """Note the limits in the store, and say so if earlier rejections were made under others."""
-        before = Limits(self.store.get('limits', limits.upper), self.store.get('lower_limits', limits.lower))
-        if before != limits and any(trial.status == 'rejected' for trial in self.stored):
+        before = self.store.get('limits', limits.upper), self.store.get('lower_limits', limits.lower)
+        if before != (limits.upper, limits.lower) and any(trial.status == 'rejected' for trial in self.stored):
             self.console.warn('The limits have changed. Candidates that this run has rejected stay rejected.')
         self.store.set('limits', dict(limits.upper))
         self.store.set('lower_limits', dict(limits.lower))

@@ -27,7 +27,7 @@ from ..store.store import Store
 from ..strategy import Strategy
 from ..strategy.objectives import METRIC
 from ..strategy.scheduler import Scheduler
-from ..trial import OptimizeMode, Ranking, Trial, values_of
+from ..trial import COST_FIELDS, OptimizeMode, Ranking, Trial, values_of
 from . import fields, loop, provenance
 from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
@@ -268,7 +268,8 @@ class RetiariiExperiment(Results):
 
     def _settle_ranking(self, store: Store, config: RetiariiExeConfig, stored: list[Trial]) -> Ranking:
         """Store the strategy's objectives. Given none, a resumed run keeps its own, unless they rank no trial."""
-        if self.strategy._given_objectives:
+        # With one of these as `minimize_cost`, released programs get the front of memory, and ties in order of id.
+        if self.strategy._named_objectives() and self.strategy.minimize_cost not in COST_FIELDS:
             objectives = self.strategy._all_objectives(config.measures)
             store.set('objectives', list(objectives.items()))
             return Ranking.of(self.strategy.optimize_mode, objectives)
@@ -341,7 +342,7 @@ class RetiariiExperiment(Results):
             ranking = store.ranking()
             best = best_distinct(store.trials(), ranking)[:top_k]
             config = repeats_config(config or self._config or RetiariiExeConfig(), store)
-            strategy = Repeats([trial.sample for trial in best], seeds, optimize_mode)
+            strategy = Repeats([trial.sample for trial in best], seeds, optimize_mode, ranking)
             repeats = RetiariiExperiment(space.source, self.evaluator, space.mutators, strategy)
             repeats.run(config)
             results = summarize(best, repeats.trials, ranking)

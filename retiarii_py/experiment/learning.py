@@ -7,6 +7,7 @@ it is of the same task, is exactly a candidate here, and is known to pass this r
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import shutil
 import statistics
@@ -45,6 +46,7 @@ class EarlierRun:
             self.directory = store.directory
             self.created: float = store.get('created')
             self.optimize_mode: OptimizeMode = store.get('optimize_mode')
+            self.ranking = store.ranking()
             self.space: dict[str, dict[str, Any]] = store.get('space')
             self.shapes: dict[str, list[int]] = store.get('shapes', {})
             self.recipe: Recipe | None = store.get('recipe')
@@ -58,7 +60,11 @@ class EarlierRun:
 
     def scores(self) -> dict[int, float]:
         """By id; larger is better. An unfinished trial's counts as no better than the median finished one's."""
-        scores = {trial.id: sign_of(self.optimize_mode) * (trial.metric or 0.0) for trial in self.trials}
+        sign = sign_of(self.ranking.optimize_mode)
+        scores = {trial.id: sign * self.ranking.value(trial) for trial in self.trials}
+        # Where an entry of the result ranks them, one that lacks it counts as the worst.
+        worst = min(filter(math.isfinite, scores.values()), default=0.0)
+        scores = {trial_id: score if math.isfinite(score) else worst for trial_id, score in scores.items()}
         finished = [scores[trial.id] for trial in self.trials if trial.status == 'succeeded']
         for trial in self.trials:
             if finished and trial.status != 'succeeded':

@@ -158,7 +158,8 @@ class _Loop:
             return self._watch.hopeless
         if self._scoring or self._run.open_ended:
             return None
-        if self._paused:
+        scheduler = self._pacing.scheduler
+        if self._paused or (scheduler and self._pacing.steps_left < (scheduler.max_steps or 0)):
             return Ending('No new candidate and no paused trial is worth what is left of the budget.')
         return Ending('The space is exhausted: the strategy has no new candidate to propose.')
 
@@ -262,6 +263,7 @@ class _Loop:
             timeout=self._trial_timeout(),
             awaits_answers=self._pacing.answers,
             optimize_mode=self._run.strategy.optimize_mode if self._run.strategy._has_direction else None,
+            ranked_entry=self._log.ranking.entry,
         )
         self._engine.submit(job)
 

@@ -53,8 +53,9 @@ class Retrained:
 class Repeats(Strategy):
     """Proposes each of `samples`, `seeds` times over."""
 
-    def __init__(self, samples: Iterable[Sample], seeds: int, optimize_mode: OptimizeMode) -> None:
-        super().__init__(optimize_mode=optimize_mode, dedup=False)
+    def __init__(self, samples: Iterable[Sample], seeds: int, optimize_mode: OptimizeMode, ranking: Ranking) -> None:
+        objectives = {ranking.entry: ranking.optimize_mode} if ranking.entry else None
+        super().__init__(optimize_mode=optimize_mode, dedup=False, objectives=objectives)
         self._samples = iter(list(samples) * seeds)
 
     def ask(self) -> Sample | None:

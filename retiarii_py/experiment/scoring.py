@@ -31,7 +31,7 @@ def _uses_of_profile(config: RetiariiExeConfig, strategy: Strategy) -> list[str]
         'config.flops_limit': config.flops_limit,
         **{f'config.limits[{name!r}]': config.limits.get(name) for name in COST_NAMES if name != 'params'},
         'config.cost_filter': config.cost_filter,
-        **{f"The strategy's {keyword} {name!r}": name for name in objectives},
+        **{f"The strategy's {keyword} {name!r}": name for name in objectives if name != 'params'},
     }
     return [name for name, value in settings.items() if value is not None]
 
@@ -81,7 +81,7 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None
     wanted_costs = limits.names.intersection(COST_NAMES).union(_cost_objectives(run.strategy))
     wants_profile = wanted_costs or config.cost_filter or largest_gpu
     profiles = config.profiler is not None or (run.space.evaluator.knows_its_step and bool(wants_profile))
-    if not (profiles or config.measures or limits.names):
+    if not (profiles or config.measures or limits.names or 'params' in wanted_costs):
         return None
     if profiles and largest_gpu:
         limits = limits.capped('peak_reserved', largest_gpu)
@@ -96,4 +96,5 @@ def scorer_of(run: ActiveRun, largest_gpu: int | None, hardware: Hardware | None
         config.measures,
         profiles,
         hardware,
+        counts_params='params' in wanted_costs,
     )

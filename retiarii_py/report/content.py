@@ -103,7 +103,7 @@ def _with_ranked_metric(trial: Trial, ranking: Ranking) -> Trial:
     if ranking.entry is None:
         return trial
     metrics = {name: value for name, value in trial.metrics.items() if name != 'default'}
-    if trial.metric is not None:
+    if trial.metric is not None and ('default' in trial.metrics or not trial.metrics):
         metrics[_DEFAULT_ENTRY] = trial.metric
     value = ranking.value(trial)
     return dataclasses.replace(trial, metric=value if math.isfinite(value) else None, metrics=metrics)

@@ -145,3 +145,11 @@ def test_a_shared_history_reads_like_the_list_that_it_stands_for():
     assert not isinstance(history, list) and history == expected == pickle.loads(pickle.dumps(history))
     for index in (0, -1, 777, slice(-5, None), slice(400, 900, 7), slice(None, None, -1), slice(9, 2)):
         assert history[index] == expected[index]
+
+
+def test_a_run_that_was_ranked_by_an_entry_steers_by_it(make_config):
+    by_loss = strategy.GridSearch(objectives={'loss': 'minimize'})
+    (first := search(lambda model_cls: {'loss': size_of(model_cls)}, Sized([1, 2]), by_loss)).run(make_config())
+    (second := search(train, Sized([1, 2]), Steered())).learn_from(first.directory, related=True)
+    second.run(make_config(max_trial_number=1))
+    assert second.strategy.heard == [([({'size': 1}, -1), ({'size': 2}, -2)], True)]

@@ -18,6 +18,7 @@ from retiarii_py import (
     strategy,
 )
 from retiarii_py.cost.faults import is_candidates_fault
+from retiarii_py.cost.limits import Limits
 from retiarii_py.profiler import Latency, MemoryProfiler
 from tests.experiment.parts import Sized, search, statuses
 
@@ -192,7 +193,8 @@ def test_nothing_trains_while_a_measure_times_a_candidate(make_config):
     [
         ({'m': (2, 1)}, 'above its high end'),
         ({'m': (1, 2, 3)}, r'\(low, high\)'),
-        ({'m': 'soon'}, 'duration'),
+        ({'m': 'soon'}, "'5ms', '5MB' or '5M'"),
+        ({'step_time': '5MB'}, "such as '5ms', not"),
         (5, 'dict'),
     ],
 )
@@ -206,3 +208,22 @@ def test_a_limit_on_nothing_known_is_refused_before_the_run(make_config):
     config.limits['latancy'] = '5ms'
     with pytest.raises(ValueError, match="Did you mean 'latency'"):
         search().run(config)
+
+
+def test_a_bound_with_a_unit_may_be_zero_or_negative():
+    limits = Limits.parse({'latency': ('0ms', '5ms'), 'params': ('0', '1K'), 'slack': ('-2K', '-5ms')})
+    assert limits.lower == {'latency': 0, 'params': 0, 'slack': -2000}
+    assert limits.upper == {'latency': 0.005, 'params': 1000, 'slack': -0.005}
+
+
+def test_parameters_are_an_objective_without_a_profiler(make_config):
+    searcher = strategy.GridSearch(objectives={'params': 'minimize'})
+    (experiment := search(lambda model_cls: 1, Sized([2, 1]), searcher)).run(make_config())
+    assert experiment.export_pareto_front() == [{'size': 1}]
+
+
+def test_a_resume_under_the_same_limits_says_nothing_of_them(make_config, capsys):
+    config = make_config(measures={'latency': Latency(torch.empty(4, 2), gpu='T4')}, params_limit=3)
+    (experiment := search(space=Sized([1, 2]))).run(config)
+    experiment.resume(experiment.directory)
+    assert statuses(experiment) == ['succeeded', 'rejected'] and 'limits' not in capsys.readouterr().err

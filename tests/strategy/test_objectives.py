@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from retiarii_py import FunctionalEvaluator, RetiariiExperiment, save_weights, strategy
+from retiarii_py import FunctionalEvaluator, RetiariiExperiment, report_final_result, save_weights, strategy
 from retiarii_py.strategy.objectives import front_of
 from retiarii_py.trial import Trial
 from tests.strategy.problems import LEARNERS, Flat, experiment, trained, widths_metric
@@ -168,3 +168,24 @@ def test_the_other_objectives_break_a_tie_in_the_first(make_config):
     search.run(make_config())
     assert pairs(search.export_top_models(3)) == [(1, 1), (1, 0), (1, 2)]
     assert search.export_top_models() == search.export_pareto_front()
+
+
+@pytest.mark.parametrize('returns', [True, False])
+def test_a_result_needs_no_default_if_the_objectives_name_its_entries(returns, make_config):
+    def train(model_cls):
+        (a,) = model_cls().values
+        entries = {'loss': a / 10, 'recall': a}
+        return entries if returns else report_final_result(entries)
+
+    searcher = strategy.GridSearch(objectives={'loss': 'minimize', 'recall': 'maximize'})
+    search = RetiariiExperiment(Flat(a=[2, 1]), FunctionalEvaluator(train), strategy=searcher)
+    search.run(make_config())
+    assert [trial.metric for trial in search.trials] == [0.2, 0.1]
+    assert search.export_top_models() == [{'a': 1}] and len(search.export_pareto_front()) == 2
+    assert [each.metrics for each in search.retrain(top_k=1, seeds=1)] == [[0.1]]
+
+
+def test_minimize_cost_names_the_front_that_is_exported(make_config):
+    search = small(strategy.GridSearch(minimize_cost='noise'))
+    search.run(make_config())
+    assert pairs(search.export_pareto_front()) == [(1, 1)]

@@ -17,7 +17,7 @@ _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.ran
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _InPlace:
     """Stands in a saved dict or list for an object that is restored in place."""
 
     position: int
@@ -60,7 +60,7 @@ class LoopObjects:
 
     def state(self, pretrained: Mapping[str, str]) -> dict[str, list[Any]]:
         """What to save. Tensors that still have their digest in `pretrained` may be left out."""
-        references = {id(each): _Reference(position) for position, each in enumerate(self._stateful)}
+        references = {id(each): _InPlace(position) for position, each in enumerate(self._stateful)}
         return {
             'stateful': [_state_of(each, pretrained) for each in self._stateful],
             'containers': [_mapped(each, lambda item: references.get(id(item), item)) for each in self._containers],
@@ -79,7 +79,7 @@ class LoopObjects:
                 container.update(contents)
 
     def _resolved(self, item: object) -> object:
-        return self._stateful[item.position] if isinstance(item, _Reference) else item
+        return self._stateful[item.position] if isinstance(item, _InPlace) else item
 
 
 def _mapped(container: Any, function: Callable[[object], object]) -> Any:

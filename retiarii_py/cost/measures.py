@@ -32,6 +32,22 @@ def class_names(measures: Mapping[str, Measure]) -> dict[str, str]:
     return {name: type(measure).__name__ for name, measure in measures.items()}
 
 
+def latency_settings(measures: Mapping[str, Measure]) -> dict[str, str]:
+    """What each latency is of, in words. Values that were taken under other settings do not compare with its own."""
+    if not measures:
+        return {}
+    from .._util.tensors import tensors_in
+    from ..profiler import Latency, MeasuredLatency
+
+    settings = {}
+    for name, measure in measures.items():
+        if isinstance(measure, Latency | MeasuredLatency):
+            shapes = ', '.join(str(tuple(tensor.shape)) for tensor in tensors_in(measure.inputs))
+            where = f'{measure.gpu} in {measure.precision}' if isinstance(measure, Latency) else measure.device
+            settings[name] = f'inputs {shapes} on {where}'
+    return settings
+
+
 # A measure is any function, so these two attributes are optional.
 
 

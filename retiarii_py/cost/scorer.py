@@ -63,8 +63,9 @@ class Scorer:
 
     @property
     def names(self) -> set[str]:
-        """The measures, and the costs that have a limit or are counted for an objective."""
-        return {*self.measures, *self.limits.names, *(['params'] if self.counts_params else [])}
+        """The costs and measures that it works out."""
+        costs = COST_NAMES if self.profiles else ['params'] if self.counts_params else []
+        return {*costs, *self.measures, *self.limits.names}
 
     def target(self, sample: Sample) -> ProfileTarget | RunTarget:
         """The candidate with the evaluator to follow, or else built without weights and with its step's profiler."""
@@ -83,7 +84,7 @@ class Scorer:
             verdict = self._attempt(
                 Verdict(), COST_NAMES, lambda: self._profiled(sample) if self.profiles else Verdict()
             )
-            if verdict.cost is None and 'params' in self.names and not verdict.is_final:
+            if verdict.cost is None and (self.counts_params or 'params' in self.limits.names) and not verdict.is_final:
                 verdict = self._counted(verdict, sample)
             # Those that need no weights come first, so that a candidate which they refuse is never built for real.
             for name in sorted(self.measures, key=lambda name: needs_weights(self.measures[name])):

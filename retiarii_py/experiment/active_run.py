@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..cost.limits import Limits
+from ..cost.measures import latency_settings
 from ..engines.base import Event
 from ..engines.scorers import InlineScorers
 from ..mutators import SearchSpace
@@ -71,6 +72,20 @@ class ActiveRun:
             self.console.warn('The limits have changed. Candidates that this run has rejected stay rejected.')
         self.store.set('limits', dict(limits.upper))
         self.store.set('lower_limits', dict(limits.lower))
+
+    def store_latencies(self) -> None:
+        """Note what each latency is of, and say so if stored trials have another under its name."""
+        before = self.store.get('latencies', {})
+        now = latency_settings(self.config.measures)
+        for name in now:
+            if before.get(name, now[name]) != now[name] and any(name in trial.measures for trial in self.stored):
+                self.console.warn(
+                    f'The measure {name!r} was taken with {before[name]}, and is now taken with {now[name]}. Stored '
+                    'trials keep their values. To have them taken again, start a new run with learn_from().'
+                )
+                now[name] = 'several settings'
+        if now:
+            self.store.set('latencies', before | now)
 
     def wake(self) -> None:
         """Have the loop look again at the strategy and the queue. Any thread may call this."""

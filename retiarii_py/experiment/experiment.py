@@ -33,7 +33,7 @@ from .active_run import ActiveRun
 from .config import RetiariiExeConfig, copy_of
 from .console import Console
 from .endings import Ending
-from .learning import EarlierRun, take_in
+from .learning import EarlierRun
 from .results import Results
 from .retraining import Repeats, Retrained, best_distinct, repeats_config, summarize
 from .saved_config import described, save_config, saved_config
@@ -250,8 +250,6 @@ class RetiariiExperiment(Results):
             with console.showing_debug_log(), _served(store, port) as url:
                 if url:
                     console.say(f'Follow it at {url}')
-                for earlier in self._earlier:
-                    take_in(run, earlier)
                 with run.catching_signals():
                     ending = self._loop(run)
                 store.set('ending', str(ending))
@@ -302,7 +300,7 @@ class RetiariiExperiment(Results):
             from . import oneshot_loop
 
             return oneshot_loop.search(run)
-        return loop.search(run)
+        return loop.search(run, self._earlier)
 
     def report(self, path: str | os.PathLike[str] | None = None, trials: Iterable[int] = ()) -> Report:
         """Write the run as one HTML file, by default in its folder. The result also shows inline in a notebook.

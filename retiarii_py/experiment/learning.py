@@ -1,7 +1,8 @@
 """Taking in the results of another run, whose space may have been narrower, wider or otherwise edited.
 
 An earlier trial either counts as a result of this run, or only steers the strategy, or does not fit. It counts only if
-it is of the same task, is exactly a candidate here, and is known to pass this run's limits and filters.
+it is of the same task, is exactly a candidate here, and passes this run's limits and filters. If it lacks a cost or a
+measure that this run works out, it is scored again.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ import os
 import shutil
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..cost.limits import Limits
+from ..cost.measures import latency_settings
 from ..cost.verdict import Verdict
 from ..errors import SampleError
 from ..mutators import SearchSpace
@@ -51,6 +53,7 @@ class EarlierRun:
             self.shapes: dict[str, list[int]] = store.get('shapes', {})
             self.recipe: Recipe | None = store.get('recipe')
             self.memory_limit: float | None = store.get('limits', {}).get('peak_reserved')
+            self.latencies: dict[str, str] = store.get('latencies', {})
             self.shared_weights = store.attachment('oneshot') is not None
             self.trials = [trial for trial in store.trials() if _has_result(trial)]
 
@@ -81,8 +84,11 @@ def _has_result(trial: Trial) -> bool:
     return trial.metric is not None and trial.status in ('succeeded', 'pruned', 'paused') and not was_interrupted(trial)
 
 
-def take_in(run: ActiveRun, earlier: EarlierRun) -> None:
-    """Add the trials of `earlier` that count to the run's own, store those that only steer, and say what was done."""
+def take_in(run: ActiveRun, earlier: EarlierRun, needed: set[str], score: Callable[[Sample], Verdict | None]) -> None:
+    """Add the trials of `earlier` that count to the run's own, store those that only steer, and say what was done.
+
+    `score` gives the verdict on one that lacks any of the costs and measures `needed`, or `None` if the run is stopped.
+    """
     steering = run.store.attachment(_STEERING) or {}
     source = f'{earlier.created}/{earlier.related}'  # unlike its path, this survives a move
     taken = steering.setdefault(source, {'related': earlier.related, 'seen': [], 'results': []})
@@ -93,6 +99,8 @@ def take_in(run: ActiveRun, earlier: EarlierRun) -> None:
     translator = _Translator(earlier, run.space)
     tried = {run.space.key(trial.sample) for trial in run.stored}
     limits = limits_of(run.config)
+    latencies = latency_settings(run.config.measures)
+    outdated = any(earlier.latencies.get(name) != settings for name, settings in latencies.items())
     scores = earlier.scores()
     misfits: Counter[str] = Counter()
     counted = steers = 0
@@ -101,17 +109,28 @@ def take_in(run: ActiveRun, earlier: EarlierRun) -> None:
             sample, is_exact = translator.translate(trial.sample)
         except _DoesNotFit as reason:
             misfits[str(reason)] += 1
+            taken['seen'].append(_mark(trial))
             continue
         counts = is_exact and not (earlier.related or earlier.shared_weights or trial.status == 'paused')
-        if counts and _is_within(trial, earlier, limits, run) and _passes_model_filter(sample, run):
+        counts = counts and _passes_model_filter(sample, run)
+        known = Verdict(trial.cost, details=trial.details)
+        if counts and (outdated or not needed <= known.values.keys()):
+            verdict = score(sample)
+            if verdict is None:
+                break  # the rest are not marked as seen, so the next call takes them in
+            counts = verdict.refusal is None
+            known = _updated(known, verdict)
+        elif counts:
+            counts = _is_within(trial, earlier, limits, run)
+        taken['seen'].append(_mark(trial))
+        if counts:
             if run.space.key(sample) not in tried:
                 tried.add(run.space.key(sample))
-                run.stored.append(_as_own(run, trial, sample, earlier))
+                run.stored.append(_as_own(run, trial, sample, known, earlier))
                 counted += 1
         else:
             taken['results'].append([{label: to_json(value) for label, value in sample.items()}, scores[trial.id]])
             steers += 1
-    taken['seen'] += map(_mark, trials)
     run.store.attach(_STEERING, steering)
     run.store.commit()
     run.console.say(f'From {earlier.directory}: {counted} trials count as results, and {steers} only steer.')
@@ -148,10 +167,18 @@ def _is_within(trial: Trial, earlier: EarlierRun, limits: Limits, run: ActiveRun
     values = known_values(trial.cost, trial.details)
     if 'peak_reserved' in values and earlier.memory_limit:  # it fitted under that cap, whatever it reserves without one
         values['peak_reserved'] = min(values['peak_reserved'], earlier.memory_limit)
-    if not limits.names <= values.keys() or limits.refusal(values):
+    if limits.refusal(values):
         return False
     cost_filter = run.config.cost_filter
     return cost_filter is None or (trial.cost is not None and bool(cost_filter(trial.cost)))
+
+
+def _updated(stored: Verdict, fresh: Verdict) -> Verdict:
+    """What is known of a trial that was scored again. Its measures are this run's alone."""
+    details = stored.details.copy()
+    details.pop('measures', None)
+    details.pop('unknown_cost', None)
+    return Verdict(fresh.cost or stored.cost, details=details | fresh.details, picture=fresh.picture)
 
 
 def _passes_model_filter(sample: Sample, run: ActiveRun) -> bool:
@@ -159,10 +186,10 @@ def _passes_model_filter(sample: Sample, run: ActiveRun) -> bool:
     return model_filter is None or bool(model_filter(run.space.mutate(sample)[1]))
 
 
-def _as_own(run: ActiveRun, trial: Trial, sample: Sample, earlier: EarlierRun) -> Trial:
+def _as_own(run: ActiveRun, trial: Trial, sample: Sample, known: Verdict, earlier: EarlierRun) -> Trial:
     """Write a copy of an earlier trial as one of this run, with its weights if they are still there."""
     sample, model = run.space.mutate(sample)
-    verdict = Verdict(trial.cost, details=trial.details).with_details({'origin': earlier.origin_of(trial)})
+    verdict = known.with_details({'origin': earlier.origin_of(trial)})
     blank = run.log.new_trial(Candidate(sample, model, model.history), verdict)
     own = dataclasses.replace(
         blank,

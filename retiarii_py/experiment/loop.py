@@ -14,12 +14,14 @@ import queue
 import random
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 
 from ..cost.hardware import costs_by_gpu
 from ..cost.verdict import Filters, Verdict
 from ..engines.base import Broken, Event, Finished, Intermediate, Job, Notice, Outcome, Scored, Slow, Started
 from ..errors import StoreError
+from ..space.decision import Sample
 from ..store.causes import fault_of_run
 from ..store.schema import trial_directory
 from ..strategy import Strategy
@@ -30,7 +32,7 @@ from .active_run import ActiveRun
 from .config import limits_of, seconds
 from .console import TrialProgress
 from .endings import OUT_OF_TIME, Ending, FailureWatch
-from .learning import steer
+from .learning import EarlierRun, steer, take_in
 from .pacing import Pacing
 from .proposals import Candidate, next_candidate
 from .scoring import scorer_of
@@ -39,12 +41,12 @@ from .weights import WeightsCheck
 _logger = logging.getLogger(__name__)
 
 
-def search(run: ActiveRun) -> Ending:
+def search(run: ActiveRun, earlier_runs: Iterable[EarlierRun] = ()) -> Ending:
     """Run trials until the budget is met or the run is stopped."""
     progress = TrialProgress(run.console, run.log, run.config.max_trial_number, run.config.max_total_steps)
     with closing(progress):
         with ExitStack() as resources:
-            loop = _Loop(run, progress, resources)
+            loop = _Loop(run, earlier_runs, progress, resources)
             try:
                 ending = loop.run()
             except Exception:
@@ -57,7 +59,9 @@ def search(run: ActiveRun) -> Ending:
 
 
 class _Loop:
-    def __init__(self, run: ActiveRun, progress: TrialProgress, resources: ExitStack) -> None:
+    def __init__(
+        self, run: ActiveRun, earlier_runs: Iterable[EarlierRun], progress: TrialProgress, resources: ExitStack
+    ) -> None:
         self._run = run
         self._config = run.config
         self._log = run.log
@@ -73,6 +77,8 @@ class _Loop:
 
         self._tickets = itertools.count()
         self._slow_tickets: set[int] = set()
+        self._awaited: dict[int, Verdict | None] = {}
+        """By ticket: the verdicts on trials of earlier runs, which do not go on to train."""
 
         # Stored trials that come before any new candidate.
         self._interrupted: deque[Trial] = deque()
@@ -88,6 +94,9 @@ class _Loop:
 
         limits = scorer.limits if scorer else limits_of(run.config)
         run.store_limits(limits)
+        run.store_latencies()
+        for earlier in earlier_runs:
+            take_in(run, earlier, scorer.names if scorer else set(), self._await_verdict)
         self._watch = FailureWatch(run.config, run.log, limits)
         # If nothing hears of a result and nothing slow precedes the next trial, the two can share a commit.
         hears_results = type(run.strategy).tell is not Strategy.tell or run.strategy._named_objectives()
@@ -97,6 +106,21 @@ class _Loop:
         self._pacing = Pacing(run)
         steer(run)
         self._recall()
+
+    def _await_verdict(self, sample: Sample) -> Verdict | None:
+        """Have a candidate scored, and wait for that. `None` if the run is stopped first."""
+        assert self._run.scorers is not None
+        if self._stopped():
+            return None
+        ticket = next(self._tickets)
+        self._awaited[ticket] = None
+        self._run.scorers.submit(ticket, sample)
+        while self._awaited[ticket] is None:
+            self._take_events(timeout=self._run.time_left)
+            if self._stopped():
+                return None
+        self._slow_tickets.discard(ticket)
+        return self._awaited.pop(ticket)
 
     def _recall(self) -> None:
         """Bring the strategy, the stopping rule and the log to where the stored trials left them."""
@@ -296,6 +320,9 @@ class _Loop:
     def _handle(self, event: Event | None) -> None:
         _logger.debug('%s', event)
         match event:
+            case Scored(ticket, verdict) if ticket in self._awaited:
+                self._run.console.warn_of(verdict)
+                self._awaited[ticket] = self._filters.after_scoring(verdict)
             case Scored(ticket, verdict):
                 self._slow_tickets.discard(ticket)
                 self._judge(self._scoring.pop(ticket), verdict)

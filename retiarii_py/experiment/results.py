@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._util.checks import suggestion
 from ..mutators import SearchSpace
 from ..store.store import Store
-from ..strategy.objectives import METRIC, Objectives, checked, completed, front_of
+from ..strategy.objectives import METRIC, Objectives, checked, completed, front_of, value_of
 from ..trial import COST_NAMES, OptimizeMode, Trial, values_of
 from . import fields
 from .dataframe import dataframe_of
@@ -119,6 +120,10 @@ class Results:
                 raise ValueError('No trial has a cost, so there is no front: set config.profiler before the search.')
             known = sorted(names.union(COST_NAMES))
             raise ValueError(f'{name!r} is not a cost, a measure or an entry of a result.{suggestion(name, known)}')
+        for name in objectives:
+            lacking = sum(trial.status == 'succeeded' and math.isnan(value_of(trial, name)) for trial in trials)
+            if lacking:
+                warnings.warn(f'The front leaves out {lacking} trials that have no {name!r}.', stacklevel=2)
         return self._export(front_of(trials, objectives), formatter)
 
     def _objectives_for(self, cost: str | Sequence[str] | Objectives, trials: list[Trial]) -> Objectives:

@@ -4,9 +4,11 @@ import pickle
 import shutil
 
 import pytest
+import torch
 
 import retiarii_py.nn as nn
 from retiarii_py import current_trial, report_intermediate_result, resumable, save_weights, strategy
+from retiarii_py.profiler import Latency
 from retiarii_py.store.history import continued
 from tests.experiment.parts import Sized, search, size_of
 from tests.space.spaces import space_of
@@ -63,12 +65,34 @@ def test_a_new_label_takes_its_first_candidate_and_only_steers(make_config, earl
     assert resumed.strategy.heard == [([({'size': 1, 'lr': 0.1}, 1), ({'size': 2, 'lr': 0.1}, 2)], False)]
 
 
-@pytest.mark.parametrize(('related', 'limit'), [(True, {}), (False, {'params_limit': 100})])
-def test_results_of_another_task_or_of_unknown_cost_only_steer(make_config, earlier, related, limit):
-    (experiment := search(train, Sized([1, 2]), Steered())).learn_from(earlier.directory, related=related)
-    experiment.run(make_config(**limit))
+def test_results_of_another_task_only_steer(make_config, earlier):
+    (experiment := search(train, Sized([1, 2]), Steered())).learn_from(earlier.directory, related=True)
+    experiment.run(make_config())
     assert origins(experiment) == [(1, None), (2, None)]
-    assert experiment.strategy.heard == [([({'size': 1}, 1), ({'size': 2}, 2)], related)]
+    assert experiment.strategy.heard == [([({'size': 1}, 1), ({'size': 2}, 2)], True)]
+
+
+@pytest.mark.parametrize('platform', ['inline', 'local'])
+def test_earlier_trials_are_scored_for_new_limits_and_measures(make_config, earlier, platform):
+    (experiment := search(train, Sized([1, 2, 9]), Steered())).learn_from(earlier.directory)
+    measures = {'rows': lambda model: model.layer.out_features}
+    experiment.run(make_config(platform, params_limit=6, measures=measures))
+    assert origins(experiment) == [(1, 1), (2, 2), (None, None)]
+    assert experiment.export_pareto_front('rows') == [{'size': 1}, {'size': 2}]
+    assert experiment.strategy.heard == [([({'size': 9}, 9)], False)]
+
+
+def test_a_latency_on_another_gpu_is_not_taken_for_this_one(make_config, capsys):
+    def config(gpu):
+        return make_config(measures={'latency': Latency(torch.empty(10**7, 2), gpu=gpu)})
+
+    (first := search(space=Sized([1]))).run(config('T4'))
+    (second := search(space=Sized([1]))).learn_from(first.directory)
+    second.run(config('H100'))
+    assert origins(second) == [(1, 1)]
+    assert second.trials[0].measures['latency'] < first.trials[0].measures['latency']
+    first.resume(first.directory, config('H100'))
+    assert 'on T4 in fp32, and is now taken with inputs (10000000, 2) on H100' in capsys.readouterr().err
 
 
 def test_what_the_model_filter_refuses_is_not_exported(make_config, earlier):

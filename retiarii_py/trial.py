@@ -205,6 +205,11 @@ def was_interrupted(trial: Trial) -> bool:
     return trial.status == 'running' or 'interrupted' in trial.details
 
 
+def has_saved_state(directory: Path | None) -> bool:
+    """Whether the trial with this folder can go on from a step that it has saved."""
+    return directory is not None and any((directory / STATE_FOLDER).glob('*.pt'))
+
+
 def cause(trial: Trial) -> str:
     """The line of the trial's error that says what happened: of a traceback, the first after its last frame."""
     error = (trial.error or '').strip()

@@ -6,8 +6,8 @@ import math
 import signal
 
 from ...errors import StoreError
-from ...trial import TrialDetails
-from ..base import Emit, Intermediate, Job, Outcome, Started, timed_out
+from ...trial import TrialDetails, has_saved_state
+from ..base import Emit, Intermediate, Job, Notice, Outcome, Started, timed_out
 from .deadline import Deadline
 from .lifeline import WorkerDied
 from .process import WorkerProcess, tail
@@ -21,12 +21,12 @@ _SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the
 def run_job(
     job: Job, thread: WorkerThread, emit: Emit, running: dict[int, WorkerProcess], details: TrialDetails
 ) -> Outcome | None:
-    """Run a job to its end in a local worker.
+    """Run a job to its end in a local worker. A trial that is killed from outside goes on, if it has saved a state.
 
     Args:
         job: The trial to run.
         thread: The calling thread, whose worker runs it.
-        emit: Takes `Started` and each `Intermediate`. `Finished` is left to the caller, which may run the job again.
+        emit: Takes every event but `Finished`. That is left to the caller, which may run the job again.
         running: Holds the worker under the trial's id meanwhile, so that answers can find it.
         details: Where the trial runs, for `Started`.
 
@@ -36,7 +36,7 @@ def run_job(
     Raises:
         StoreError: The trial could not write its files. It has no outcome, so a resume runs it again.
     """
-    for _ in range(_MOST_ATTEMPTS):
+    for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         worker = thread.worker()
         running[job.id] = worker
         try:
@@ -51,8 +51,12 @@ def run_job(
                 return None
         elif not thread.reuse:
             thread.release()
-        if not worker.missed_request:  # one that died while idle is no fault of this trial
+        if worker.missed_request:  # one that died while idle is no fault of this trial
+            continue
+        was_killed = attempt.signal_number in (signal.SIGKILL, signal.SIGTERM)
+        if not (was_killed and attempts_left and has_saved_state(job.directory)):
             break
+        emit(Notice(f'The worker of trial {job.id} was killed. The trial goes on from its last saved step.'))
     if outcome.store_error:
         raise StoreError(outcome.store_error)
     return outcome

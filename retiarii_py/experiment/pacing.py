@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..engines.base import Outcome
 from ..strategy.scheduler import Scheduler
-from ..trial import STATE_FOLDER, Trial, sign_of
+from ..trial import Trial, has_saved_state, sign_of
 from .active_run import ActiveRun
 
 _OUT_OF_STEPS = Outcome('pruned', error='Cut short by max_total_steps.', details={'interrupted': True})
@@ -76,7 +76,7 @@ class Pacing:
             self._spend_step()
         if self.scheduler is None:
             return self._rule_stops(trial, step, value)
-        if self.scheduler.can_resume is None and _has_state(trial):
+        if self.scheduler.can_resume is None and has_saved_state(trial.directory):
             self.scheduler.can_resume = True
         if is_new and not stint.is_pausing:
             self.scheduler.seconds_left = self._run.time_left
@@ -91,7 +91,8 @@ class Pacing:
             self._check_length(trial)
         if outcome.status != 'pruned':
             return outcome
-        if self.scheduler and (stint.is_pausing or stint.is_out_of_steps) and stint.reports and _has_state(trial):
+        was_stopped = stint.is_pausing or stint.is_out_of_steps
+        if self.scheduler and was_stopped and stint.reports and has_saved_state(trial.directory):
             self.scheduler.can_resume = True
             return dataclasses.replace(outcome, status='paused')
         if self.scheduler and stint.is_pausing and not self.scheduler.can_resume:
@@ -128,7 +129,3 @@ class Pacing:
 
     def _rule_stops(self, trial: Trial, step: int, value: float) -> bool:
         return self._rule is not None and bool(self._rule.should_stop(trial.id, step, self._sign * value))
-
-
-def _has_state(trial: Trial) -> bool:
-    return trial.directory is not None and any((trial.directory / STATE_FOLDER).glob('*.pt'))

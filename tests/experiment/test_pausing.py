@@ -16,7 +16,7 @@ from tests.experiment.parts import Sized, search, statuses
 EPOCHS = 4
 
 
-def train(model_cls, dies_at=None):
+def train(model_cls, dies_at=None, of=signal.SIGINT):
     model = torch.nn.Sequential(model_cls(), torch.nn.Dropout(0.3))
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -36,7 +36,7 @@ def train(model_cls, dies_at=None):
         report_intermediate_result(loss)
         if epoch == dies_at and not (marker := current_trial().directory / 'died').exists():
             marker.touch()
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), of)
     save_weights(model[0])
     return kept['total'] + loss.item()
 
@@ -93,6 +93,11 @@ def test_an_interrupted_trial_goes_on_from_its_last_saved_step(make_config, stra
         state.write_bytes(b'')
     experiment.resume(experiment.directory)
     assert results(experiment) == straight and epochs_run(experiment) == ['01223', '0120123']
+
+
+def test_a_trial_whose_worker_is_killed_goes_on_in_another(make_config, straight):
+    (experiment := search(train, Sized([1, 2]), dies_at=2, of=signal.SIGKILL)).run(make_config('local', seed=0))
+    assert results(experiment) == straight
 
 
 @pytest.mark.parametrize('afterwards', [TakesTurns, strategy.GridSearch])

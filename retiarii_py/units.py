@@ -24,7 +24,7 @@ _QUANTITY = re.compile(r'\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*')
 
 def _quantity(text: str, units: Mapping[str, float]) -> float | None:
     """The amount in `text`, if that is one number and one of `units`."""
-    match = _QUANTITY.fullmatch(text.lower())
+    match = _QUANTITY.fullmatch(text.casefold().replace('\N{GREEK SMALL LETTER MU}', 'u'))
     return float(match[1]) * units[match[2]] if match and match[2] in units else None
 
 

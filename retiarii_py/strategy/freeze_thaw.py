@@ -120,6 +120,7 @@ class FreezeThaw(Scheduler):
         if trial.id not in self._open:
             goal = self._curves.trusted_rung if self._is_startup() else self._curves.first_telling_rung()
             self._open[trial.id] = _OpenTrial([], goal)
+            self._observations.began(trial)
         scores = self._open[trial.id].scores
         del scores[len(trial.intermediate_metrics) :]
         scores += self._scores_of(trial.intermediate_metrics[len(scores) :])

@@ -4,7 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from retiarii_py import FunctionalEvaluator, RetiariiExperiment, current_trial, report_intermediate_result, resumable
+from retiarii_py import (
+    FunctionalEvaluator,
+    RetiariiExperiment,
+    current_trial,
+    model_wrapper,
+    nn,
+    report_intermediate_result,
+    resumable,
+)
 from retiarii_py.mutators import SearchSpace
 from retiarii_py.strategy import FreezeThaw, pause_clock
 from retiarii_py.strategy.scheduler import Resume
@@ -138,6 +146,27 @@ def test_the_best_is_finished_when_only_rejections_are_left(make_config):
         experiment.enqueue({'size': 0, 'rate': rate})
     experiment.run(make_config(max_total_steps=200, max_rejections=3))
     assert len(experiment.trials) == 6 and best_of(experiment.trials).status == 'succeeded'
+
+
+@model_wrapper
+class Sized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, nn.ValueChoice([8, 16, 512, 1024, 2048, 4096], label='width'))
+        self.rate = nn.ValueRange(0.0, 1.0, label='rate')
+
+
+def test_an_early_rejection_does_not_drive_a_harmless_choice_to_its_end(make_config):
+    def train(model_cls):
+        for step in resumable(range(6)):
+            report_intermediate_result(step * current_trial().sample['rate'])
+        return 1.0
+
+    experiment = RetiariiExperiment(Sized(), FunctionalEvaluator(train), strategy=FreezeThaw(6, seed=0))
+    experiment.enqueue({'width': 4096, 'rate': 0.9})
+    experiment.run(make_config(max_total_steps=40, params_limit=200))
+    rates = [trial.sample['rate'] for trial in experiment.trials if trial.status != 'rejected']
+    assert sum(rate > 0.25 for rate in rates[:8]) >= 3
 
 
 def test_a_trial_that_the_budget_left_no_step_is_not_paused(make_config):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...trial import COST_FIELDS, Trial, values_of, was_interrupted
+from ...trial import COST_FIELDS, Trial, values_of
 from .encoding import Encoding, Rows
 from .gaussian_process import GaussianProcess, log_cdf
 
@@ -20,6 +20,14 @@ class Bound(NamedTuple):
     field: int
     side: int
     edge: float
+
+
+class _Record(NamedTuple):
+    """A trial, with a value for each column."""
+
+    row: Rows
+    values: list[float]
+    status: str
 
 
 class Feasibility:
@@ -45,27 +53,23 @@ class Feasibility:
         self._limits += [(name, -1, limit) for name, limit in lower.items()]
         self._linear = {name for name, _, limit in self._limits if limit <= 0}
         """The names that have met a value which has no logarithm."""
-        self._rows: list[Rows] = []
-        self._values: list[list[float]] = []
-        self._statuses: list[str] = []
+        self._records: dict[int, _Record] = {}
+        """By the trial's id."""
         self._models: dict[int | None, GaussianProcess] = {}
         """One for each column, and the classifier under `None`."""
         self._fitted: set[int | None] = set()
         """The models that have seen every trial."""
-        self._updated_for = (0, 0)
-        """The number of trials and the version of the encoding at the last update."""
+        self._updated_for: int | None = None
+        """The version of the encoding at the last update, unless a trial has come since."""
         self.refusals = 0
         """How many trials were rejected or failed."""
 
     def tell(self, row: Rows, trial: Trial) -> None:
-        """Record a trial. One that a crash of the run cut short says nothing about its candidate."""
-        if was_interrupted(trial):
-            return
-        self._rows.append(row)
+        """Record a trial, or how one that was recorded as it ran has ended."""
         values = _smooth_values(trial)
-        self._values.append([values.get(name, np.nan) for name in self._names])
         self._linear.update(name for name, value in values.items() if value <= 0)
-        self._statuses.append(trial.status)
+        self._records[trial.id] = _Record(row, [values.get(name, np.nan) for name in self._names], trial.status)
+        self._updated_for = None
         if trial.status in ('rejected', 'failed'):
             self.refusals += 1
 
@@ -131,14 +135,15 @@ class Feasibility:
 
     def _update(self) -> None:
         """Find the bounds again, if trials or genes have been added."""
-        state = len(self._rows), self.encoding.version
-        if state == self._updated_for:
+        if self._updated_for == self.encoding.version:
             return
-        self._updated_for = state
+        self._updated_for = self.encoding.version
         self._fitted.clear()
-        columns = zip(self._names, np.array(self._values, dtype=float).T, strict=True)
+        records = self._records.values()
+        self._rows = [record.row for record in records]
+        columns = zip(self._names, np.array([record.values for record in records], dtype=float).T, strict=True)
         self._table = np.column_stack([self.scaled(name, column) for name, column in columns])
-        statuses = np.array(self._statuses)
+        statuses = np.array([record.status for record in records])
         rejected = statuses == 'rejected'
         self._bounds, explained = self._explain(self._table[~rejected], self._table[rejected])
         self._trained = ~rejected & (statuses != 'failed')

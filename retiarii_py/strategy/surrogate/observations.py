@@ -56,7 +56,8 @@ class Observations:
         """Record a trial, and say whether it has a result."""
         row = self.encoding.encode(trial.sample)
         self._told.add(int(self.encoding.hashes(row)))
-        self.feasibility.tell(row, trial)
+        if not was_interrupted(trial):  # a crash of the run says nothing about the candidate
+            self.feasibility.tell(row, trial)
         score = self._score(trial)
         if trial.status not in ('succeeded', 'pruned') or score is None or math.isnan(score):
             return False
@@ -66,6 +67,10 @@ class Observations:
         self._pruned.append(trial.status == 'pruned')
         self._other_values.append([value_of(trial, name) for name in self._others])
         return True
+
+    def began(self, trial: Trial) -> None:
+        """Record that a trial has passed the limits, for a strategy whose trials may not end for a long time."""
+        self.feasibility.tell(self.encoding.encode(trial.sample), trial)
 
     def steer(self, results: list[tuple[Sample, float]]) -> None:
         """Record the results of another run."""

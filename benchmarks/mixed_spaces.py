@@ -124,12 +124,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('--methods', nargs='+', choices=STRATEGIES + PEERS, default=STRATEGIES + PEERS)
     parser.add_argument('--seeds', type=int, default=2)
+    parser.add_argument('--first-seed', type=int, default=1000, help='the defaults of Bayesian were set on lower ones')
     arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     print(f'| Mean regret after {TRIALS} trials | {" | ".join(PROBLEMS)} |\n|{"---|" * (len(PROBLEMS) + 1)}')
     for name in arguments.methods:
         cells = []
         for make in PROBLEMS.values():
-            found = np.array([regret(name, make(np.random.default_rng(seed)), seed) for seed in range(arguments.seeds)])
+            found = np.array([regret(name, make(np.random.default_rng(seed)), seed) for seed in seeds])
             cells.append(f'{found.mean():.1f} ± {found.std() / max(len(found) - 1, 1) ** 0.5:.1f}')
         title = f"Optuna's `{name}`" if name in PEERS else f'`{name}`'
         print(f'| {title} | {" | ".join(cells)} |', flush=True)

@@ -15,6 +15,7 @@ from .surrogate.encoding import UNUSED, Rows
 from .surrogate.escapes import is_far, swaps
 from .surrogate.gaussian_process import GaussianProcess, log_cdf, log_improvement, one_thread
 from .surrogate.observations import LIKELY, Observations, warp
+from .surrogate.smooth import SmoothProcess, gentle_warp
 from .surrogate.transfer import TransferProcess
 
 _MAX_MODELLED = 300  # results that the Gaussian process is conditioned on
@@ -28,6 +29,7 @@ _REACH = (-0.15, 1.2)  # of a bound on an objective, across its results: the fro
 _SETTLED = 50  # results, before which a search does not count as stalled
 _PATIENCE = 12  # results without a new best, after which it does
 _MARGIN = 0.3  # with ranges: the least improvement that counts, in standard deviations of the results
+_FINE_MARGINS = (0.2, 0.02, 0.002)  # the same, in turn, for a smooth metric, in gently warped results
 _NEGLIGIBLE = -6.0  # the logarithm of an expected improvement, in standard deviations of the results
 
 
@@ -50,6 +52,7 @@ class Bayesian(Strategy):
     def reset(self) -> None:
         self._observations = Observations(self)
         self._model = TransferProcess(self._observations.encoding, self._observations.sources)
+        self._smooth_model = SmoothProcess(self._observations.encoding)
         self._far_model = GaussianProcess(self._observations.encoding)
         """Of the results that are far from the best."""
         self._inherited: int | None = None
@@ -68,7 +71,7 @@ class Bayesian(Strategy):
         if suggested := observations.suggested(_GUIDED_STARTUP):
             return suggested
         with one_thread():
-            sample = None if self._is_starting() else self._escape() or self._improve()
+            sample = None if self._is_starting() else self._escape() or self._refine() or self._improve()
         return observations.random_sample() if sample is None else sample
 
     def _is_starting(self) -> bool:
@@ -78,6 +81,15 @@ class Bayesian(Strategy):
         if len(scores) < startup // 2 or len(scores) + len(self.pending) < startup:
             return True
         return bool(scores.min() == scores.max())
+
+    def _refine(self) -> Sample | None:
+        """Close in on an optimum, if the metric has proved smooth along the space's ranges."""
+        observations = self._observations
+        if not observations.encoding.has_ranges() or self._model.guides() or observations.losses()[0]:
+            return None
+        margin = _FINE_MARGINS[(len(observations.rows) + len(self.pending)) % len(_FINE_MARGINS)]
+        rows, acquisition = self._fit(self._smooth_model, warp=gentle_warp, margin=margin)
+        return self._maximize(acquisition, rows, observations.taken()) if self._smooth_model.is_trusted else None
 
     def _improve(self) -> Sample | None:
         observations = self._observations
@@ -134,7 +146,13 @@ class Bayesian(Strategy):
             observations.taken(),
         )
 
-    def _fit(self, model: GaussianProcess, among: np.ndarray | None = None) -> tuple[Rows, _Acquisition]:
+    def _fit(
+        self,
+        model: GaussianProcess,
+        among: np.ndarray | None = None,
+        warp: Callable[[np.ndarray], np.ndarray] = warp,
+        margin: float = _MARGIN,
+    ) -> tuple[Rows, _Acquisition]:
         """Fit `model` to the results, or to those `among` them. Returns them, best first, and the acquisition."""
         observations = self._observations
         scores = observations.scores()
@@ -149,7 +167,7 @@ class Bayesian(Strategy):
         if len(pending):
             model.expect(pending)
         trade_off = trade_off._replace(losses=trade_off.losses[modelled])
-        return rows, _Acquisition(model, observations, rows, trade_off)
+        return rows, _Acquisition(model, observations, rows, trade_off, margin)
 
     def _trade_off(self) -> _TradeOff:
         """Each proposal works on one stretch of the Pareto front: that below a random value of one objective."""
@@ -233,12 +251,16 @@ class _Acquisition:
         observations: Knows the chances and the costs.
         rows: The results to improve on.
         trade_off: Their other objectives.
+        margin: With ranges, the least improvement that counts.
     """
 
-    def __init__(self, model: GaussianProcess, observations: Observations, rows: Rows, trade_off: _TradeOff) -> None:
+    def __init__(
+        self, model: GaussianProcess, observations: Observations, rows: Rows, trade_off: _TradeOff, margin: float
+    ) -> None:
         self._model = model
         self._observations = observations
         self._trade_off = trade_off
+        self._margin = margin
         self._means, _ = model.predict(observations.encoding.features(rows))
 
     def __call__(self, candidates: Rows) -> np.ndarray:
@@ -259,7 +281,7 @@ class _Acquisition:
         mean, deviation = self._model.predict(features)
         if self._observations.encoding.has_ranges():
             # There is always a new candidate a hair from the best, whose sure and tiny gain would win every time.
-            return log_improvement(mean, deviation, incumbent + _MARGIN) + log_chance
+            return log_improvement(mean, deviation, incumbent + self._margin) + log_chance
         # Where nothing promises to improve, the best of the rest is worth more than a wild guess.
         runner_up = _NEGLIGIBLE + np.minimum(mean - incumbent, 0)
         return np.logaddexp(log_improvement(mean, deviation, incumbent), runner_up) + log_chance

@@ -54,6 +54,14 @@ def test_bayesian_tries_other_categories_before_it_polishes_the_last_digit():
         assert max(trial.metric for trial in trials) > 0.038
 
 
+def test_bayesian_closes_in_on_a_smooth_optimum_despite_diverged_trials():
+    def metric(sample):
+        return -1e9 if sample['x'] > 0.8 else -((sample['x'] - 0.3) ** 2) - (sample['y'] - 0.6) ** 2
+
+    runs = [drive(strategy.Bayesian(), SearchSpace(Plane()), metric, 45, seed=seed) for seed in range(3)]
+    assert statistics.median(max(trial.metric for trial in trials) for trials in runs) > -1e-3
+
+
 def test_a_range_made_while_training_is_told_where_it_belongs(make_config):
     search = experiment(Plane(), lambda sample: nn.ValueRange(0.0, 1.0, label='lr'), strategy.Random())
     search.run(make_config(max_trial_number=1))

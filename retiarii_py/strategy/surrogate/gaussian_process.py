@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,10 +45,12 @@ class Evidence(NamedTuple):
     targets: np.ndarray
 
 
-def default_prior(encoding: Encoding, relevance_spread: float) -> Normal:
-    """Of the logarithms of the hyperparameters: those in `_PRIOR`, and then each block's relevance."""
+def default_prior(
+    encoding: Encoding, relevance_spread: float, shared: Sequence[tuple[float, float]] = _PRIOR
+) -> Normal:
+    """Of the logarithms of the hyperparameters: the `shared` ones, as in `_PRIOR`, and then each block's relevance."""
     block_count = encoding.blocks().max(initial=-1) + 1
-    medians, spreads = np.array([*_PRIOR, *[(1.0, relevance_spread)] * block_count]).T
+    medians, spreads = np.array([*shared, *[(1.0, relevance_spread)] * block_count]).T
     return Normal(np.log(medians), spreads)
 
 

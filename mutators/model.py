@@ -74,7 +74,7 @@ class Model:
 
     def fork(self) -> Model:
         """A copy whose history can grow apart from this one's."""
-        return Model(self.space, self.history)
+        return type(self)(self.space, self.history)
 
     def __getattr__(self, name: str) -> NoReturn:
         hint = ''

@@ -7,11 +7,15 @@ import inspect
 import os
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, runtime_checkable
 
 from .. import experiment
+from ..errors import StoreError
 from ..evaluator import Evaluator
 from ..experiment import RetiariiExeConfig
+from ..experiment.active_run import ActiveRun
+from ..experiment.endings import Ending
 from ..mutators import Mutator, SearchSpace
 from ..mutators.sources import WrappedClass
 from ..space import model_wrapper
@@ -22,6 +26,7 @@ from ..space.wrapper import is_space
 from ..strategy import Strategy
 from ..trial import OptimizeMode
 from .base_engine import CallableValues
+from .execution import Submissions, SubmittingStrategy
 from .queries import ServerQueries
 
 if TYPE_CHECKING:
@@ -54,7 +59,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         base_model: The space. A class whose constructor takes no arguments may lack `@model_wrapper`.
         evaluator: An evaluator, or a one-shot trainer such as `DartsTrainer`.
         applied_mutators: `ModuleMutator`s.
-        strategy: By default `strategy.Bayesian()`.
+        strategy: By default `strategy.Bayesian()`. It may submit models from a `run` of its own.
         trainer: NNI's older name for `evaluator`.
     """
 
@@ -80,10 +85,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
             self._attach(None, None)
             return
         if _submits_models_itself(strategy):
-            raise TypeError(
-                f'{type(strategy).__name__}.run() submits models itself, which is not supported. Subclass '
-                'retiarii_py.strategy.Strategy, and implement ask() and tell().'
-            )
+            strategy = SubmittingStrategy(strategy)
         super().__init__(_with_wrapper(base_model), evaluator, applied_mutators, strategy)
 
     @functools.cached_property
@@ -99,6 +101,8 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
             super().run(config, port, debug)
 
     def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
+        if isinstance(self.strategy, SubmittingStrategy) and isinstance(config, RetiariiExeConfig):
+            self.strategy.check(config, self.space)
         checked = super()._checked(config)
         self.config = config
         checked.experiment_name = vars(self).get('id', checked.experiment_name)
@@ -106,10 +110,21 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
             self._space = SearchSpace(CallableValues(self.base_model), self.evaluator, self.space.mutators)
         return checked
 
+    def _loop(self, run: ActiveRun) -> Ending:
+        if isinstance(self.strategy, SubmittingStrategy):
+            return self.strategy.drive(run)
+        Submissions.latest = None  # or `list_models` would answer for an earlier search
+        return super()._loop(run)
+
     def resume(self, directory: Any = None, config: RetiariiExeConfig | None = None, port: int | None = None) -> None:
         """Continue a run, with the arguments of `retiarii_py.RetiariiExperiment.resume`."""
         if isinstance(self, (str, os.PathLike)):  # NNI's was a static method
             raise TypeError('A run is resumed from its script: `retiarii run --resume DIR script.py`.')
+        if isinstance(self.strategy, SubmittingStrategy):
+            raise StoreError(
+                f'{directory} cannot be resumed with {self.strategy.name}, whose run() would start from nothing. '
+                'Start a new run, or resume with a strategy that has ask() and tell().'
+            )
         super().resume(directory, config, port)
 
     @staticmethod
@@ -126,6 +141,9 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         """
         if self._trainer is not None:
             return self._trainer.export()
+        if isinstance(self.strategy, SubmittingStrategy):
+            with suppress(NotImplementedError):
+                return self.strategy.export_top_models(top_k)
         if formatter == 'code':
             return [self._code(sample) for sample in super().export_top_models(top_k, optimize_mode)]
         exported = super().export_top_models(top_k, optimize_mode, formatter)
@@ -154,8 +172,11 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
 
 
 def _submits_models_itself(strategy: object) -> bool:
-    """Whether it was written for NNI's interface: it has `run`, and no `ask` of its own."""
-    return hasattr(strategy, 'run') and getattr(type(strategy), 'ask', Strategy.ask) is Strategy.ask
+    """Whether it was written for NNI's interface: it has a `run` that is nearer to its class than any `ask`."""
+    for cls in type(strategy).__mro__:
+        if 'ask' in vars(cls) or 'run' in vars(cls):
+            return 'ask' not in vars(cls)
+    return False
 
 
 def _with_wrapper(model: nn.Module) -> nn.Module:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from ..evaluator import Evaluator
 from ..mutators import Model, Mutator, extract_mutation_from_pt_module
 from ..space.decision import Sample
 from ..space.expressions import ValueChoiceX
 from ..strategy import Strategy
-
-if TYPE_CHECKING:
-    from torch import nn
 
 __all__ = ['BaseStrategy', 'ChoiceOf', 'MaybeChoice', 'ValueChoiceX', 'get_mutation_dict', 'preprocess_model']
 
@@ -24,7 +21,7 @@ ChoiceOf: TypeAlias = MaybeChoice[_T]
 
 
 def preprocess_model(
-    base_model: nn.Module,
+    base_model: object,
     evaluator: Evaluator | None,
     applied_mutators: Iterable[Mutator] | None = None,
     **engine_options: object,

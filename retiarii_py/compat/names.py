@@ -17,6 +17,7 @@ _UTILS = {
     'space.inheritance': 'original_state_dict_hooks',
 }
 _EXECUTION_UTILS = {'compat.helpers': 'get_mutation_dict unpack_if_only_one _unpack_if_only_one'}
+_EXECUTION = {'compat.execution': ALL}
 _HUB = {
     'nni.retiarii.hub.pytorch': 'AmoebaNet AutoformerSpace DARTS ENAS MobileNetV3Space NASNet NDS NasBench101 '
     'NasBench201 PNAS ProxylessNAS ShuffleNetSpace'
@@ -40,12 +41,13 @@ MODULES: dict[str, Homes] = {
         'space': 'InvalidMutation fixed_arch model_wrapper',
         'space.serializer': 'basic_unit serialize serialize_cls',
         'evaluator': 'Evaluator',
+        **_EXECUTION,
     },
     'evaluator': {'evaluator': 'Evaluator FunctionalEvaluator', **_LIGHTNING},
     'evaluator.functional': {'evaluator': 'Evaluator FunctionalEvaluator'},
     'evaluator.pytorch': _LIGHTNING,
     'evaluator.pytorch.lightning': _LIGHTNING,
-    'execution': {},
+    **dict.fromkeys(('execution', 'execution.api'), _EXECUTION),
     'execution.utils': _EXECUTION_UTILS,
     'experiment': _EXPERIMENT,
     'experiment.config': {'experiment': 'RetiariiExeConfig'},
@@ -72,6 +74,7 @@ MODULES: dict[str, Homes] = {
     'serializer': _SERIALIZER,
     'strategy': _STRATEGIES,
     **{f'strategy.{name}': _STRATEGIES for name in _STRATEGY_MODULES},
+    'strategy.utils': {'compat.strategy_utils': ALL},
     'utils': _UTILS,
 }
 """By path under `nni.retiarii`."""
@@ -86,7 +89,8 @@ NAS_MODULES: dict[str, Homes] = {
     **MODULES,
     '': _joined(MODULES[''], _UTILS, _EXECUTION_UTILS),
     'evaluator.evaluator': {'evaluator': 'Evaluator'},
-    **dict.fromkeys(('execution', 'execution.common'), _joined(_GRAPH, _EXECUTION_UTILS)),
+    'execution': _joined(_GRAPH, _EXECUTION_UTILS, _EXECUTION),
+    'execution.common': _joined(_GRAPH, _EXECUTION_UTILS),
     'execution.common.graph': _GRAPH,
     'execution.common.utils': _EXECUTION_UTILS,
     'execution.pytorch': {},
@@ -105,6 +109,10 @@ BORROWED = _joined(
     _UTILS,
     _SERIALIZER,
     {
+        'compat.execution': 'budget_exhausted is_stopped_exec list_models query_available_resources submit_models '
+        'wait_models',
+        'compat.strategy_utils': 'dry_run_for_formatted_search_space dry_run_for_search_space filter_model '
+        'get_targeted_model',
         'compat.helpers': 'BaseStrategy ValueChoiceX get_mutation_dict',
         'mutators': 'extract_mutation_from_pt_module',
         'nn': 'InputChoice LayerChoice NasBench101Cell Placeholder ValueChoice',
@@ -153,7 +161,7 @@ GONE_MODULES = {
     **dict.fromkeys(('codegen', 'converter', 'debug_configs'), _NO_CODE),
     **dict.fromkeys(('execution.pytorch.codegen', 'execution.pytorch.converter'), _NO_CODE),
     **dict.fromkeys(('operation', 'operation_def', 'execution.common.graph_op', 'execution.pytorch.op_def'), _NO_GRAPH),
-    **dict.fromkeys(('execution', 'integration', 'integration_api', 'trial_entry', 'strategy.utils'), _NO_ENGINE),
+    **dict.fromkeys(('execution', 'integration', 'integration_api', 'trial_entry'), _NO_ENGINE),
     **dict.fromkeys(('experiment.config.engine_config', 'strategy._rl_impl'), _NO_ENGINE),
     'execution.pytorch.cgo': _NO_CGO,
     **dict.fromkeys(('evaluator.pytorch.cgo', 'execution.cgo_engine', 'execution.logical_optimizer'), _NO_CGO),
@@ -203,12 +211,10 @@ GONE_NAMES = {
     ),
     **dict.fromkeys(
         (
-            *('budget_exhausted', 'get_execution_engine', 'is_stopped_exec', 'list_models'),
-            *('query_available_resources', 'set_execution_engine', 'submit_models', 'wait_models'),
             *('AbstractExecutionEngine', 'AbstractGraphListener', 'DefaultListener', 'RetiariiAdvisor', 'WorkerInfo'),
             *('get_advisor', 'get_and_register_default_listener', 'init_execution_engine', 'register_advisor'),
-            *('get_experiment_id', 'receive_trial_parameters', 'send_trial', 'filter_model', 'get_targeted_model'),
-            *('dry_run_for_formatted_search_space', 'dry_run_for_search_space'),
+            *('get_experiment_id', 'receive_trial_parameters', 'send_trial'),
+            *('get_execution_engine', 'set_execution_engine'),
         ),
         _NO_ENGINE,
     ),

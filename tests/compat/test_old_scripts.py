@@ -132,6 +132,8 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
 
         for path in retiarii_py.compat.names.MODULES:
             exec(f'from nni.retiarii.{path} import *'.replace('. ', ' '), {})
+        from nni.retiarii.strategy.utils import get_targeted_model
+        assert nni.retiarii.submit_models is nni.nas.execution.api.submit_models
         assert nni.retiarii.nn.pytorch.Conv2d is retiarii_py.nn.Conv2d
         assert (nni.get_trial_id(), nni.get_current_parameter()) == ('STANDALONE', None)
         nni.report_final_result(1)
@@ -145,7 +147,7 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
             'from nni.retiarii import converter; gone = converter.convert_to_graph': 'fixed_arch',
             'from nni.retiarii.codegen import model_to_pytorch_script as gone': 'fixed_arch',
             'from nni.retiarii.graph import Node as gone': 'ModuleMutator',
-            'from nni.retiarii.execution import submit_models as gone': 'Strategy',
+            'from nni.retiarii.execution import set_execution_engine as gone': 'Strategy',
             'from nni.retiarii.evaluator.pytorch.cgo.evaluator import Classification as gone': "'py' engine",
             'from nni import Experiment as gone': 'RetiariiExperiment',
         }.items():
@@ -158,11 +160,6 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
             RetiariiExeConfig('remote')
         with pytest.raises(TypeError, match='--resume'):
             RetiariiExperiment.resume('abcd1234')
-
-        class Submitting(nni.retiarii.strategy.BaseStrategy):
-            def run(self, base_model, applied_mutators): ...
-        with pytest.raises(TypeError, match='ask'):
-            RetiariiExperiment(None, FunctionalEvaluator(print), [], Submitting())
     """)
 
 

@@ -90,7 +90,7 @@ class RetiariiEngine(ExecutionEngine):
             if self._over:
                 return [TrainingEndEvent(model, ModelStatus.Interrupted)]
             self._expect(model, key)
-        self._search.feed(sample)
+        self._search.strategy.feed(sample)
         return []
 
     def list_models(self, status: ModelStatus | None = None) -> list[ExecutableModelSpace]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,27 +10,8 @@ from typing import Any
 from ...experiment import RetiariiExeConfig, RetiariiExperiment
 from ...experiment.active_run import ActiveRun
 from ...experiment.endings import Ending
-from ...space.decision import Sample
-from ...strategy import Strategy
 from ...trial import Trial
-
-
-class NniStrategy(Strategy):
-    """Proposes what it is handed, repeats included, and passes the results on."""
-
-    def __init__(self, on_result: Callable[[Trial], None]) -> None:
-        super().__init__(dedup=False)
-        self.queue: deque[Sample] = deque()
-        self.known: set[int] = set()
-        """The stored trials of a resumed run, which are not passed on again."""
-        self._on_result = on_result
-
-    def ask(self) -> Sample | None:
-        return self.queue.popleft() if self.queue else None
-
-    def tell(self, trial: Trial) -> None:
-        if trial.id not in self.known:
-            self._on_result(trial)
+from ..feed import NniStrategy
 
 
 class FedExperiment(RetiariiExperiment):
@@ -75,26 +55,16 @@ class FedExperiment(RetiariiExperiment):
         self._ready.wait()
 
     def _loop(self, run: ActiveRun) -> Ending:
-        run.open_ended = True
+        self.strategy.open(run)
         self.strategy.known = {trial.id for trial in run.stored if self._on_stored(trial)}
         self._ready.set()
-        ending = super()._loop(run)
-        if run.open_ended or ending.diagnosis or ending.interrupted:
-            return ending
-        return Ending("NNI's strategy has finished.")
-
-    def feed(self, sample: Sample) -> None:
-        """Have `sample` tried."""
-        self.strategy.queue.append(sample)
-        if run := self._run:
-            run.wake()
+        return self.strategy.search(run)
 
     def end(self, interrupt: bool) -> None:
         """Return once the search is over: after the samples that it has, or with `interrupt` at once."""
         if interrupt:
             self.stop()
-        elif run := self._run:
-            run.open_ended = False
-            run.wake()
+        else:
+            self.strategy.close()
         if self.thread is not None and self.thread is not threading.current_thread():
             self.thread.join()

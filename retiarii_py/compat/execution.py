@@ -9,7 +9,7 @@ import itertools
 import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,7 +18,7 @@ from ..experiment import RetiariiExeConfig
 from ..experiment.active_run import ActiveRun
 from ..experiment.endings import Ending
 from ..mutators import Model, ModelStatus, Mutation, Mutator, SearchSpace, extract_mutation_from_pt_module
-from ..trial import Trial, is_own
+from ..trial import Trial, awaits_cost, is_own, was_interrupted
 from .feed import NniStrategy
 
 __all__ = [
@@ -74,10 +74,25 @@ class Submissions:
         self._is_in_strategy = False
         self._polled_in_vain_since: float | None = None
 
+        # Trials that the run has without the strategy's asking. Each answers one submission of its sample.
+        self._unclaimed: defaultdict[bytes, deque[Trial]] = defaultdict(deque)
+        self._restarting: Counter[bytes] = Counter()
+
+    def _recall(self) -> None:
+        """Take note of the stored trials of a resumed run, which the loop then need not pass on."""
+        self._feed.known = set()
+        for trial in self._run.stored:
+            if trial.status == 'paused' or was_interrupted(trial) or awaits_cost(trial):
+                self._restarting[self._run.space.key(trial.sample)] += 1
+            else:
+                self._feed.known.add(trial.id)
+                self.trial_ended(trial)
+
     def search(self, strategy: Any) -> Ending:
         """Call `strategy.run` beside the loop, and return when both have ended."""
         Submissions.latest = self
         model, mutators = extract_mutation_from_pt_module(self._run.space.source, self._run.space.evaluator)
+        self._recall()
         self._feed.open(self._run)
         with ThreadPoolExecutor(1, 'retiarii-search') as thread:
             ending = thread.submit(self._loop)
@@ -123,17 +138,24 @@ class Submissions:
             self._changed.notify_all()
 
     def trial_ended(self, trial: Trial) -> None:
-        """Give the model that was submitted for `trial` its result. An enqueued sample has no model."""
+        """Give the model that was submitted for `trial` its result, or keep that for one that may come."""
+        key = self._run.space.key(trial.sample)
         with self._changed:
-            waiting = self._waiting[self._run.space.key(trial.sample)]
-            self._budget_left -= trial.status != 'rejected' and is_own(trial)
-            if waiting:
-                model = waiting.popleft()
-                model.intermediate_metrics = list(trial.intermediate_metrics)
-                model.metric = trial.metric
-                model.status = ModelStatus.Failed if trial.metric is None else ModelStatus.Trained
-                self._unfinished.discard(model)
+            if trial.status != 'rejected' and is_own(trial):
+                self._budget_left -= 1
+            if self._waiting[key]:
+                self._finish(self._waiting[key].popleft(), trial)
+            else:
+                self._unclaimed[key].append(trial)
+                if trial.id not in self._feed.known:
+                    self._restarting -= Counter([key])
             self._changed.notify_all()
+
+    def _finish(self, model: _WatchedModel, trial: Trial) -> None:
+        model.intermediate_metrics = list(trial.intermediate_metrics)
+        model.metric = trial.metric
+        model.status = ModelStatus.Failed if trial.metric is None else ModelStatus.Trained  # last, as it is polled
+        self._unfinished.discard(model)
 
     def submit(self, model: Model) -> None:
         """Have `model` trained in its turn."""
@@ -142,12 +164,19 @@ class Submissions:
         if self._is_over or self._budget_left <= 0:
             raise _SearchOver if self._is_in_strategy else RuntimeError('The search is over, and takes no models.')
         sample, _ = self._run.space.mutate(model.decided)
+        key = self._run.space.key(sample)
         with self._changed:
-            model.status = ModelStatus.Training
             self.models.append(model)
+            if self._unclaimed[key]:
+                self._finish(model, self._unclaimed[key].popleft())
+                return
+            model.status = ModelStatus.Training
             self._unfinished.add(model)
-            self._waiting[self._run.space.key(sample)].append(model)
-        self._feed.feed(sample)
+            self._waiting[key].append(model)
+            if self._restarting[key]:
+                self._restarting[key] -= 1
+            else:
+                self._feed.feed(sample)
 
     def wait(self, models: Iterable[Model]) -> None:
         """Return once none of `models` is unfinished."""
@@ -160,7 +189,8 @@ class Submissions:
     def idle_workers(self) -> int:
         """How many more models would start at once."""
         with self._changed:
-            idle = min(self._run.config.trial_concurrency, self._budget_left) - len(self._unfinished)
+            busy = len(self._unfinished) + self._restarting.total()
+            idle = min(self._run.config.trial_concurrency, self._budget_left) - busy
         if idle > 0 and not self._is_over:
             return int(idle)
         self.polled()
@@ -228,6 +258,11 @@ class SubmittingStrategy(NniStrategy):
     def drive(self, run: ActiveRun) -> Ending:
         """Let the user's strategy decide what `run` tries."""
         run.store.set('strategy', self.name)
+        if run.stored:
+            run.console.warn(
+                f'{self.name}.run() starts over, and hears of an earlier trial only if it submits that model again. '
+                'Seed it, so that it takes the same course.'
+            )
         self._submissions = Submissions(run, self)
         return self._submissions.search(self._original)
 

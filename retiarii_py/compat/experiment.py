@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, runtime_checkable
 
 from .. import experiment
-from ..errors import StoreError
 from ..evaluator import Evaluator
 from ..experiment import RetiariiExeConfig
 from ..experiment.active_run import ActiveRun
@@ -120,11 +119,6 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         """Continue a run, with the arguments of `retiarii_py.RetiariiExperiment.resume`."""
         if isinstance(self, (str, os.PathLike)):  # NNI's was a static method
             raise TypeError('A run is resumed from its script: `retiarii run --resume DIR script.py`.')
-        if isinstance(self.strategy, SubmittingStrategy):
-            raise StoreError(
-                f'{directory} cannot be resumed with {self.strategy.name}, whose run() would start from nothing. '
-                'Start a new run, or resume with a strategy that has ask() and tell().'
-            )
         super().resume(directory, config, port)
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Strategies of NNI 2 that submit models from their own `run`."""
 
+import dataclasses
 import os
 import signal
 import threading
@@ -13,9 +14,9 @@ from retiarii_py.compat.experiment import RetiariiExperiment
 from retiarii_py.compat.helpers import BaseStrategy
 from retiarii_py.compat.strategy_utils import dry_run_for_search_space, get_targeted_model
 from retiarii_py.engines.inline import InlineEngine
-from retiarii_py.errors import StoreError
 from retiarii_py.experiment import services
 from retiarii_py.mutators import ModelStatus
+from retiarii_py.store.store import Store
 
 
 @model_wrapper
@@ -133,7 +134,7 @@ def test_an_error_in_run_is_raised_and_results_are_kept(config):
     assert exp.export_top_models() == [{'width': 2}]
 
 
-def test_ctrl_c_ends_a_sleeping_strategy_and_only_another_kind_resumes(config, capsys):
+def test_ctrl_c_ends_a_sleeping_strategy(config, capsys):
     def steps(model):
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(600)
@@ -141,12 +142,30 @@ def test_ctrl_c_ends_a_sleeping_strategy_and_only_another_kind_resumes(config, c
     exp = experiment(steps)
     exp.run(config)
     assert 'Interrupted by Ctrl-C' in ''.join(capsys.readouterr())
-    with pytest.raises(StoreError, match='cannot be resumed with Own'):
-        exp.resume(exp.directory)
-    grid = RetiariiExperiment(Net(), FunctionalEvaluator(evaluate), [], strategy.GridSearch())
-    grid.resume(exp.directory)
-    assert len(grid.trials) == 4
-    with pytest.raises(RuntimeError, match='run'):
+
+
+@pytest.mark.parametrize('claims_at_once', [True, False])
+def test_a_resumed_strategy_gets_stored_results_and_trains_only_the_rest(config, claims_at_once):
+    def steps(model):
+        for width in 1, 3, 2, 1:
+            if not claims_at_once:
+                poll(nni.query_available_resources)
+            nni.submit_models(model(width))
+        nni.wait_models(*nni.list_models())
+        return [model.metric for model in nni.list_models()]
+
+    exp = experiment(steps)
+    config.max_trial_number = 3
+    exp.run(config)
+    with Store.take(exp.directory) as store:  # as if the process had been killed during the third trial
+        store.put(dataclasses.replace(store.trials()[-1], status='running', metric=None))
+        store.commit()
+    config.max_trial_number = 9
+    exp.resume(exp.directory, config)
+    assert exp.strategy.result == [trial.metric for trial in exp.trials] == [1, None, 2, 1]
+
+    RetiariiExperiment(Net(), FunctionalEvaluator(evaluate), [], strategy.GridSearch()).resume(exp.directory)
+    with pytest.raises(RuntimeError, match='of its own'):
         nni.list_models()
 
 

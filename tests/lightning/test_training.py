@@ -20,7 +20,7 @@ from retiarii_py.evaluator import (  # noqa: E402
     report_final_result,
     report_intermediate_result,
 )
-from retiarii_py.evaluator.lightning import ClassificationModule  # noqa: E402
+from retiarii_py.evaluator.lightning import AccuracyWithLogits, ClassificationModule  # noqa: E402
 from retiarii_py.evaluator.reporting import TrialPruned  # noqa: E402
 from retiarii_py.mutators import SearchSpace  # noqa: E402
 from retiarii_py.space import ValueChoice  # noqa: E402
@@ -221,3 +221,14 @@ def test_a_script_for_lightning_1(tmp_path):
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_accuracy_adds_batches_up_as_a_metric_of_torchmetrics_does():
+    accuracy = AccuracyWithLogits()
+    logits = torch.tensor([[0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
+    accuracy.update(logits, torch.tensor([1, 1, -100]))
+    assert accuracy(logits, torch.tensor([1, 0, 1])) == 1
+    assert accuracy.compute() == pytest.approx(4 / 5)
+    accuracy.reset()
+    accuracy.update(logits[:1], torch.tensor([1]))
+    assert accuracy.compute() == 1 and not accuracy.state_dict()

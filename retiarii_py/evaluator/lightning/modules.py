@@ -38,7 +38,7 @@ class LightningModule(pl.LightningModule):
 
 
 class AccuracyWithLogits(nn.Module):
-    """The share of right answers in a batch.
+    """The share of right answers in a batch. As in torchmetrics, `compute` gives that of all batches since `reset`.
 
     Args:
         threshold: With one, each output is a yes or a no of its own. Without, the greatest output names the class.
@@ -48,16 +48,44 @@ class AccuracyWithLogits(nn.Module):
         tensor(0.5000)
     """
 
+    # Not buffers, which would change the `state_dict`. A module that was pickled without them starts from these.
+    _right: Tensor | int = 0
+    _counted: Tensor | int = 0
+
     def __init__(self, threshold: float | None = None) -> None:
         super().__init__()
         self.threshold = threshold
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        right, counted = self._count(output, target)
+        return right / counted.clamp(min=1)
+
+    def update(self, pred: Tensor, target: Tensor) -> None:
+        """Count a batch, as a call does too."""
+        self._count(pred, target)
+
+    def compute(self) -> Tensor:
+        """The share of right answers that this process has counted since `reset`."""
+        return self._right / torch.as_tensor(self._counted).clamp(min=1)
+
+    def reset(self) -> None:
+        """Forget the batches so far."""
+        self._right = self._counted = 0
+
+    def _count(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Add a batch to the totals. Returns how many of its answers are right, and how many it has."""
         if self.threshold is not None:
-            return ((output > self.threshold) == (target > 0.5)).float().mean()
-        classes = target.argmax(1) if target.shape == output.shape else target
-        counted = classes >= 0  # losses ignore the class -100
-        return (output.argmax(1) == classes).sum() / counted.sum().clamp(min=1)
+            is_right = (output > self.threshold) == (target > 0.5)
+            counts = torch.ones_like(is_right)
+        else:
+            classes = target.argmax(1) if target.shape == output.shape else target
+            is_right = output.argmax(1) == classes
+            counts = classes >= 0  # losses ignore the class -100
+        right = is_right.sum()
+        counted = counts.sum()
+        self._right = right + torch.as_tensor(self._right, device=right.device)
+        self._counted = counted + torch.as_tensor(self._counted, device=right.device)
+        return right, counted
 
 
 def _instance(made: Any) -> Any:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 GPU = torch.device('cuda', 0)
 
+_BETWEEN_CALLER_AND_HANDLER = (__name__, 'torch.overrides', 'torch._tensor', 'torch.functional')
 _Tensor: Any = Tensor  # its properties, as a function mode sees them, are unknown to type checkers
 _ANSWERS: dict[Function, object] = {
     _Tensor.device.__get__: GPU,
@@ -44,6 +45,14 @@ def _caller() -> FrameType:
     """The frame that made the call which the function modes are handling."""
     frame = sys._getframe(1)
     while frame.f_back and (frame.f_globals is globals() or frame.f_code.co_name == '__torch_function__'):
+        frame = frame.f_back
+    return frame
+
+
+def calling_frame() -> FrameType:
+    """For a handler of `DeviceMode`: the frame that called the function, even if that is one of torch's in Python."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get('__name__') in _BETWEEN_CALLER_AND_HANDLER:
         frame = frame.f_back
     return frame
 

@@ -86,6 +86,7 @@ class Libraries:
                 self._scope.answer(module.PreTrainedTokenizerBase, 'save_pretrained', ())
             ],
             'huggingface_hub.hf_api': self._hub,
+            'numpy.random': lambda module: [self._scope.wrap(module, 'choice', self._draw)],
             'cv2': lambda module: [self._scope.answer(module, 'imwrite', True)],
         }
 
@@ -154,6 +155,13 @@ class Libraries:
         """No repository changes. The module's functions are methods that were bound beforehand."""
         places = itertools.product((module, module.HfApi), _HUB_WRITERS)
         return [self._scope.answer(owner, name, Inert()) for owner, name in places if hasattr(owner, name)]
+
+    def _draw(self, original: Function, a: object, size: object = None, replace: bool = True, p: Any = None) -> object:
+        """`numpy.random.choice`. The stand-ins for a model's probabilities do not add up to 1."""
+        if p is not None and self._recorder.has_improvised:
+            p = sys.modules['numpy'].asarray(p, dtype=float)
+            p = p / p.sum()
+        return original(a, size, replace, p)
 
     def _progress_bar(self, module: Any) -> list[Patch]:
         def iterate(original: Function, bar: Any) -> object:

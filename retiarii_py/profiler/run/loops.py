@@ -1,4 +1,4 @@
-"""Cut loops short: data loaders, and `for` over a `range`. What the skipped turns would have kept is added."""
+"""Cut loops short: data loaders, ranges and lists of batches. What the skipped turns would have kept is added."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from collections.abc import Iterator, Sequence, Sized
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..._util.calls import Function
+from ..._util.calls import Args, Function, Kwargs
 from ..._util.frames import is_installed
 from ..._util.tensors import tensors_in
 from ...units import format_bytes
 from ..cuda.allocator import GRAIN, MiB, round_up
 from ..recording.log import MemoryKind, Storage
+from .device import calling_frame
 from .recorder import RunRecorder
 from .scope import constructor_for
 
@@ -166,30 +168,37 @@ class _Turns:
             log.companions[storage] = log.allocate(nbytes, storage.kind, storage.module)
 
 
-def _instruction(frame: FrameType, ahead: int = 0) -> str:
-    """The name of the instruction that `frame` is running, or of one after it."""
-    code = frame.f_code.co_code
-    names = (dis.opname[code[offset]] for offset in range(frame.f_lasti, len(code), 2))
-    return next(itertools.islice((name for name in names if name != 'CACHE'), ahead, None), '')
+def _instruction(frame: FrameType) -> str:
+    """The name of the instruction that `frame` is running."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _is_looped_over(frame: FrameType) -> bool:
     """Whether a `for` takes the result of the call that `frame` is making."""
-    return _instruction(frame, ahead=1) == 'GET_ITER'
+    code = frame.f_code.co_code
+    following = (dis.opname[code[offset]] for offset in range(frame.f_lasti + 2, len(code), 2))
+    return next((name for name in following if name != 'CACHE'), '') == 'GET_ITER'
 
 
 def steps_in(iterable: Any) -> Sequence[Any] | None:
-    """What a loop counts through: a range, also in reverse, or a long list or tensor of a sampler's time steps."""
+    """What a loop counts through: a range, also in reverse, or many batches or time steps of a sampler."""
     if type(iterable) is range:
         return iterable
     if type(iterable) is _RANGE_ITERATOR:
         state: Any = iterable.__reduce__()  # the only way to read it without using it up
         _, (numbers,), position = state
         return numbers[position:]
-    if type(iterable) is list and len(iterable) >= _FEWEST_TIME_STEPS:
-        return iterable if all(type(step) is int for step in iterable) else None
+    if type(iterable) in (list, tuple) and len(iterable) >= _FEWEST_TIME_STEPS:
+        return iterable if all(type(step) is int for step in iterable) or _are_alike(iterable[:-1]) else None
     is_schedule = type(iterable) is Tensor and iterable.dim() == 1 and len(iterable) >= _FEWEST_TIME_STEPS
     return iterable if is_schedule else None
+
+
+def _are_alike(batches: Sequence[object]) -> bool:
+    """Whether all hold tensors of the same shapes. The last batch of a loop may differ, since it is never left out."""
+    shapes = ([tensor.shape for tensor in tensors_in(batch, objects=False)] for batch in batches)
+    first = next(shapes)
+    return bool(first) and all(each == first for each in shapes)
 
 
 def _shapes(batch: object) -> list[tuple[int, ...]]:
@@ -297,11 +306,22 @@ class Loops:
             is_countdown = type(sequence) is range and _is_looped_over(sys._getframe(1))
             return self.shortened(sequence[::-1]) if is_countdown else reversed(sequence)
 
+        # TorchScript has the other two built in. It calls `reversed` in Python, and only on a tensor.
+        new_reversed.__annotations__ = {'sequence': Tensor, 'return': Tensor}
         self._builtins = {
             'range': constructor_for(range, new_range),
             'enumerate': constructor_for(enumerate, new_enumerate),
-            'reversed': constructor_for(reversed, new_reversed),
+            'reversed': torch.jit.ignore(constructor_for(reversed, new_reversed)),
         }
+        splits = (Tensor.split, Tensor.chunk, torch.split, torch.chunk)
+        recorder.device_mode.handlers.update(dict.fromkeys(splits, self._split))
+
+    def _split(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        """The pieces of a tensor, or fewer if they are the batches of a `for` of the user's."""
+        pieces = func(*args, **kwargs)
+        caller = calling_frame()
+        is_cut = not is_installed(caller.f_code.co_filename) and _is_looped_over(caller) and steps_in(pieces)
+        return self.shortened(pieces) if is_cut else pieces
 
     def finish_training(self) -> bool:
         """For a trainer that would end its epoch here: whether the batches left out can be accounted for."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -56,7 +57,16 @@ class Models:
             return False
         self.survey(module)
         self._roots[module].was_called = True
+        if isinstance(module, ScriptModule):
+            self._uncount_original_of(self._roots[module])
         return True
+
+    def _uncount_original_of(self, scripted: _Root) -> None:
+        """A scripted or traced model has the parameters of its original, but other modules."""
+        shared = {id(weight()) for weight in scripted.weights}
+        for root in self._all_roots:
+            if root is not scripted and all(id(weight()) in shared for weight in root.weights):
+                root.params = {}
 
     def survey(self, model: nn.Module) -> None:
         """Name the modules of `model`, count its parameters, and mark the memory of those on the GPU."""

@@ -74,7 +74,7 @@ class RunRecorder(Recorder):
         self.outermost: FrameType | None = None
         self.on_user_frame: Function = lambda frame: None
         self.followed_lines: set[tuple[CodeType, int]] = set()
-        self._device_mode = DeviceMode(self)
+        self.device_mode = DeviceMode(self)
         self._playback: Playback | None = None
         self._measured = 0
         self._peak_so_far = 0
@@ -84,7 +84,7 @@ class RunRecorder(Recorder):
         self._line: tuple[CodeType, int] | None = None
 
     def _modes(self) -> list[contextlib.AbstractContextManager[object]]:
-        return [self._watching(), self._device_mode, RunOperatorMode(self)]
+        return [self._watching(), self.device_mode, RunOperatorMode(self)]
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -332,7 +332,7 @@ class RunRecorder(Recorder):
         self.module = None
         self._backward_depth += 1
         try:
-            with self._device_mode:
+            with self.device_mode:
                 result = original(*args, **kwargs)
         finally:
             self._backward_depth -= 1

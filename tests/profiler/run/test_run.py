@@ -687,6 +687,93 @@ def test_a_sampler_is_cut_short_and_its_pictures_are_counted(sample):
     assert result.peak_part == 'validation' and 250 * MiB < result.peak_allocated < 275 * MiB
 
 
+def over_split(step):
+    for x in loops.X.split(10):
+        step(x)
+
+
+def over_torch_split(step):
+    for x in torch.split(loops.X, 10):
+        step(x)
+
+
+def over_chunks(step):
+    for x in loops.X[:-20].chunk(101):
+        step(x)
+
+
+def over_a_list_of_batches(step):
+    for _, (x, _) in enumerate(list(zip(loops.X.split(10), loops.Y.split(10), strict=True))):
+        step(x)
+
+
+def over_uneven_pieces(step):
+    for x in loops.X.split([10] * 30 + [524] + [10] * 20):
+        step(x)
+
+
+@pytest.mark.parametrize('loop', [over_split, over_torch_split, over_chunks, over_a_list_of_batches])
+def test_a_loop_over_pieces_of_a_tensor_is_cut_short_if_they_are_alike(loop):
+    rows = []
+
+    def train():
+        model = nn.Linear(16, 4).cuda()
+        optimizer = adam(model)
+
+        def step(x):
+            rows.append(len(x))
+            update(optimizer, model(x.cuda()).sum())
+
+        loop(step)
+
+    profile_run(train)
+    assert len(rows) < 10 and (rows[0], rows[-1]) == (10, 4)
+
+
+def test_uneven_pieces_are_all_followed():
+    rows = []
+
+    def evaluate():
+        model = train_briefly().eval().requires_grad_(False)
+        over_uneven_pieces(lambda x: rows.append(len(model(x.cuda()))))
+
+    profile_run(evaluate)
+    assert len(rows) == 51
+
+
+class UsesBuiltins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+
+    def forward(self, x):
+        for position, layer in enumerate(self.layers):
+            for _ in range(2):
+                x = layer(reversed(x)) * position
+        return x
+
+
+@pytest.mark.filterwarnings('ignore:.*torch.jit')
+def test_a_module_that_is_scripted_in_the_run_may_use_the_replaced_builtins():
+    def train(prepare):
+        model = prepare(UsesBuiltins().cuda())
+        for _ in range(1000):
+            model(loops.X.cuda()).sum().backward()
+
+    assert profile_run(train, torch.jit.script).params == profile_run(train, lambda model: model).params == 544
+
+
+def test_an_action_can_be_drawn_from_a_models_probabilities():
+    actions = []
+
+    def play():
+        policy = train_briefly()(loops.X[0].cuda()).softmax(0)
+        actions.append(numpy.random.choice(64, p=policy.detach().cpu().numpy()))
+
+    profile_run(play)
+    assert actions[0] in range(64)
+
+
 def test_an_export_to_onnx_is_passed_over(tmp_path):
     def train():
         torch.onnx.export(net().cuda().eval(), (loops.X.cuda(),), tmp_path / 'model.onnx')

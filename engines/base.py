@@ -192,7 +192,7 @@ class Engine:
         raise NotImplementedError
 
     def answer(self, trial_id: int, stop: bool) -> None:
-        """Reply to the last intermediate result of a job that `awaits_answers`."""
+        """Reply to an intermediate result of a job that `awaits_answers`. Each gets one answer, in order."""
         raise NotImplementedError
 
     def interrupt(self) -> None:

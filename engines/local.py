@@ -10,9 +10,9 @@ from .base import Emit, Engine, Finished, Job, Notice, Setup
 from .gpu.cards import pinned_to
 from .gpu.pool import GpuPool
 from .gpu.selection import select_gpus
-from .workers.attempt import run_job
+from .workers.attempt import Questions, run_job
 from .workers.payload import Payload
-from .workers.process import WorkerProcess, thread_limits
+from .workers.process import thread_limits
 from .workers.template import Template
 from .workers.thread import Task, WorkerThread
 
@@ -44,8 +44,7 @@ class LocalEngine(Engine):
         self._pool.submit(job)
 
     def answer(self, trial_id: int, stop: bool) -> None:
-        if worker := self._pool.running.get(trial_id):
-            worker.send(stop)
+        self._pool.questions.answer(trial_id, stop)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -55,8 +54,7 @@ class PlainPool:
     """Workers that are all alike: a job goes to the first that is free."""
 
     def __init__(self, setup: Setup, template: Template, emit: Emit) -> None:
-        self.running: dict[int, WorkerProcess] = {}
-        """The worker of each trial that is under way."""
+        self.questions = Questions()
         self._emit = emit
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._threads = [
@@ -72,7 +70,7 @@ class PlainPool:
         WorkerThread.close_all(self._threads)
 
     def _run(self, job: Job, thread: WorkerThread) -> None:
-        outcome = run_job(job, thread, self._emit, self.running, details={})
+        outcome = run_job(job, thread, self._emit, self.questions, details={})
         if outcome is not None:
             thread.mark_idle()
             self._emit(Finished(job.id, outcome))

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from ...trial import TrialDetails
 from ..base import Broken, Emit, Finished, Job, Notice, Outcome, Setup
-from ..workers.attempt import run_job
-from ..workers.process import WorkerProcess
+from ..workers.attempt import Questions, run_job
 from ..workers.template import Template
 from ..workers.thread import WorkerThread
 from .cards import Card, pinned_to
@@ -85,8 +84,7 @@ class GpuPool:
         self._empty = {card.index: Device(card.index, card.memory, kind=card.kind) for card in cards}
         """Each GPU as it would be with nothing on it."""
         self.largest_gpu = sorted(card.memory for card in cards)[-self._gpus_per_trial] - CONTEXT_BYTES
-        self.running: dict[int, WorkerProcess] = {}
-        """The worker of each trial that is under way."""
+        self.questions = Questions()
 
         self._changed = threading.Condition()  # guards all that follows
         self._occupancy = {card.index: Occupancy(card, self._rules) for card in cards}
@@ -173,7 +171,7 @@ class GpuPool:
             details['failed_on_gpus'] = list(failed_on)
         if demand.alone:
             details['retried_alone'] = True
-        outcome = run_job(job, thread, self._emit, self.running, details)
+        outcome = run_job(job, thread, self._emit, self.questions, details)
         if outcome is None:
             return
         if outcome.used_gpu and demand.gpus > 1:  # a process that has used CUDA cannot fork the next trial's ranks

@@ -18,16 +18,33 @@ _MOST_ATTEMPTS = 3
 _SIGNAL_SPREAD = 1.0  # seconds that a scheduler's SIGTERM may take to reach the driver after it reached a worker
 
 
-def run_job(
-    job: Job, thread: WorkerThread, emit: Emit, running: dict[int, WorkerProcess], details: TrialDetails
-) -> Outcome | None:
+class Questions:
+    """The workers that wait for an answer. One may die meanwhile, and its trial's next must not get that answer."""
+
+    def __init__(self) -> None:
+        self._open: list[tuple[int, WorkerProcess]] = []
+
+    def add(self, trial_id: int, worker: WorkerProcess) -> None:
+        """Note that `worker` has reported an intermediate result. Any thread may call this."""
+        self._open.append((trial_id, worker))
+
+    def answer(self, trial_id: int, stop: bool) -> None:
+        """Reply to the trial's oldest report that has no answer yet."""
+        for position, (asking_id, worker) in enumerate(self._open):
+            if asking_id == trial_id:
+                del self._open[position]
+                worker.send(stop)
+                return
+
+
+def run_job(job: Job, thread: WorkerThread, emit: Emit, questions: Questions, details: TrialDetails) -> Outcome | None:
     """Run a job to its end in a local worker. A trial that is killed from outside goes on, if it has saved a state.
 
     Args:
         job: The trial to run.
         thread: The calling thread, whose worker runs it.
         emit: Takes every event but `Finished`. That is left to the caller, which may run the job again.
-        running: Holds the worker under the trial's id meanwhile, so that answers can find it.
+        questions: Hears of each intermediate result that awaits an answer.
         details: Where the trial runs, for `Started`.
 
     Returns:
@@ -38,13 +55,9 @@ def run_job(
     """
     for attempts_left in reversed(range(_MOST_ATTEMPTS)):
         worker = thread.worker()
-        running[job.id] = worker
-        try:
-            attempt = Attempt(job, worker, thread.reuse)
-            emit(Started(job.id, details))
-            outcome = attempt.follow(emit)
-        finally:
-            del running[job.id]
+        attempt = Attempt(job, worker, thread.reuse)
+        emit(Started(job.id, details))
+        outcome = attempt.follow(emit, questions)
         if outcome.spoils_worker:
             thread.discard()
             if thread.closing.wait(_SIGNAL_SPREAD if attempt.signal_number == signal.SIGTERM else 0):
@@ -73,13 +86,15 @@ class Attempt:
         worker.request(train, job, reuse)
         self._deadline = Deadline(job.timeout)
 
-    def follow(self, emit: Emit) -> Outcome:
+    def follow(self, emit: Emit, questions: Questions) -> Outcome:
         """Emit the trial's intermediate results until it ends."""
         while True:
             message = self.next()
             if isinstance(message, Outcome):
                 return message
             if message is not None:
+                if self.job.awaits_answers:
+                    questions.add(self.job.id, self.worker)
                 emit(message)
 
     def next(self, patience: float = math.inf) -> Intermediate | Outcome | None:

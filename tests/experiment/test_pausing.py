@@ -11,7 +11,8 @@ import torch
 
 from retiarii_py import current_trial, report_intermediate_result, resumable, save_weights, strategy
 from retiarii_py.strategy.scheduler import Resume, Scheduler
-from tests.experiment.parts import Sized, search, statuses
+from retiarii_py.strategy.stopping import StoppingRule
+from tests.experiment.parts import Sized, search, statuses, wait_for
 
 EPOCHS = 4
 
@@ -98,6 +99,28 @@ def test_an_interrupted_trial_goes_on_from_its_last_saved_step(make_config, stra
 def test_a_trial_whose_worker_is_killed_goes_on_in_another(make_config, straight):
     (experiment := search(train, Sized([1, 2]), dies_at=2, of=signal.SIGKILL)).run(make_config('local', seed=0))
     assert results(experiment) == straight
+
+
+def test_the_answer_to_a_killed_worker_does_not_reach_the_next(make_config, tmp_path):
+    pids = tmp_path / 'pids'
+
+    def loop(model_cls):
+        with pids.open('a') as file:
+            print(os.getpid(), file=file)
+        for step in resumable(range(5)):
+            report_intermediate_result(step)
+        return 1
+
+    class KillsWhileItThinks(StoppingRule):
+        def should_stop(self, trial_id, step, score):
+            if step == 1 and len(pids.read_text().split()) == 1:
+                os.kill(int(pids.read_text()), signal.SIGKILL)
+                wait_for(lambda: len(pids.read_text().split()) == 2)
+            return step == 2
+
+    config = make_config('local', early_stopping=KillsWhileItThinks(), max_total_steps=4)
+    (experiment := search(loop, Sized([1, 2]))).run(config)
+    assert [trial.intermediate_metrics for trial in experiment.trials] == [[0, 1, 2], [0]]
 
 
 @pytest.mark.parametrize('afterwards', [TakesTurns, strategy.GridSearch])

@@ -69,12 +69,11 @@ class Evaluator:
     """What its metric is called, such as `'val_acc'`, if it knows."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Scripts for NNI 2 call and override `evaluate` under the name `_execute`."""
+        """Scripts for NNI 2 override `_execute`. That stands for `evaluate`, unless the user has written that too."""
         super().__init_subclass__(**kwargs)
-        method = vars(cls).get('evaluate', vars(cls).get('_execute'))
-        for name in ('evaluate', '_execute'):
-            if method is not None and name not in vars(cls):
-                setattr(cls, name, method)
+        inherited: Any = super(cls, cls)
+        if '_execute' in vars(cls) and 'evaluate' not in vars(cls) and inherited.evaluate is inherited._execute:
+            cls.evaluate = cls._execute  # type: ignore[method-assign]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         evaluator = super().__new__(cls)
@@ -88,6 +87,8 @@ class Evaluator:
             model_cls: Builds the candidate when it is called without arguments.
         """
         raise NotImplementedError(f'{type(self).__name__} must implement evaluate(model_cls).')
+
+    _execute = evaluate
 
     def profile_target(self, model: torch.nn.Module) -> tuple[torch.nn.Module, MemoryProfiler]:
         """The module and the profiler that stand for one training step of `model` under this evaluator.
@@ -164,3 +165,5 @@ class FunctionalEvaluator(Evaluator):
     def evaluate(self, model_cls: Callable[[], torch.nn.Module]) -> Any:
         with new_writers_tagged(current_trial()):
             return self.function(model_cls, **self.arguments)
+
+    _execute = evaluate

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from retiarii_py import RetiariiExperiment
+from retiarii_py.evaluator import Evaluator
 from tests.conftest import ROOT
 
 MODEL = """
@@ -230,3 +231,19 @@ def test_the_example(scripts, without_nni):
     pytest.importorskip('sklearn')
     assert 'Net(' in retiarii_run(scripts, ROOT / 'examples' / 'nni2_script.py', '--trials', 1)
     assert only_run(scripts).trials[0].metric > 0.2
+
+
+def test_a_helper_called_execute_does_not_replace_an_evaluate_of_the_users():
+    class Percent(Evaluator):
+        def evaluate(self, model_cls):
+            return 100 * self._execute(model_cls)
+
+    class Half(Percent):
+        def _execute(self, model_cls):
+            return 0.5
+
+    class Negated(Half):
+        def evaluate(self, model_cls):
+            return -super().evaluate(model_cls)
+
+    assert (Half().evaluate(None), Negated().evaluate(None)) == (50, -50)

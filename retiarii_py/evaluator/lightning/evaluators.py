@@ -86,6 +86,8 @@ class Lightning(Evaluator):
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> None:
         self.fit(model_cls)
 
+    _execute = evaluate
+
     def fit(self, model: nn.Module | Callable[[], nn.Module]) -> float | None:
         """Train a network and return its metric. It works outside a search too.
 

@@ -92,6 +92,21 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         """The name of the run's folder. Read or set before the run, it becomes the start of that name."""
         return self._directory.name if self._directory else secrets.token_hex(4)
 
+    @property
+    def _submitting(self) -> SubmittingStrategy | None:
+        """The strategy, if it has a `run` of its own. An experiment that was loaded or has a trainer has none."""
+        strategy = vars(self).get('strategy')
+        return strategy if isinstance(strategy, SubmittingStrategy) else None
+
+    def learn_from(self, directory: str | os.PathLike[str], related: bool = False) -> None:
+        """As `retiarii_py.RetiariiExperiment` does, unless the strategy has a `run` of its own."""
+        if self._submitting is not None:
+            raise ValueError(
+                f'{self._submitting.name}.run() hears only of the models that it submits, so it cannot learn from '
+                'another run. Give the strategy ask() and tell().'
+            )
+        super().learn_from(directory, related)
+
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         """Search, with the arguments of `retiarii_py.RetiariiExperiment.run`. A one-shot trainer ignores them."""
         if self._trainer is not None:
@@ -100,8 +115,8 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
             super().run(config, port, debug)
 
     def _checked(self, config: RetiariiExeConfig) -> RetiariiExeConfig:
-        if isinstance(self.strategy, SubmittingStrategy) and isinstance(config, RetiariiExeConfig):
-            self.strategy.check(config, self.space)
+        if self._submitting is not None and isinstance(config, RetiariiExeConfig):
+            self._submitting.check(config, self.space)
         checked = super()._checked(config)
         self.config = config
         checked.experiment_name = vars(self).get('id', checked.experiment_name)
@@ -110,8 +125,8 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         return checked
 
     def _loop(self, run: ActiveRun) -> Ending:
-        if isinstance(self.strategy, SubmittingStrategy):
-            return self.strategy.drive(run)
+        if self._submitting is not None:
+            return self._submitting.drive(run)
         Submissions.latest = None  # or `list_models` would answer for an earlier search
         return super()._loop(run)
 
@@ -135,9 +150,9 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         """
         if self._trainer is not None:
             return self._trainer.export()
-        if isinstance(self.strategy, SubmittingStrategy):
+        if self._submitting is not None:
             with suppress(NotImplementedError):
-                return self.strategy.export_top_models(top_k)
+                return self._submitting.export_top_models(top_k)
         if formatter == 'code':
             return [self._code(sample) for sample in super().export_top_models(top_k, optimize_mode)]
         exported = super().export_top_models(top_k, optimize_mode, formatter)

@@ -82,6 +82,7 @@ def test_what_was_submitted_is_trained_after_run_returns(config):
     exp = experiment(lambda model: nni.submit_models(model(1), model(2)))
     exp.run(config)
     assert [trial.metric for trial in exp.trials] == [1, 2]
+    assert RetiariiExperiment.load(exp.directory).export_top_models() == [{'width': 1}]
 
 
 def poll(condition):
@@ -186,3 +187,8 @@ def test_the_run_and_export_of_a_built_in_strategys_subclass_are_used(config):
 def test_where_run_cannot_work_it_is_refused_by_name(arguments):
     with pytest.raises(ValueError, match=r'Own\.run\(\)'):
         experiment(print).run(RetiariiExeConfig(*arguments))
+
+
+def test_learning_from_another_run_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match=r'Own\.run\(\) .* cannot learn'):
+        experiment(print).learn_from(tmp_path)

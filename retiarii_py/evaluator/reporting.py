@@ -218,7 +218,7 @@ def report_final_result(metric: object) -> None:
     """
     trial = current_trial()
     if trial is not None and trial.profiling and isinstance(metric, Mapping):
-        return  # which entries it needs is known only to a real trial
+        metric = {'default': 0.0, **metric}  # which entries it needs is known only to a real trial
     result = read_metric(metric, trial._ranked_entry if trial else None)
     if trial is None:
         _logger.info('Final result: %s', metric)

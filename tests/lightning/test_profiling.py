@@ -6,10 +6,10 @@ pytest.importorskip('pytorch_lightning')
 import pytorch_lightning
 import torchmetrics
 
-from retiarii_py import RetiariiExperiment, strategy
+from retiarii_py import RetiariiExperiment, report_final_result, strategy
 from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer
 from retiarii_py.mutators import SearchSpace
-from retiarii_py.profiler import on_meta, profile
+from retiarii_py.profiler import RunProfiler, on_meta, profile
 from retiarii_py.space import ValueChoice
 from retiarii_py.store.store import Store
 from tests.lightning.parts import Net, loaders, module_of
@@ -149,3 +149,18 @@ def test_the_step_of_a_space_that_is_a_lightning_module_under_a_plain_trainer(tm
     module, profiler = Lightning(None, trainer, **loaders(batch_size=96)).profile_target(model)
     assert profiler(module).breakdown['weights'] < 0.7 * by_hand(96).breakdown['weights']
     assert not list(tmp_path.iterdir()) and not trainer.optimizers
+
+
+def test_a_module_that_reports_a_dict_itself_is_followed_to_its_end(make_config):
+    class Reporting(Own):
+        def validation_step(self, batch, batch_idx):
+            self.model(batch[0])
+
+        def on_fit_end(self):
+            report_final_result({'recall': 0.5})
+
+    evaluator = Lightning(Reporting(), Trainer(max_epochs=1, limit_train_batches=1), **loaders())
+    experiment = RetiariiExperiment(Net(), evaluator, strategy=strategy.GridSearch(objectives={'recall': 'maximize'}))
+    experiment.run(make_config(max_trial_number=1, profiler=RunProfiler(gpu='T4')))
+    (trial,) = experiment.trials
+    assert trial.metric == 0.5 and trial.cost is not None

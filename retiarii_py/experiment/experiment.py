@@ -230,6 +230,7 @@ class RetiariiExperiment(Results):
         self._drawn = False
         console = Console(config.log_level, times_of(config, self.strategy))
         ranking = self._settle_ranking(store, config, stored)
+        self.strategy._entry_mode = ranking.optimize_mode if ranking.entry else None
         run = ActiveRun(
             config=config,
             space=self.space,

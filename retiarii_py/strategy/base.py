@@ -74,6 +74,8 @@ class Strategy:
     """The run goes by these, since a subclass may have `objectives` of its own that mean something else."""
     _has_direction = False
     """Whether the user chose `optimize_mode`, so that the evaluator's does not apply."""
+    _entry_mode: OptimizeMode | None = None
+    """The direction of the entry that the run ranks by, if any. That is the metric of a result with no `'default'`."""
     _needs_cost = True
     """Whether `minimize_cost` makes it an error that a run has no costs."""
 
@@ -139,7 +141,11 @@ class Strategy:
 
     def score(self, trial: Trial) -> float | None:
         """The trial's metric, turned so that larger is better, or `None` if it has none."""
-        return None if trial.metric is None else sign_of(self.optimize_mode) * trial.metric
+        if trial.metric is None:
+            return None
+        if self._entry_mode and trial.metrics and METRIC not in trial.metrics:
+            return sign_of(self._entry_mode) * trial.metric
+        return sign_of(self.optimize_mode) * trial.metric
 
     def is_new(self, sample: Sample) -> bool:
         """Whether a sample from `space.walk` has been neither proposed nor told."""

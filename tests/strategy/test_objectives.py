@@ -183,6 +183,10 @@ def test_a_result_needs_no_default_if_the_objectives_name_its_entries(returns, m
     assert [trial.metric for trial in search.trials] == [0.2, 0.1]
     assert search.export_top_models() == [{'a': 1}] and len(search.export_pareto_front()) == 2
     assert [each.metrics for each in search.retrain(top_k=1, seeds=1)] == [[0.1]]
+    resumed = RetiariiExperiment(Flat(a=[2, 1]), FunctionalEvaluator(train), strategy=strategy.GridSearch())
+    resumed.resume(search.directory)
+    for each in searcher, resumed.strategy:
+        assert [each.score(trial) for trial in search.trials] == [-0.2, -0.1]
 
 
 def test_minimize_cost_names_the_front_that_is_exported(make_config):

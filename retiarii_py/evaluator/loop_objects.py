@@ -79,6 +79,11 @@ class LoopObjects:
                 container.update(contents)
 
     def _resolved(self, item: object) -> object:
+        if isinstance(item, torch.optim.Optimizer):  # it was saved with copies of its parameters
+            raise TypeError(
+                'resumable() cannot restore an optimizer that was made inside its loop. Make it before the loop, or '
+                'give each stage of training a loop of its own.'
+            )
         return self._stateful[item.position] if isinstance(item, _InPlace) else item
 
 

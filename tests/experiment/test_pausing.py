@@ -203,6 +203,19 @@ def test_a_loop_over_shuffled_batches_with_its_objects_in_a_dict(make_config):
     assert [trial.metric for trial in paused.trials] == [trial.metric for trial in straight.trials]
 
 
+def test_an_optimizer_from_inside_the_loop_does_not_come_back_without_its_model(make_config):
+    def loop(model_cls):
+        model = model_cls()
+        held = {}
+        for step in resumable(range(3), model, held):
+            held.setdefault('optimizer', torch.optim.SGD(model.parameters(), 0.1))
+            report_intermediate_result(step)
+        return 1
+
+    (experiment := search(loop, Sized([1, 2]), TakesTurns())).run(make_config())
+    assert 'an optimizer that was made inside its loop' in experiment.trials[0].error
+
+
 def test_what_cannot_be_restored_is_refused_at_once():
     with pytest.raises(TypeError, match='cannot restore a float'):
         resumable(range(3), 0.5)

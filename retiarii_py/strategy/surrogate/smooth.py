@@ -17,7 +17,7 @@ class SmoothProcess(GaussianProcess):
     """Expects less noise than the plain process, and lets the results say more about which labels matter."""
 
     is_trusted = False
-    """Whether the results bear it out. On a rugged metric it would refine chance, and the plain one does better."""
+    """Whether the results bear it out. On a rugged metric its small steps would only refine chance."""
 
     def fit(self, rows: Rows, targets: np.ndarray, total: int) -> None:
         super().fit(rows, targets, total)

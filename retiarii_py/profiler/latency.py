@@ -69,7 +69,7 @@ class Latency:
         for note in _notes(time_model(self._gpu), result.timing):
             if note not in self._said:
                 warnings.warn(f'Latency is approximate: {note}.', stacklevel=1)  # from one line, so shown once
-        return round(result.step_time, 12)  # so that equal times do not differ by the order of their sums
+        return result.step_time
 
     def __repr__(self) -> str:
         return f'Latency({self.inputs!r}, gpu={self.gpu!r}, precision={self.precision!r})'

@@ -114,7 +114,7 @@ class Profile:
     @property
     def step_time(self) -> float:
         """The predicted seconds of a step, until its last kernel ends. Loading data is not part of it."""
-        return self.timing.total
+        return round(self.timing.total, 15)  # so that equal times do not differ by the order of their sums
 
     @property
     def step_time_range(self) -> tuple[float, float]:

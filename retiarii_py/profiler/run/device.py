@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 GPU = torch.device('cuda', 0)
 
-_BETWEEN_CALLER_AND_HANDLER = (__name__, 'torch.overrides', 'torch._tensor', 'torch.functional')
+_BETWEEN_CALLER_AND_HANDLER = (__name__, 'torch.overrides', Tensor.split.__module__, 'torch.functional')
 _Tensor: Any = Tensor  # its properties, as a function mode sees them, are unknown to type checkers
 _ANSWERS: dict[Function, object] = {
     _Tensor.device.__get__: GPU,

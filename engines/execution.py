@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import errno
 import gc
-import inspect
 import math
 import os
 from collections.abc import Callable
@@ -39,7 +38,7 @@ def running_trial(space: SearchSpace, job: Job, on_intermediate: Callable[[float
         job.seed,
         job.run_id,
         on_intermediate,
-        _saves_whole=not inspect.isfunction(space.source.cls),
+        _saves_whole=space.source._saves_whole,
         _optimize_mode=job.optimize_mode,
         _ranked_entry=job.ranked_entry,
     )

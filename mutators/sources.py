@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,11 @@ class Source:
     kwargs: Mapping[str, Any]
     blueprint: Blueprint
     """The choices that are known before anything is decided."""
+
+    @property
+    def _saves_whole(self) -> bool:
+        """Whether its trials save pretrained tensors too, by default. Those of a function leave them out."""
+        return not inspect.isfunction(self.cls)
 
     def walk(self, choose: Chooser) -> Picks:
         """Ask `choose` for the decisions of one network, and return those that it uses."""

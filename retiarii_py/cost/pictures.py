@@ -84,12 +84,14 @@ def _phases(points: list[dict[str, Any]]) -> list[tuple[str, float]]:
 
 def _seconds_by_module(profile: Profile) -> dict[str, float]:
     """As far down the tree of modules as gives a few rows."""
+    from ..profiler.result import ancestor
+
     rows = profile.time_by_module()
     depth = max([module.count('.') + 1 for module in rows], default=1)
     while depth > 1 and len(rows) > _MOST_TIMED_MODULES:
         depth -= 1
         merged: dict[str, float] = defaultdict(float)
         for module, seconds in rows.items():
-            merged['.'.join(module.split('.')[:depth])] += seconds
+            merged[ancestor(module, depth)] += seconds
         rows = merged
     return {module: float(f'{seconds:.3g}') for module, seconds in rows.items()}

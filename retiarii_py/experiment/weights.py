@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import inspect
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -70,7 +69,7 @@ class WeightsCheck:
     def _advise_if_mostly_frozen(self, trial: Trial, size: int) -> None:
         from ..evaluator.weights import frozen_bytes
 
-        if size < _LARGE_FILE or inspect.isfunction(self._space.source.cls):  # a function's trials leave them out
+        if size < _LARGE_FILE or not self._space.source._saves_whole:
             return
         frozen = frozen_bytes(lambda: self._space.build(trial.sample))
         if size / 2 <= frozen <= size:

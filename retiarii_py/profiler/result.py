@@ -34,7 +34,8 @@ def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     return ['  '.join(['', row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
-def _ancestor(module: str, depth: int | None) -> str:
+def ancestor(module: str, depth: int | None) -> str:
+    """The path of `module` down to `depth`."""
     return module if depth is None else '.'.join(module.split('.')[:depth])
 
 
@@ -142,7 +143,7 @@ class Profile:
         rows: dict[str, float] = defaultdict(float)
         for op, seconds in zip(self.timing.operators, self.timing.seconds, strict=True):
             if seconds:
-                rows[_ancestor(op.module, depth)] += seconds
+                rows[ancestor(op.module, depth)] += seconds
         return dict(rows)
 
     @cached_property
@@ -168,7 +169,7 @@ class Profile:
         rows: dict[str, Counter[str]] = defaultdict(Counter)
 
         def row(module: str) -> Counter[str]:
-            return rows[_ancestor(module, depth)]
+            return rows[ancestor(module, depth)]
 
         for op in self._loop.log.operators:
             if op.phase is Phase.FORWARD:

@@ -214,19 +214,17 @@ class Overlay:
 
     def redirect(self, owner: object, name: str) -> Patch:
         """A patch for a function in which compiled code writes the file that the second argument names."""
-
-        def wrapper(original: Function, first: object, *args: object, **kwargs: object) -> object:
-            paths = {key: self.for_writing(kwargs[key]) for key in _PATH_KEYWORDS if key in kwargs}
-            return original(first, *map(self.for_writing, args[:1]), *args[1:], **kwargs | paths)
-
-        return self._scope.wrap(owner, name, wrapper, all_threads=True)
+        return self._with_other_path(owner, name, 1, self.for_writing)
 
     def redirect_reading(self, owner: object, name: str) -> Patch:
         """A patch for a function in which compiled code reads the file that the first argument names."""
+        return self._with_other_path(owner, name, 0, self.for_reading)
 
+    def _with_other_path(self, owner: object, name: str, position: int, other_path: Function) -> Patch:
         def wrapper(original: Function, *args: object, **kwargs: object) -> object:
-            paths = {key: self.for_reading(kwargs[key]) for key in _PATH_KEYWORDS if key in kwargs}
-            return original(*map(self.for_reading, args[:1]), *args[1:], **kwargs | paths)
+            paths = {key: other_path(kwargs[key]) for key in _PATH_KEYWORDS if key in kwargs}
+            positional = [other_path(arg) if index == position else arg for index, arg in enumerate(args)]
+            return original(*positional, **kwargs | paths)
 
         return self._scope.wrap(owner, name, wrapper, all_threads=True)
 

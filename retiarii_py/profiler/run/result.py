@@ -13,7 +13,7 @@ from ..cuda.allocator import MemoryBlock, OutOfMemory, new_allocator
 from ..cuda.gpus import Gpu
 from ..cuda.replay import AllocatorTrace, Loop
 from ..recording.log import Log, MemoryKind, Operator, Phase, Storage
-from ..result import Profile, table_lines
+from ..result import Profile, ancestor, table_lines
 from ..step import MemoryProfiler
 
 Part = Literal['setup', 'training', 'validation']
@@ -178,7 +178,7 @@ class RunProfile(Profile):
             row.update(flops=0, weights=0, activations=0)
 
         def row_of(module: str) -> dict[str, int]:
-            return rows['.'.join(module.split('.')[:depth])]
+            return rows[ancestor(module, depth)]
 
         for op in self._forward:
             if op.flops:

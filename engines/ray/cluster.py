@@ -139,10 +139,14 @@ def check_some_node_has(resources: Mapping[str, float]) -> None:
     nodes = [node['Resources'] for node in live_nodes()]
     if any(_holds(node, resources) for node in nodes) or _holds(autoscaler_limits(), resources):
         return
-    most = {name: max(node.get(name, 0) for node in nodes) for name in resources}
+    # One node may have the most CPUs and another the most GPUs, so each kind is named that no other surpasses.
+    kinds = {tuple(node.get(name, 0) for name in resources) for node in nodes}
+    offers = [dict(zip(resources, kind, strict=True)) for kind in sorted(kinds, reverse=True)]
+    largest = [offer for offer in offers if not any(other != offer and _holds(other, offer) for other in offers)]
     raise WorkerError(
-        f'A trial needs {describe(resources)} on one node, and the nodes of this Ray cluster have at most '
-        f'{describe(most)}. See config.trial_gpu_number and config.training_service.trial_cpu_number.'
+        f'A trial needs {describe(resources)} on one node, and the largest nodes of this Ray cluster have '
+        f'{", or ".join(map(describe, largest))}. '
+        'See config.trial_gpu_number and config.training_service.trial_cpu_number.'
     )
 
 

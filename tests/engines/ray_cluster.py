@@ -52,9 +52,9 @@ class LocalCluster:
         print(json.dumps(['add', arguments]), file=self._process.stdin, flush=True)
         return self._reply()
 
-    def kill_node(self, node_id):
-        """End a node as a power cut would."""
-        print(json.dumps(['kill', node_id]), file=self._process.stdin, flush=True)
+    def kill_nodes(self, *node_ids):
+        """End nodes as a power cut would, and wait until the cluster has noticed."""
+        print(json.dumps(['kill', node_ids]), file=self._process.stdin, flush=True)
         self._reply()
 
     def processes(self):
@@ -97,10 +97,13 @@ def _serve():
         if command == 'add':
             node = cluster.add_node(**argument, **common)
             nodes[argument := node.node_id] = node
-        elif argument in nodes:
-            raylet = psutil.Process(nodes[argument].all_processes['raylet'][0].process.pid)
-            _kill([raylet, *raylet.children(recursive=True)])
-            cluster.remove_node(nodes.pop(argument), allow_graceful=False)
+        else:
+            for node in [nodes.pop(node_id) for node_id in argument if node_id in nodes]:
+                raylet = psutil.Process(node.all_processes['raylet'][0].process.pid)
+                _kill([raylet, *raylet.children(recursive=True)])
+                cluster.remove_node(node, allow_graceful=False)
+            # Until its health checks have failed, a dead node is listed with all its resources.
+            cluster.wait_for_nodes(timeout=200)
         print(json.dumps(argument), file=replies)
     cluster.shutdown()
 

@@ -26,14 +26,16 @@ def add_node(cluster):
     """Nodes that last for one test."""
     nodes = []
     yield lambda **arguments: nodes.append(cluster.add_node(**arguments)) or nodes[-1]
-    for node in nodes:
-        cluster.kill_node(node)
+    cluster.kill_nodes(*nodes)
 
 
-def test_what_cannot_run_is_refused_before_any_trial(cluster, make_config):
+def test_what_cannot_run_is_refused_before_any_trial(add_node, make_config):
     experiment = RetiariiExperiment(Net(), FunctionalEvaluator(lambda model_cls: 1), strategy=strategy.Random())
-    with pytest.raises(WorkerError, match=r'needs 1 CPU and 1 GPU on one node.*at most 0 CPU and 0 GPU'):
+    with pytest.raises(WorkerError, match=r'needs 1 CPU and 1 GPU on one node.* have 0 CPU and 0 GPU\.'):
         experiment.run(make_config('ray', trial_gpu_number=1))
+    add_node(num_cpus=1), add_node(num_cpus=0, num_gpus=1)
+    with pytest.raises(WorkerError, match=r' have 1 CPU and 0 GPU, or 0 CPU and 1 GPU\.'):
+        experiment.run(make_config('ray'))
     with socket.socket() as unused:
         unused.bind(('127.0.0.1', 0))
         closed = f'127.0.0.1:{unused.getsockname()[1]}'
@@ -48,6 +50,14 @@ def test_what_cannot_run_is_refused_before_any_trial(cluster, make_config):
                 experiment.run(config)
 
 
+def test_a_killed_node_is_not_left_to_the_next_test(cluster, add_node):
+    import ray
+
+    with ray.init(cluster.address):
+        cluster.kill_nodes(add_node(num_cpus=0, num_gpus=1))
+        assert sum(node['Alive'] for node in ray.nodes()) == 1
+
+
 def test_a_lost_node_or_worker_loses_no_result(cluster, engine, add_node, monkeypatch, tmp_path):
     monkeypatch.setattr('retiarii_py.engines.ray.engine.TOKEN_FILE', 'unseen')
     add_node(num_cpus=1), add_node(num_cpus=1)
@@ -59,7 +69,7 @@ def test_a_lost_node_or_worker_loses_no_result(cluster, engine, add_node, monkey
         wait_until((tmp_path / '1' / 'trial.log').exists)  # files arrive while a trial runs
 
         (tmp_path / '1.here').unlink()
-        cluster.kill_node(first['node_id'])
+        cluster.kill_nodes(first['node_id'])
         driver.notice('Trial 1 lost its worker or its node')
         assert driver.finish(2).status == 'succeeded'
         assert driver.running(1) == second

@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import signal
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,8 @@ SITE = ROOT / 'tests' / 'site'
 os.environ.setdefault('OMP_NUM_THREADS', '1')
 os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [str(SITE), os.environ.get('PYTHONPATH')]))
 gc.set_threshold(50_000)  # as in `SITE`
+# A script's background job inherits an ignored SIGINT, and the tests of Ctrl-C would then wait in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import NoReturn
 
 import torch
 
-from ..errors import SampleError
+from .._util.frames import user_line
+from ..errors import SampleError, SpaceError
 from ..space import construction
-from ..space.expressions import has_choices
+from ..space.expressions import ValueChoiceX, first_value, has_choices, resolve
 from ..space.structure import Args, Kwargs
 from ..space.tracing import CLASHES, by_name, call_with_values, proxy, remember_call
 from ..space.wrapper import Unbuilt
@@ -42,6 +44,21 @@ def _note_choices(layer: torch.nn.Module, real: type[torch.nn.Module], args: Arg
     return True
 
 
+def _name_float_sizes(error: TypeError, real: type[torch.nn.Module], args: Args, kwargs: Kwargs) -> None:
+    """Raise a clearer error if a choice gave a float for a size. Torch's own names neither the layer nor the size."""
+    parameters = inspect.signature(real.__init__).parameters
+    for name, argument in by_name(real.__init__, args, kwargs, skip=1)[1].items():
+        if not isinstance(argument, ValueChoiceX) or name not in parameters:
+            continue
+        annotation = str(parameters[name].annotation)
+        value = resolve(argument, construction.fixed_index) if construction.is_fixed() else first_value(argument)
+        if isinstance(value, float) and 'int' in annotation and 'float' not in annotation:
+            raise SpaceError(
+                f'The {name} of a {real.__name__} must be a whole number, but its choice gave {value!r}, at '
+                f'{user_line()}. Use // or nn.ValueChoice.to_int(...), or integers as the ends of a ValueRange.'
+            ) from error
+
+
 def _accepting_choices(real: type[torch.nn.Module]) -> type[torch.nn.Module]:
     """The class that `retiarii_py.nn` offers in place of the torch layer `real`."""
 
@@ -49,6 +66,9 @@ def _accepting_choices(real: type[torch.nn.Module]) -> type[torch.nn.Module]:
         args, kwargs = construction.with_ranges_decided((args, kwargs))
         try:
             layer = call_with_values(real, args, kwargs)
+        except TypeError as error:
+            _name_float_sizes(error, real, args, kwargs)
+            raise
         except CLASHES as error:
             # Chosen values can clash in a candidate that was not chosen, which Python builds all the same.
             if isinstance(error, SampleError) or not (construction.is_fixed() and construction.current()):

@@ -191,3 +191,21 @@ def test_a_search_stores_resumes_and_reports_ranges(make_config):
 def test_numbers_are_printed_with_few_digits():
     values = [0.000312345678912, 0.0003125, 12345.678912, 0.99991234567, 1_000_003, 'relu']
     assert list(map(shown, values)) == ['0.0003123', '0.0003125', '12350.0', '0.99991235', '1000003', 'relu']
+
+
+@pytest.mark.parametrize(
+    'width',
+    [
+        lambda: nn.ValueRange(1e1, 1e2),
+        lambda: 32 * nn.ValueChoice([0.5, 1.0]),
+        lambda: 32 / nn.ValueChoice([1, 2]),
+    ],
+)
+def test_a_float_for_a_size_is_refused_by_name(width):
+    @model_wrapper
+    class Net(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Conv2d(3, width(), 3))
+
+    with pytest.raises(SpaceError, match=r'out_channels of a Conv2d must be a whole number.*test_ranges.py.*to_int'):
+        Net()

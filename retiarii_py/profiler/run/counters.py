@@ -76,6 +76,32 @@ class DueCounter(int):
     __floordiv__ = _stays_due(int.__floordiv__)
 
 
+class LastEpoch(int):
+    """The number of the last epoch, which is followed in place of the second.
+
+    To the user's code it equals the `second` too, since weights are often thawed after one epoch.
+    """
+
+    second: int
+    is_open: Callable[[], bool]
+
+    def __new__(cls, value: int, second: int, is_open: Callable[[], bool]) -> LastEpoch:
+        epoch = super().__new__(cls, value)
+        epoch.second = second
+        epoch.is_open = is_open
+        return epoch
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int and other == self.second and self.is_open():
+            return not is_installed(sys._getframe(1).f_code.co_filename)
+        return super().__eq__(other)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+    __hash__ = int.__hash__
+
+
 class StepCounters:
     """Finds the integers of the user's that grow from update to update, and makes them due.
 
@@ -108,6 +134,10 @@ class StepCounters:
         """`number`, for which each `%` in the user's code comes out right once."""
         self._periods.append(_Periods(self._is_open, self._is_in_loop))
         return DueCounter(number, self._periods[-1])
+
+    def last_epoch(self, number: int, second: int) -> LastEpoch:
+        """`number`, which until the end of the run also stands for `second`."""
+        return LastEpoch(number, second, self._is_open)
 
     def observe(self, frames: Iterable[FrameType], replace: bool) -> None:
         """Note the integers that `frames` hold after an update. With `replace`, make those that have grown due."""

@@ -36,7 +36,7 @@ from .progress import RunLeft
 from .recorder import RunRecorder
 from .result import RecordedRun, RunProfile
 from .scope import Scope
-from .unreached import unreached_stage
+from .unreached import unfinished_stages, unreached_stage
 
 _NO_GPU = (
     '{name} put nothing on the GPU, so it has no memory to predict. Choose the device inside it: a global such as '
@@ -199,6 +199,8 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
     except RunLeft as left:
         if line := unreached_stage(left.__traceback__, recorder.followed_lines, progress.has_validated):
             recorder.note(f'the run was left before {line}, which is not counted. Profile that stage by itself')
+        if line := unfinished_stages(left.__traceback__):
+            recorder.note(f'the later turns of the loop at {line} are not counted. Profile the largest by itself')
     except (Exception, SystemExit) as error:
         if progress.end or (isinstance(error, SystemExit) and not error.code):
             return

@@ -80,6 +80,14 @@ class _Turns:
         """Whether there has been an update in this loop."""
         return self._turns[-1].updates > self._turns[0].updates
 
+    @property
+    def was_an_epoch(self) -> bool:
+        """Whether the first turn has just ended, and both trained until that had settled and validated."""
+        if len(self._turns) != 2 or not self._progress.has_updated_twice:
+            return False
+        first, second = self._turns
+        return second.updates - first.updates >= 2 and self._progress.has_validated_since(first.passes)
+
     def _growth(self) -> list[int]:
         """By turn, from the second on: the first also makes what every later one replaces."""
         return [after.live_bytes - before.live_bytes for before, after in itertools.pairwise(self._turns[1:])]
@@ -353,12 +361,22 @@ class Loops:
             if turns.trains and not self.has_looked_ahead and turns.inputs_differ():
                 self.recorder.progress.sample_batches()
             remaining = len(numbers) - position - 1
+            if remaining and type(numbers) is range and turns.was_an_epoch:
+                yield from self._last_epoch(numbers[-1], second=number)
+                return
             if remaining and self._may_jump(turns, remaining):
                 turns.skip(remaining)
                 last = numbers[-1]
                 yield self.recorder.counters.due(last) if turns.trains and type(last) is int else last
                 return
             yield number
+
+    def _last_epoch(self, number: int, second: int) -> Iterator[int]:
+        """The run is about to train again, and a schedule of sizes or of thawing has come furthest in this epoch."""
+        self.recorder.has_improvised = True
+        self.recorder.progress.last_epoch_begins()
+        yield self.recorder.counters.last_epoch(number, second)
+        self.recorder.progress.last_epoch_ended()
 
     def _may_jump(self, turns: _Turns, remaining: int) -> bool:
         if not turns.has_shown_all():

@@ -61,6 +61,8 @@ class RunProgress:
         self.step = slice(0, 0)
         self.last_pass = slice(0, 0)
         self._updates_of = WeakIdKeyDictionary()
+        self._weights_with_state = WeakIdKeyDictionary()
+        self._inputs_before_last_epoch: int | None = None
         self._step_starts = WeakIdKeyDictionary()
         self._training_start = 0
         self._pass_start = 0
@@ -124,6 +126,28 @@ class RunProgress:
         starts = [start for start in self.open_loops.values() if start < self.passes]
         return bool(starts) and starts[-1] < self._passes_at_validation
 
+    def has_validated_since(self, passes: int) -> bool:
+        """Whether the run has trained beyond so many backward passes, and validated after that."""
+        return self._passes_at_validation > passes
+
+    def last_epoch_begins(self) -> None:
+        """A loop has jumped there from its first."""
+        self.has_skipped_training = True
+        self._inputs_before_last_epoch = len(self.input_sizes)
+
+    def last_epoch_ended(self) -> None:
+        """Leaves the run, if it only went on for the sake of that epoch's larger inputs."""
+        if self._inputs_have_grown:
+            self._leave()
+
+    @property
+    def _inputs_have_grown(self) -> bool:
+        """Whether the last epoch trains on larger inputs than the first, so that it may validate on such too."""
+        count = self._inputs_before_last_epoch
+        if count is None:
+            return False
+        return max(self.input_sizes[count:], default=0) > max(self.input_sizes[:count], default=0)
+
     def _enter(self, part: Part, position: int) -> None:
         if part != self.part:
             self._log.parts.append((max(position, self._log.parts[-1][0]), part))
@@ -183,7 +207,11 @@ class RunProgress:
     def updated(self, optimizer: Optimizer) -> None:
         """May leave the run."""
         self.updates += 1
-        self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
+        has_new_state = len(optimizer.state) > self._weights_with_state.get(optimizer, 0)
+        self._weights_with_state[optimizer] = len(optimizer.state)
+        # Weights that have thawed get their state now, and only the next step shows its peak with that in place.
+        starts_over = has_new_state and self.has_validated
+        self._updates_of[optimizer] = 1 if starts_over else self._updates_of.get(optimizer, 0) + 1
         passes = self.passes - self._passes_at_update
         self._passes_at_update = self.passes
         now = len(self._log.operators)
@@ -200,7 +228,7 @@ class RunProgress:
         peak = self._peak()
         has_grown = peak > self._last_peak * _SAME_PEAK
         self._last_peak = peak
-        if not self.is_settled or self.is_sampling:
+        if not self.is_settled or self.is_sampling or self._inputs_have_grown:
             return
         if self.has_validated:
             again = self.passes - self._passes_at_validation

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib.util
+import inspect
 import os
+import re
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +20,16 @@ from ..._util.state import Patch, patched
 from .distributed import count_buckets, gpu_count
 from .loops import Loops
 from .outsiders import set_attributes
+from .recorder import RunRecorder
 
 # The arguments of a Lightning trainer that it shows as attributes, and that bear on memory or on its hooks.
 _TRAINER_SETTINGS = (
     *('precision', 'accumulate_grad_batches', 'gradient_clip_val', 'gradient_clip_algorithm', 'max_epochs'),
     *('max_steps', 'limit_train_batches', 'limit_val_batches', 'limit_test_batches', 'default_root_dir'),
 )
+_RECURRING_HOOK = re.compile(r'on_\w*(epoch|batch|step)')
+# `finetune_function` is what Lightning's own callbacks for thawing call.
+_THAWING_NAME = re.compile(r'requires_grad|unfreeze|thaw|finetune_function')
 
 
 def _count_of(devices: object) -> int:
@@ -103,6 +110,9 @@ class LightningAdapter:
     def _begin(self, trainer: Any, module: nn.Module) -> None:
         if self._ranks[trainer] > 1:
             count_buckets(self._recorder, module, self._ranks[trainer])
+        _note_later_thaw(self._recorder, module, [*trainer.callbacks, module])
+        if trainer.reload_dataloaders_every_n_epochs:
+            self._recorder.note('the trainer reloads its data loaders, and those of later epochs are not counted')
 
     def _hurry(self, trainer: Any, module: nn.Module, outputs: object, batch: object, index: int) -> None:
         progress = self._recorder.progress
@@ -112,6 +122,25 @@ class LightningAdapter:
             trainer.val_check_batch = index + 1
         else:
             trainer.should_stop = True
+
+
+def _note_later_thaw(recorder: RunRecorder, model: nn.Module, hook_owners: Iterable[object]) -> None:
+    """A trainer is left in its first epochs, long before a callback lets the frozen weights learn."""
+    if all(weight.requires_grad for weight in model.parameters()):
+        return
+    for owner in filter(_may_thaw, hook_owners):
+        recorder.note(
+            f'{type(owner).__name__} may thaw weights later on, which is not counted. Profile that stage by itself'
+        )
+
+
+def _may_thaw(owner: object) -> bool:
+    """Whether a hook of it that runs for each epoch or step speaks of thawing."""
+    for cls in type(owner).__mro__:
+        hooks = [hook for name, hook in vars(cls).items() if _RECURRING_HOOK.match(name) and inspect.isfunction(hook)]
+        if any(_THAWING_NAME.search(name) for hook in hooks for name in hook.__code__.co_names):
+            return True
+    return False
 
 
 def _save_if_local(original: Function, trainer: Any, filepath: object, *args: object, **kwargs: object) -> None:
@@ -142,6 +171,7 @@ def transformers_trainer_patches(module: Any, loops: Loops) -> list[Patch]:
     def train(original: Function, trainer: Any, *args: object, **kwargs: object) -> object:
         handler = trainer.callback_handler
         kept = [each for each in handler.callbacks if not type(each).__module__.startswith('transformers.integrations')]
+        _note_later_thaw(recorder, trainer.model, kept)
         with patched([(loops, 'cuts_training', False), (handler, 'callbacks', [*kept, Hurry()])]):
             return original(trainer, *args, **kwargs)
 

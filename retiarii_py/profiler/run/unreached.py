@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..._util.frames import is_installed, line_of
+from .counters import LastEpoch
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
 
@@ -27,13 +28,16 @@ _NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|tim
 _RUNNING_METHODS = ('forward', 'sample', 'encode', 'decode')
 _TEST_DATA = re.compile(r'(?<![a-z])test')
 _THAW = re.compile(r'\.requires_grad = True|\.requires_grad_\((True)?\)|unfreeze\w*\(')
+_SIZE = re.compile(r'(\b|_)(size|sz|bs|res|resolution|len|length)$')
+_REPETITION = re.compile(r'\w*(seed|fold|run|repeat|trial)\w*')
+_MOST_STAGES = 20  # a longer list holds data
 _MODE_SWITCHES = ('train', 'eval')
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _UNKNOWN = object()
 
 
 def unreached_stage(stack: TracebackType | None, followed: Followed, has_validated: bool) -> str | None:
-    """The first line that seems to run or to thaw a model, and would have come after the calls in `stack`.
+    """The first line that seems to run, thaw or resize something, and would have come after the calls in `stack`.
 
     Args:
         stack: The traceback of the exception that ended the run.
@@ -58,9 +62,27 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
                 is_stage = _runs_a_model(node, variables) and not (has_validated and _validates_again(node, variables))
             if is_stage:
                 return line_of(frame, node.lineno)
-        for node in (*_in_chosen_turns(scope, line), *later):
+        chosen = list(_in_chosen_turns(scope, line, variables))
+        for node in (*chosen, *later):
             if isinstance(node, ast.Assign | ast.Expr) and _thaws(node, variables):
                 return line_of(frame, node.lineno)
+        for node in chosen:
+            if isinstance(node, ast.Assign | ast.AugAssign) and _resizes(node, variables):
+                return line_of(frame, node.lineno)
+    return None
+
+
+def unfinished_stages(stack: TracebackType | None) -> str | None:
+    """The line of a loop over settings, such as `for size in (128, 224)`, that is around the epochs in `stack`."""
+    for frame, line in traceback.walk_tb(stack):
+        scope = _scope_of(frame, line)
+        variables = ChainMap(dict(frame.f_locals), frame.f_globals)
+        for loop in _loops_around(scope, line) if scope else ():
+            if isinstance(loop, ast.For) and _REPETITION.fullmatch(ast.unparse(loop.target)):
+                continue
+            if not isinstance(loop, ast.For) or not 1 < _length_of(loop.iter, variables) <= _MOST_STAGES:
+                return None  # the epochs, within which such a loop has been through all its turns
+            return line_of(frame, loop.lineno)
     return None
 
 
@@ -102,12 +124,35 @@ def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
     return [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and line in _lines_of(node)]
 
 
-def _in_chosen_turns(scope: ast.AST, line: int) -> Iterator[ast.AST]:
-    """What the loops around `line` do only if a comparison holds, such as `epoch == 10`."""
+def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object]) -> Iterator[ast.AST]:
+    """What the loops around `line` do only in turns that were left out, as under `if epoch == 10`."""
     for loop in _loops_around(scope, line):
         for statement in loop.body:
-            if isinstance(statement, ast.If) and isinstance(statement.test, ast.Compare):
+            if isinstance(statement, ast.If) and _awaits_a_turn(statement.test, variables):
                 yield from ast.walk(statement)
+
+
+def _awaits_a_turn(test: ast.expr, variables: Mapping[str, object]) -> bool:
+    """Whether it compares a counter. `epoch >= 10` has had its turn once the last epoch has begun."""
+    if not isinstance(test, ast.Compare):
+        return False
+    values = [_value_of(node, variables) for node in ast.walk(test) if isinstance(node, ast.Name | ast.Attribute)]
+    if any(isinstance(value, LastEpoch) for value in values):
+        return isinstance(test.ops[0], ast.Eq | ast.In)
+    return any(isinstance(value, int) for value in values)
+
+
+def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
+    """That of the list, tuple or dict that a loop goes through. 0 for anything else."""
+    match iterable:
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return len(items)
+        case ast.Call(func=ast.Name(id='enumerate' | 'zip' | 'sorted' | 'reversed' | 'tqdm'), args=[inner, *_]):
+            return _length_of(inner, variables)
+        case ast.Call(func=ast.Attribute(value=inner, attr='items' | 'keys' | 'values')):
+            return _length_of(inner, variables)
+    value = _value_of(iterable, variables)
+    return len(value) if isinstance(value, list | tuple | dict) else 0
 
 
 def _assigned_from(scope: ast.AST, line: int) -> set[str]:
@@ -180,6 +225,13 @@ def _thaws(statement: ast.stmt, variables: Mapping[str, object]) -> bool:
         return False
     models = [value for value in variables.values() if isinstance(value, nn.Module)]
     return any(not weight.requires_grad for model in models for weight in model.parameters())
+
+
+def _resizes(statement: ast.Assign | ast.AugAssign, variables: Mapping[str, object]) -> bool:
+    """Whether it sets something named like a size, or replaces a data loader."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    places = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name | ast.Attribute)]
+    return any(_SIZE.search(ast.unparse(each)) or isinstance(_value_of(each, variables), DataLoader) for each in places)
 
 
 def _switches_mode(call: ast.Call, owner: object) -> bool:

@@ -75,6 +75,39 @@ def validates_on_larger_batches(device):
 
 
 @loop
+def grows_its_batches_with_the_epoch(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for number in range(4):
+        size = 32 * 2**number
+        model.train()
+        for x, y in batches(device, size):
+            update(optimizer, F.cross_entropy(model(x), y))
+        accuracy(model, device, 4 * size)
+
+
+def thawing(device, is_due):
+    model = net().to(device)
+    model[:3].requires_grad_(False)
+    optimizer = adam(model)
+    for number in range(5):
+        if is_due(number):
+            model.requires_grad_(True)
+        epoch(model, optimizer, device)
+        accuracy(model, device, 64)
+
+
+@loop
+def thaws_from_a_later_epoch_on(device):
+    thawing(device, lambda number: number >= 3)
+
+
+@loop
+def thaws_after_one_epoch(device):
+    thawing(device, lambda number: number == 1)
+
+
+@loop
 def validates_only_after_the_last_epoch(device):
     model = net().to(device)
     optimizer = adam(model)

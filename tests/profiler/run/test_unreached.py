@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from retiarii_py.profiler import profile_run
-from tests.profiler.run.test_loops_against_cpu import DATA, X, accuracy, adam, epoch, net
+from tests.profiler.run.test_loops_against_cpu import DATA, X, accuracy, adam, epoch, net, update
 from tests.profiler.run.test_trainers import loader, module_of
 
 
@@ -110,6 +110,17 @@ def by_thawing_for_a_second_round():
     learn(model)
 
 
+def by_a_new_size_at_a_later_epoch():
+    model = net().cuda()
+    optimizer = adam(model)
+    batch_size = 64
+    for number in range(100):
+        if number in (30, 60):
+            batch_size *= 2
+        epoch(model, optimizer, 'cuda')
+        accuracy(model, 'cuda', batch_size)
+
+
 def by_a_trainer():
     trainer = pl.Trainer(max_epochs=100)
     trainer.fit(module_of(pl)(), loader(8), loader(8, 50))
@@ -129,12 +140,74 @@ def by_a_trainer():
         (behind_a_switch_that_may_turn_on, "score(model, 'test')"),
         (by_thawing_at_a_later_epoch, 'model.requires_grad_(True)'),
         (by_thawing_for_a_second_round, 'weight.requires_grad = True'),
+        (by_a_new_size_at_a_later_epoch, 'batch_size *= 2'),
         (by_a_trainer, 'trainer.test(dataloaders=loader(4096))'),
     ],
 )
 def test_a_stage_after_the_epochs_is_named_and_not_run(train, line):
     (note,) = profile_run(train).notes
     assert note.startswith('the run was left before') and f'(`{line}`)' in note
+
+
+def test_a_loop_over_settings_is_named():
+    def train(widths):
+        for seed in (1, 2):
+            torch.manual_seed(seed)
+            for _, width in enumerate(widths):
+                learn(net(width).cuda())
+
+    (note,) = profile_run(train, [64, 4096]).notes
+    assert note.startswith('the later turns') and '(`for _, width in enumerate(widths):`)' in note
+    assert not profile_run(train, [64]).notes
+
+
+def test_what_the_last_epoch_has_done_needs_no_note():
+    def train():
+        model = net().cuda()
+        model[:3].requires_grad_(False)
+        optimizer = adam(model)
+        for number in range(100):
+            if number >= 10:
+                model[2].requires_grad_(True)
+                size = 1024
+            else:
+                size = 64
+            for phase in ['train', 'val']:
+                if phase == 'train':
+                    model.train()
+                    for x, _ in DataLoader(DATA, size // 4):
+                        update(optimizer, model(x.cuda()).sum())
+                else:
+                    accuracy(model, 'cuda', size)
+        raise AssertionError('the code after the epochs must not run')
+
+    result = profile_run(train)
+    assert (result.notes, result.peak_part) == ((), 'validation')
+
+
+class Thaw(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 5:
+            module.unfreeze()
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'expected'),
+    [
+        ({'callbacks': [pl.callbacks.BackboneFinetuning(5)]}, ['BackboneFinetuning may thaw weights']),
+        ({'callbacks': [Thaw()]}, ['Thaw may thaw weights']),
+        ({'reload_dataloaders_every_n_epochs': 10}, ['the trainer reloads its data loaders']),
+        ({}, []),
+    ],
+)
+def test_what_a_trainer_changes_at_a_later_epoch_is_named(arguments, expected):
+    def train():
+        module = module_of(pl)()
+        module.backbone = module.model[0].requires_grad_(False)
+        pl.Trainer(max_epochs=100, **arguments).fit(module, loader(8), loader(8, 50))
+
+    notes = profile_run(train).notes
+    assert len(notes) == len(expected) and all(map(str.startswith, notes, expected))
 
 
 def test_saving_and_repeating_the_validation_need_no_note(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from types import CodeType, FrameType
@@ -118,6 +119,8 @@ class StepCounters:
         self._is_open = is_open
         self._is_in_loop = is_in_loop
         self._periods: list[_Periods] = []
+        self._after_updates: _Periods | None = None
+        """Shared by the counters that `observe` replaces, and by those of `enumerate`, which would overwrite them."""
         self._first_values: dict[tuple[object, ...], int] = {}
 
     @property
@@ -132,8 +135,19 @@ class StepCounters:
 
     def due(self, number: int) -> DueCounter:
         """`number`, for which each `%` in the user's code comes out right once."""
+        return DueCounter(number, self._new_periods())
+
+    def _new_periods(self) -> _Periods:
         self._periods.append(_Periods(self._is_open, self._is_in_loop))
-        return DueCounter(number, self._periods[-1])
+        return self._periods[-1]
+
+    def positions(self, start: int) -> Iterator[int]:
+        """As `enumerate` counts, for a loop that begins before the counters are due. They stay so for a turn."""
+        numbers = itertools.count(start)
+        while self._after_updates is None:
+            yield next(numbers)
+        yield DueCounter(next(numbers), self._after_updates)
+        yield from numbers
 
     def last_epoch(self, number: int, second: int) -> LastEpoch:
         """`number`, which until the end of the run also stands for `second`."""
@@ -143,18 +157,19 @@ class StepCounters:
         """Note the integers that `frames` hold after an update. With `replace`, make those that have grown due."""
         for frame in frames:
             with variables_of(frame) as variables:
-                for owner, table in _tables(variables, frame.f_globals):
+                for owner, table in tables_of(variables, frame.f_globals):
                     for name, value in list(table.items()):
                         if type(value) is not int:
                             continue
                         has_grown = value > self._first_values.setdefault((frame.f_code, owner, name), value)
                         if has_grown and replace:
-                            table[name] = self.due(value)
+                            self._after_updates = self._after_updates or self._new_periods()
+                            table[name] = DueCounter(value, self._after_updates)
         self.are_due |= replace
 
 
-def _tables(variables: MutableMapping[str, Any], namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Where a frame may keep a counter: in a variable, or in the object or the dict that one holds."""
+def tables_of(variables: MutableMapping[str, Any], namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Where a frame may keep a counter or a list: in a variable, or in the object or the dict that one holds."""
     yield '(locals)', variables
     yield '(globals)', namespace
     for name, value in list(variables.items()):

@@ -199,6 +199,8 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
     except RunLeft as left:
         if line := unreached_stage(left.__traceback__, recorder.followed_lines, progress.has_validated):
             recorder.note(f'the run was left before {line}, which is not counted. Profile that stage by itself')
+        if progress.updates and (idle := progress.idle_optimizer()):
+            recorder.note(f'one optimizer ({type(idle).__name__}) had yet to update, so its steps are not counted')
         if line := unfinished_stages(left.__traceback__):
             recorder.note(f'the later turns of the loop at {line} are not counted. Profile the largest by itself')
     except (Exception, SystemExit) as error:

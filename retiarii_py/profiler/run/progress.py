@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -24,6 +25,10 @@ class RunLeft(BaseException):
     """Ends the user's function when nothing more would be learned from it. `except Exception` lets it through."""
 
 
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group['params']]
+
+
 class RunProgress:
     """Counts backward passes and updates, marks the parts of the run in its log, and raises `RunLeft`.
 
@@ -37,6 +42,7 @@ class RunProgress:
         calls: Calls of a model by the loop so far.
         has_validated: Whether the run has validated after it trained.
         has_skipped_training: Whether turns of a loop that trains were left out.
+        may_leave: False while a loop needs whole epochs.
         input_sizes: The elements in the inputs of each call of a model with gradients.
         open_loops: For each running loop that will be cut short, the passes before it. The innermost is the last.
         end: The lengths of the log's events and operators when the run was left.
@@ -52,6 +58,7 @@ class RunProgress:
         self.calls = 0
         self.has_validated = False
         self.has_skipped_training = False
+        self.may_leave = True
         self.input_sizes: list[int] = []
         self._sampling_since: tuple[int, int] | None = None
         self.open_loops = weakref.WeakKeyDictionary[object, int]()
@@ -96,6 +103,11 @@ class RunProgress:
         counts = list(self._updates_of.values())
         return not counts or min(counts) >= 2 or max(counts) >= _IDLE_UPDATES
 
+    def idle_optimizer(self) -> Optimizer | None:
+        """One that has never updated, unless it only wraps another that has."""
+        updated = {id(weight) for each, count in self._updates_of.items() if count for weight in _weights_of(each)}
+        return next((each for each in self._updates_of if updated.isdisjoint(map(id, _weights_of(each)))), None)
+
     @property
     def sizes_differ(self) -> bool:
         """Whether `sample_batches` has been called."""
@@ -138,7 +150,7 @@ class RunProgress:
     def last_epoch_ended(self) -> None:
         """Leaves the run, if it only went on for the sake of that epoch's larger inputs."""
         if self._inputs_have_grown:
-            self._leave()
+            self.leave()
 
     @property
     def _inputs_have_grown(self) -> bool:
@@ -188,7 +200,7 @@ class RunProgress:
     def backward_begins(self) -> None:
         """Whatever was evaluated since the last pass was part of training. A run on the CPU is left at once."""
         if not self._log.storages:
-            self._leave()
+            self.leave()
         if self.part != 'training':
             self._enter('training', self._evaluating_since or len(self._log.events))
         self._evaluating_since = None
@@ -201,7 +213,7 @@ class RunProgress:
         if not self.updates:
             self.step = self.last_pass
         if self.passes - self._passes_at_update > _MOST_ACCUMULATED:
-            self._leave()
+            self.leave()
         self._consider_leaving(passes_again=2)
 
     def updated(self, optimizer: Optimizer) -> None:
@@ -209,9 +221,11 @@ class RunProgress:
         self.updates += 1
         has_new_state = len(optimizer.state) > self._weights_with_state.get(optimizer, 0)
         self._weights_with_state[optimizer] = len(optimizer.state)
-        # Weights that have thawed get their state now, and only the next step shows its peak with that in place.
-        starts_over = has_new_state and self.has_validated
-        self._updates_of[optimizer] = 1 if starts_over else self._updates_of.get(optimizer, 0) + 1
+        if has_new_state and self.has_validated:
+            # Weights have begun to learn, and only the next step shows the peak with their state in place.
+            self._updates_of.update({other: min(count, 2) for other, count in self._updates_of.items()})
+            self._updates_of[optimizer] = 0
+        self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
         passes = self.passes - self._passes_at_update
         self._passes_at_update = self.passes
         now = len(self._log.operators)
@@ -228,17 +242,18 @@ class RunProgress:
         peak = self._peak()
         has_grown = peak > self._last_peak * _SAME_PEAK
         self._last_peak = peak
-        if not self.is_settled or self.is_sampling or self._inputs_have_grown:
+        if not (self.may_leave and self.is_settled) or self.is_sampling or self._inputs_have_grown:
             return
         if self.has_validated:
             again = self.passes - self._passes_at_validation
             if again >= (_MOST_PASSES_AGAIN if has_grown else passes_again) and not self._may_validate_again:
-                self._leave()
+                self.leave()
             return
         passes, operators = self._settled_at = self._settled_at or (self.passes, len(self._log.operators))
         if self.passes - passes >= _PATIENT_PASSES and len(self._log.operators) - operators >= _PATIENT_OPERATORS:
-            self._leave()
+            self.leave()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
+        """End the user's function here."""
         self.end = self.end or (len(self._log.events), len(self._log.operators))
         raise RunLeft

@@ -36,6 +36,8 @@ from .progress import RunProgress
 from .result import Playback, RunLog
 from .scope import Scope, is_trusted
 
+_FULL_HISTORY = 'the history of L-BFGS is taken to be full'
+
 
 class RunRecorder(Recorder):
     """Records whatever the thread does while it is entered.
@@ -172,14 +174,14 @@ class RunRecorder(Recorder):
             self.log.lines.append((len(self.log.events), line_of(chosen, chosen.f_lineno)))
             self._show_user_frames(chosen)
 
-    def _user_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+    def user_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self.outermost:
             if not is_installed(frame.f_code.co_filename):
                 yield frame
             frame = frame.f_back
 
     def _show_user_frames(self, innermost: FrameType) -> None:
-        for frame in self._user_frames(innermost):
+        for frame in self.user_frames(innermost):
             self.followed_lines.add((frame.f_code, frame.f_lineno))
             self.on_user_frame(frame)
 
@@ -368,9 +370,21 @@ class RunRecorder(Recorder):
         if not self.scope.records():
             return
         self.models.mark_state(optimizer)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            self._fill_history(optimizer)
         self.progress.updated(optimizer)
         if not self.counters.are_due:
-            self.counters.observe(self._user_frames(sys._getframe()), replace=self.progress.has_updated_twice)
+            self.counters.observe(self.user_frames(sys._getframe()), replace=self.progress.has_updated_twice)
+
+    def _fill_history(self, optimizer: torch.optim.LBFGS) -> None:
+        """L-BFGS keeps two vectors from each iteration, and on made-up numbers it seems to converge at once."""
+        if _FULL_HISTORY not in self.notes:
+            (group,) = optimizer.param_groups
+            with no_torch_function():
+                vector = sum(weight.nbytes for weight in group['params'] if weight.is_meta)
+            for _ in range(2 * group['history_size']):
+                self.log.allocate(vector, MemoryKind.STATE, '')
+            self.note(_FULL_HISTORY)
 
 
 def on_gpu(inputs: object) -> Any:

@@ -28,7 +28,8 @@ _NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|tim
 _RUNNING_METHODS = ('forward', 'sample', 'encode', 'decode')
 _TEST_DATA = re.compile(r'(?<![a-z])test')
 _THAW = re.compile(r'\.requires_grad = True|\.requires_grad_\((True)?\)|unfreeze\w*\(')
-_SIZE = re.compile(r'(\b|_)(size|sz|bs|res|resolution|len|length)$')
+_SIZE = re.compile(r'(\b|_)(size|sz|bs|resolution|seq_len|length)$')
+_COPIER = re.compile(r'deepcopy|Averaged|EMA|Ema')
 _REPETITION = re.compile(r'\w*(seed|fold|run|repeat|trial)\w*')
 _MOST_STAGES = 20  # a longer list holds data
 _MODE_SWITCHES = ('train', 'eval')
@@ -37,7 +38,7 @@ _UNKNOWN = object()
 
 
 def unreached_stage(stack: TracebackType | None, followed: Followed, has_validated: bool) -> str | None:
-    """The first line that seems to run, thaw or resize something, and would have come after the calls in `stack`.
+    """The first line that seems to run, thaw or enlarge something, and would have come after the calls in `stack`.
 
     Args:
         stack: The traceback of the exception that ended the run.
@@ -53,7 +54,8 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
         known = {ast.dump(stage) for stage in stages if _was_followed(stage, frame.f_code, followed)}
         changing = _assigned_from(scope, line)
         later = [node for each in _statements_after(scope, line) for node in _reachable(each, variables, changing)]
-        for node in later:
+        chosen = list(_in_chosen_turns(scope, line, variables))
+        for node in (*later, *(node for node in chosen if _calls_a_model(node, variables))):
             if not isinstance(node, ast.Call | ast.For) or ast.dump(node) in known:
                 continue
             if isinstance(node, ast.For):
@@ -62,12 +64,11 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
                 is_stage = _runs_a_model(node, variables) and not (has_validated and _validates_again(node, variables))
             if is_stage:
                 return line_of(frame, node.lineno)
-        chosen = list(_in_chosen_turns(scope, line, variables))
         for node in (*chosen, *later):
             if isinstance(node, ast.Assign | ast.Expr) and _thaws(node, variables):
                 return line_of(frame, node.lineno)
-        for node in chosen:
-            if isinstance(node, ast.Assign | ast.AugAssign) and _resizes(node, variables):
+        for node in (node for node in chosen if isinstance(node, ast.Assign | ast.AugAssign)):
+            if _enlarges(node, variables) and not _was_followed(node, frame.f_code, followed):
                 return line_of(frame, node.lineno)
     return None
 
@@ -126,20 +127,29 @@ def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
 
 def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object]) -> Iterator[ast.AST]:
     """What the loops around `line` do only in turns that were left out, as under `if epoch == 10`."""
-    for loop in _loops_around(scope, line):
-        for statement in loop.body:
-            if isinstance(statement, ast.If) and _awaits_a_turn(statement.test, variables):
-                yield from ast.walk(statement)
+    changing = _assigned_from(scope, line)
+    loops = _loops_around(scope, line)
+    is_between_turns = any(loop.lineno == line for loop in loops)
+    for outermost in loops[:1]:
+        branches = [node for node in ast.walk(outermost) if isinstance(node, ast.If) and line not in _lines_of(node)]
+        for branch in branches:
+            is_passed = branch.lineno < line or is_between_turns
+            if _awaits_a_turn(branch, is_passed, variables, changing):
+                yield from ast.walk(branch)
 
 
-def _awaits_a_turn(test: ast.expr, variables: Mapping[str, object]) -> bool:
-    """Whether it compares a counter. `epoch >= 10` has had its turn once the last epoch has begun."""
-    if not isinstance(test, ast.Compare):
-        return False
-    values = [_value_of(node, variables) for node in ast.walk(test) if isinstance(node, ast.Name | ast.Attribute)]
-    if any(isinstance(value, LastEpoch) for value in values):
-        return isinstance(test.ops[0], ast.Eq | ast.In)
+def _awaits_a_turn(branch: ast.If, is_passed: bool, variables: Mapping[str, object], changing: Collection[str]) -> bool:
+    """Whether it compares a counter. `epoch >= 10` has had its turn once the last epoch has passed it."""
+    comparisons = [node for node in ast.walk(branch.test) if isinstance(node, ast.Compare)]
+    places = [place for each in comparisons for place in _places_in(each) if ast.unparse(place) in changing]
+    values = [_value_of(place, variables) for place in places]
+    if is_passed and any(isinstance(value, LastEpoch) for value in values):
+        return any(isinstance(each.ops[0], ast.Eq | ast.In) for each in comparisons)
     return any(isinstance(value, int) for value in values)
+
+
+def _places_in(node: ast.AST) -> list[ast.Name | ast.Attribute]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
 
 
 def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
@@ -158,7 +168,7 @@ def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
 def _assigned_from(scope: ast.AST, line: int) -> set[str]:
     """The variables and attributes that may change after `line`, also in a later turn of a loop around it."""
     start = min((loop.lineno for loop in _loops_around(scope, line)), default=line)
-    places = [node for node in ast.walk(scope) if isinstance(node, ast.Name | ast.Attribute)]
+    places = _places_in(scope)
     return {ast.unparse(place) for place in places if isinstance(place.ctx, ast.Store) and place.lineno >= start}
 
 
@@ -195,9 +205,13 @@ def _reads_a_loader(loop: ast.For, variables: Mapping[str, object]) -> bool:
     return any(isinstance(_value_of(part, variables), DataLoader) for part in parts)
 
 
+def _calls_a_model(node: ast.AST, variables: Mapping[str, object]) -> bool:
+    return isinstance(node, ast.Call) and _is_model(_value_of(node.func, variables))
+
+
 def _runs_a_model(call: ast.Call, variables: Mapping[str, object]) -> bool:
     """Whether it calls a model, has a name such as `test`, or hands over a model together with data."""
-    if _is_model(_value_of(call.func, variables)):
+    if _calls_a_model(call, variables):
         return True
     name = ast.unparse(call.func).rpartition('.')[2]
     owner = _value_of(call.func.value, variables) if isinstance(call.func, ast.Attribute) else None
@@ -227,11 +241,16 @@ def _thaws(statement: ast.stmt, variables: Mapping[str, object]) -> bool:
     return any(not weight.requires_grad for model in models for weight in model.parameters())
 
 
-def _resizes(statement: ast.Assign | ast.AugAssign, variables: Mapping[str, object]) -> bool:
-    """Whether it sets something named like a size, or replaces a data loader."""
+def _enlarges(statement: ast.Assign | ast.AugAssign, variables: Mapping[str, object]) -> bool:
+    """Whether it copies a model, replaces a data loader, or sets a number that is named like a size."""
+    if isinstance(call := statement.value, ast.Call) and _COPIER.search(ast.unparse(call.func)):
+        return any(_is_model(_value_of(argument, variables)) for argument in call.args)
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    places = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name | ast.Attribute)]
-    return any(_SIZE.search(ast.unparse(each)) or isinstance(_value_of(each, variables), DataLoader) for each in places)
+    for place in (place for target in targets for place in _places_in(target)):
+        value = _value_of(place, variables)
+        if isinstance(value, DataLoader) or (isinstance(value, int) and _SIZE.search(ast.unparse(place))):
+            return True
+    return False
 
 
 def _switches_mode(call: ast.Call, owner: object) -> bool:

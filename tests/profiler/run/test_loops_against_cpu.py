@@ -108,6 +108,44 @@ def thaws_after_one_epoch(device):
 
 
 @loop
+def starts_a_critic_at_a_later_epoch(device):
+    model = net(outputs=16).to(device)
+    critic = net(512, outputs=1).to(device)
+    optimizers = adam(model), adam(critic)
+    for number in range(4):
+        model.train()
+        for x, _ in batches(device):
+            if number < 3:
+                update(optimizers[0], F.mse_loss(model(x), x))
+            else:
+                update(optimizers[1], critic(model(x).detach()).mean())
+                update(optimizers[0], -critic(model(x)).mean())
+        accuracy(model, device, 256)
+
+
+@loop
+def keeps_a_snapshot_of_each_epoch(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    snapshots = []
+    for _ in range(7):
+        epoch(model, optimizer, device)
+        accuracy(model, device, 512)
+        snapshots.append(copy.deepcopy(model))
+
+
+@loop
+def adds_a_penalty_to_some_steps(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for position, (x, y) in enumerate(batches(device)):
+        loss = F.cross_entropy(model(x), y)
+        if position % 6 == 5:
+            loss = loss + model(x.repeat(3, 1)).square().mean()
+        update(optimizer, loss)
+
+
+@loop
 def validates_only_after_the_last_epoch(device):
     model = net().to(device)
     optimizer = adam(model)

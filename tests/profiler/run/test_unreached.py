@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 from retiarii_py.profiler import profile_run
@@ -121,6 +122,32 @@ def by_a_new_size_at_a_later_epoch():
         accuracy(model, 'cuda', batch_size)
 
 
+def by_a_teacher_after_a_warm_up():
+    model, teacher = net().cuda(), net(4096).cuda()
+    optimizer = adam(model)
+    step = 0
+    for _ in range(100):
+        for x, _ in DataLoader(DATA, 64):
+            with torch.autocast('cuda'):
+                loss = model(x.cuda()).sum()
+                if step > 1000 and teacher is not None:
+                    loss = loss - teacher(x.cuda()).sum()
+            update(optimizer, loss)
+            step += 1
+        accuracy(model, 'cuda', 64)
+
+
+def by_an_average_that_starts_late():
+    model = net().cuda()
+    optimizer = adam(model)
+    average = None
+    for number in range(100):
+        epoch(model, optimizer, 'cuda')
+        if number >= 75 and average is None:
+            average = AveragedModel(model)
+        accuracy(model, 'cuda', 64)
+
+
 def by_a_trainer():
     trainer = pl.Trainer(max_epochs=100)
     trainer.fit(module_of(pl)(), loader(8), loader(8, 50))
@@ -141,6 +168,8 @@ def by_a_trainer():
         (by_thawing_at_a_later_epoch, 'model.requires_grad_(True)'),
         (by_thawing_for_a_second_round, 'weight.requires_grad = True'),
         (by_a_new_size_at_a_later_epoch, 'batch_size *= 2'),
+        (by_a_teacher_after_a_warm_up, 'loss = loss - teacher(x.cuda()).sum()'),
+        (by_an_average_that_starts_late, 'average = AveragedModel(model)'),
         (by_a_trainer, 'trainer.test(dataloaders=loader(4096))'),
     ],
 )
@@ -183,6 +212,31 @@ def test_what_the_last_epoch_has_done_needs_no_note():
 
     result = profile_run(train)
     assert (result.notes, result.peak_part) == ((), 'validation')
+
+
+def test_an_optimizer_that_has_yet_to_start_is_named():
+    def train(of_the_model):
+        model = net().cuda()
+        waiting = torch.optim.RMSprop((model if of_the_model else net().cuda()).parameters())
+        learn(model)
+        return waiting
+
+    assert profile_run(train, False).notes == (
+        'one optimizer (RMSprop) had yet to update, so its steps are not counted',
+    )
+    assert not profile_run(train, True).notes
+
+
+def test_the_history_of_lbfgs_is_taken_to_be_full():
+    def train(history_size):
+        model = net().cuda()
+        optimizer = torch.optim.LBFGS(model.parameters(), history_size=history_size)
+        for _ in range(100):
+            optimizer.step(lambda: (loss := model(X.cuda()).sum()).backward() or loss)
+
+    short, long = profile_run(train, 10), profile_run(train, 100)
+    vectors = (long.peak_allocated - short.peak_allocated) / (4 * long.params)
+    assert vectors == pytest.approx(2 * 90, rel=0.01) and 'the history of L-BFGS is taken to be full' in long.notes
 
 
 class Thaw(pl.Callback):

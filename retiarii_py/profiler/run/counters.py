@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from types import CodeType, FrameType
 from typing import Any
 
+from typing_extensions import Self
+
 from ..._util.frames import is_installed, variables_of
 
 _LARGEST_RECORD = 256  # entries of a dict or attributes of an object, among which counters are looked for
@@ -56,13 +58,16 @@ class DueCounter(int):
 
     periods: _Periods
 
-    def __new__(cls, value: int, periods: _Periods) -> DueCounter:
+    def __new__(cls, value: int, periods: _Periods) -> Self:
         counter = super().__new__(cls, value)
         counter.periods = periods
         return counter
 
     def __mod__(self, period: int) -> int:
-        if isinstance(period, int) and period > 1 and self.periods.is_over(sys._getframe(1)):
+        return self._remainder(period, sys._getframe(1))
+
+    def _remainder(self, period: int, caller: FrameType) -> int:
+        if isinstance(period, int) and period > 1 and self.periods.is_over(caller):
             return _AnyRemainder()
         return super().__mod__(period)
 
@@ -77,28 +82,23 @@ class DueCounter(int):
     __floordiv__ = _stays_due(int.__floordiv__)
 
 
-class LastEpoch(int):
-    """The number of the last epoch, which is followed in place of the second.
+class LastEpoch(DueCounter):
+    """The number of the last epoch, which is followed in place of the `second`.
 
-    To the user's code it equals the `second` too, since weights are often thawed after one epoch.
+    To the user's code it also equals that, and is as odd: weights often thaw after one epoch, and epochs may alternate.
     """
 
     second: int
-    is_open: Callable[[], bool]
-
-    def __new__(cls, value: int, second: int, is_open: Callable[[], bool]) -> LastEpoch:
-        epoch = super().__new__(cls, value)
-        epoch.second = second
-        epoch.is_open = is_open
-        return epoch
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is int and other == self.second and self.is_open():
+        if type(other) is int and other == self.second and self.periods.is_open():
             return not is_installed(sys._getframe(1).f_code.co_filename)
         return super().__eq__(other)
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return int, (int(self),)
+    def __mod__(self, period: int) -> int:
+        if period == 2 and self.periods.is_open():
+            return self.second % 2
+        return self._remainder(period, sys._getframe(1))
 
     __hash__ = int.__hash__
 
@@ -151,7 +151,9 @@ class StepCounters:
 
     def last_epoch(self, number: int, second: int) -> LastEpoch:
         """`number`, which until the end of the run also stands for `second`."""
-        return LastEpoch(number, second, self._is_open)
+        epoch = LastEpoch(number, self._new_periods())
+        epoch.second = second
+        return epoch
 
     def observe(self, frames: Iterable[FrameType], replace: bool) -> None:
         """Note the integers that `frames` hold after an update. With `replace`, make those that have grown due."""

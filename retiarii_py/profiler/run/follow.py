@@ -202,7 +202,7 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
         if progress.updates and (idle := progress.idle_optimizer()):
             recorder.note(f'one optimizer ({type(idle).__name__}) had yet to update, so its steps are not counted')
         if line := unfinished_stages(left.__traceback__):
-            recorder.note(f'the later turns of the loop at {line} are not counted. Profile the largest by itself')
+            recorder.note(f'the later turns of the loop at {line} are not counted, and may need more')
     except (Exception, SystemExit) as error:
         if progress.end or (isinstance(error, SystemExit) and not error.code):
             return

@@ -40,6 +40,7 @@ class RunProgress:
         passes: Backward passes so far.
         updates: Steps of any optimizer so far.
         calls: Calls of a model by the loop so far.
+        validations: Of those, the stretches that were validation, also before any training.
         has_validated: Whether the run has validated after it trained.
         has_skipped_training: Whether turns of a loop that trains were left out.
         may_leave: False while a loop needs whole epochs.
@@ -56,6 +57,7 @@ class RunProgress:
         self.passes = 0
         self.updates = 0
         self.calls = 0
+        self.validations = 0
         self.has_validated = False
         self.has_skipped_training = False
         self.may_leave = True
@@ -138,10 +140,6 @@ class RunProgress:
         starts = [start for start in self.open_loops.values() if start < self.passes]
         return bool(starts) and starts[-1] < self._passes_at_validation
 
-    def has_validated_since(self, passes: int) -> bool:
-        """Whether the run has trained beyond so many backward passes, and validated after that."""
-        return self._passes_at_validation > passes
-
     def last_epoch_begins(self) -> None:
         """A loop has jumped there from its first."""
         self.has_skipped_training = True
@@ -192,6 +190,7 @@ class RunProgress:
             return
         self._enter('validation', self._evaluating_since)
         self._evaluating_since = None
+        self.validations += 1
         self._passes_at_validation = self.passes
         self.has_validated = self.passes > 0
         if self.has_validated:

@@ -20,6 +20,7 @@ from .recorder import RunRecorder
 
 _MOST_TURNS_GROWING = 6  # after which a loop is cut although its memory has found no pattern
 _CHEAP_OPERATORS = 5000  # a range that only evaluates is followed to its end if that takes no more
+_MADE_ONCE = (MemoryKind.WORKSPACES, MemoryKind.STATE)
 
 
 class _Turn(NamedTuple):
@@ -28,6 +29,7 @@ class _Turn(NamedTuple):
     passes: int
     updates: int
     calls: int
+    validations: int
     operators: int
     storages: int
     live_bytes: int
@@ -56,8 +58,18 @@ class Turns:
             progress.stopped_evaluating()
         live = sum(entry.storage.nbytes for entry in self._recorder.tracker.entries.values())
         live += sum(storage.nbytes for storage in log.companions.values())
-        counts = (progress.passes, progress.updates, progress.calls, len(log.operators), len(log.storages))
-        self._turns.append(_Turn(*counts, live, len(progress.input_sizes), self._recorder.counters.are_due))
+        turn = _Turn(
+            passes=progress.passes,
+            updates=progress.updates,
+            calls=progress.calls,
+            validations=progress.validations,
+            operators=len(log.operators),
+            storages=len(log.storages),
+            live_bytes=live,
+            inputs=len(progress.input_sizes),
+            hurries=self._recorder.counters.are_due,
+        )
+        self._turns.append(turn)
 
     @property
     def trains(self) -> bool:
@@ -75,11 +87,12 @@ class Turns:
         if len(self._turns) != 2:
             return False
         first, second = self._turns
-        return second.updates - first.updates >= 2 and self._progress.has_validated_since(first.passes)
+        return second.updates - first.updates >= 2 and second.validations > first.validations
 
     def _growth(self) -> list[int]:
-        """By turn, from the second on: the first also makes what every later one replaces."""
-        return [after.live_bytes - before.live_bytes for before, after in itertools.pairwise(self._turns[1:])]
+        """By turn, after the first and after that of the run's first update: those make what later ones replace."""
+        turns = [turn for turn in self._turns[1:] if turn.updates or not self._turns[-1].updates]
+        return [after.live_bytes - before.live_bytes for before, after in itertools.pairwise(turns)]
 
     @property
     def may_grow(self) -> bool:
@@ -156,7 +169,7 @@ class Turns:
 
     def _survivors(self, turn: int) -> list[Storage]:
         made = self._recorder.log.storages[self._turns[turn].storages : self._turns[turn + 1].storages]
-        return [storage for storage in made if storage.alive]
+        return [storage for storage in made if storage.alive and storage.kind not in _MADE_ONCE]
 
     def _multiply(self, storage: Storage, nbytes: int) -> None:
         """Allocate `nbytes` more for as long as `storage` lives."""

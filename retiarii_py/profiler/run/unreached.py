@@ -22,6 +22,7 @@ from ..._util.frames import is_installed, line_of
 from .counters import LastEpoch
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
+Loop: TypeAlias = ast.For | ast.While
 
 _STAGE = re.compile(r'(_|run_|do_|final_)?(test|eval|validat|predict|generate|infer|train|fit|fine_?tun)')
 _NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|time|name|path|card|loaders?)$')
@@ -30,7 +31,7 @@ _TEST_DATA = re.compile(r'(?<![a-z])test')
 _THAW = re.compile(r'\.requires_grad = True|\.requires_grad_\((True)?\)|unfreeze\w*\(')
 _SIZE = re.compile(r'(\b|_)(size|sz|bs|resolution|seq_len|length)$')
 _COPIER = re.compile(r'deepcopy|Averaged|EMA|Ema')
-_REPETITION = re.compile(r'\w*(seed|fold|run|repeat|trial)\w*')
+_REPETITION = re.compile(r'(?<![a-z])(seed|k?fold|run|rep|repeat|trial|episode)(?![a-z])')
 _MOST_STAGES = 20  # a longer list holds data
 _MODE_SWITCHES = ('train', 'eval')
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -74,17 +75,38 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
 
 
 def unfinished_stages(stack: TracebackType | None) -> str | None:
-    """The line of a loop over settings, such as `for size in (128, 224)`, that is around the epochs in `stack`."""
-    for frame, line in traceback.walk_tb(stack):
-        scope = _scope_of(frame, line)
-        variables = ChainMap(dict(frame.f_locals), frame.f_globals)
-        for loop in _loops_around(scope, line) if scope else ():
-            if isinstance(loop, ast.For) and _REPETITION.fullmatch(ast.unparse(loop.target)):
-                continue
-            if not isinstance(loop, ast.For) or not 1 < _length_of(loop.iter, variables) <= _MOST_STAGES:
-                return None  # the epochs, within which such a loop has been through all its turns
-            return line_of(frame, loop.lineno)
+    """The line of a loop around the epochs in `stack` whose turns may differ, such as `for size in (128, 224)`."""
+    loops = list(_open_loops(stack))
+    are_epochs = [_is_in_last_epoch(loop, variables) for _, loop, variables in loops]
+    for position, (frame, loop, variables) in enumerate(loops):
+        length = _length_of(loop.iter, variables) if isinstance(loop, ast.For) else 0
+        if length == 1 or _only_repeats(loop, variables):
+            continue
+        # Only the outermost counts: within the epochs, `for phase in ('train', 'val')` has had all its turns.
+        has_stages = any(are_epochs[position + 1 :]) or 0 < length <= _MOST_STAGES
+        return line_of(frame, loop.lineno) if has_stages else None
     return None
+
+
+def _open_loops(stack: TracebackType | None) -> Iterator[tuple[FrameType, Loop, Mapping[str, object]]]:
+    """The user's loops in `stack`, outermost first, with their variables."""
+    for frame, line in traceback.walk_tb(stack):
+        if scope := _scope_of(frame, line):
+            variables = ChainMap(dict(frame.f_locals), frame.f_globals)
+            yield from ((frame, loop, variables) for loop in _loops_around(scope, line))
+
+
+def _is_in_last_epoch(loop: Loop, variables: Mapping[str, object]) -> bool:
+    return isinstance(loop, ast.For) and isinstance(_value_of(loop.target, variables), LastEpoch)
+
+
+def _only_repeats(loop: Loop, variables: Mapping[str, object]) -> bool:
+    """Whether it goes through seeds or folds, and keeps no model of theirs."""
+    if not isinstance(loop, ast.For) or not _REPETITION.search(ast.unparse(loop.target)):
+        return False
+    calls = [node for node in ast.walk(loop) if isinstance(node, ast.Call)]
+    appended = [argument for call in calls if ast.unparse(call.func).endswith('.append') for argument in call.args]
+    return not any(_is_model(_value_of(argument, variables)) for argument in appended)
 
 
 @functools.lru_cache(maxsize=8)
@@ -121,8 +143,8 @@ def _statements_after(node: ast.AST, line: int) -> Iterator[ast.stmt]:
                 yield from block[position + 1 :]
 
 
-def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
-    return [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and line in _lines_of(node)]
+def _loops_around(scope: ast.AST, line: int) -> list[Loop]:
+    return [node for node in ast.walk(scope) if isinstance(node, Loop) and line in _lines_of(node)]
 
 
 def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object]) -> Iterator[ast.AST]:

@@ -146,6 +146,54 @@ def adds_a_penalty_to_some_steps(device):
 
 
 @loop
+def validates_before_each_epoch(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for number in range(4):
+        accuracy(model, device, 64)
+        model.train()
+        for x, y in batches(device, 64 * 2**number):
+            update(optimizer, F.cross_entropy(model(x), y))
+
+
+@loop
+def fills_a_buffer_before_it_learns(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    buffer = []
+    for _ in range(30):
+        with torch.no_grad():
+            buffer.append(model(X[:64].to(device, copy=True))[:, :16].clone())
+        if len(buffer) > 5:
+            update(optimizer, model(buffer[-3]).sum())
+
+
+@loop
+def alternates_between_two_kinds_of_epoch(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for number in range(5):
+        model.train()
+        for x, y in batches(device, 128 if number % 2 == 0 else 256):
+            update(optimizer, F.cross_entropy(model(x), y))
+        accuracy(model, device, 64)
+
+
+@loop
+def acts_and_updates_twice_in_each_step(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for step in range(12):
+        x = X[:32].to(device, copy=True)
+        with torch.no_grad():
+            model.eval()(x)
+        update(optimizer, model.train()(x).sum())
+        update(optimizer, model(x).square().sum())
+        if (step + 1) % 5 == 0:
+            accuracy(model, device, 1024)
+
+
+@loop
 def validates_only_after_the_last_epoch(device):
     model = net().to(device)
     optimizer = adam(model)

@@ -190,6 +190,27 @@ def test_a_loop_over_settings_is_named():
     assert not profile_run(train, [64]).notes
 
 
+def test_a_loop_around_the_epochs_is_named_unless_it_only_repeats_them():
+    def tasks():
+        for task in range(3):
+            learn(net(64 << task).cuda())
+
+    def folds():
+        for _fold in range(5):
+            learn(net().cuda())
+
+    def ensemble():
+        members = []
+        for _fold in range(5):
+            model = net().cuda()
+            learn(model)
+            members.append(model)
+
+    assert '(`for task in range(3):`)' in profile_run(tasks).notes[0]
+    assert '(`for _fold in range(5):`)' in profile_run(ensemble).notes[0]
+    assert not profile_run(folds).notes
+
+
 def test_what_the_last_epoch_has_done_needs_no_note():
     def train():
         model = net().cuda()

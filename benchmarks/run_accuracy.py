@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import importlib.util
 import json
 import os
 import statistics
@@ -215,6 +216,9 @@ def main() -> None:
     args = parser.parse_args()
     os.environ['HF_HUB_OFFLINE'] = '1'
     for source in args.sources or SOURCES:
+        if source == 'llm-litgpt' and importlib.util.find_spec('litgpt') is None:
+            print(f'{source} is left out: litgpt is not installed')
+            continue
         by_counter: dict[str, list[float]] = {}
         for case, errors in SOURCES[source](args.data, args.short):
             print(f'  {case:40}', *(f'{counter} {error:+7.2%}' for counter, error in errors.items()), flush=True)

@@ -69,6 +69,8 @@ def run_trial(space: SearchSpace, job: Job, trial: RunningTrial) -> Outcome:
     if outcome.status == 'failed':
         with suppress(OSError), open(job.log, 'a', errors='backslashreplace') as log:
             print(outcome.error, file=log)
+    if trial._unsaved:
+        outcome = dataclasses.replace(outcome, details={'unsaved': trial._unsaved})
     return _with_gpu_peaks(outcome)
 
 
@@ -134,7 +136,7 @@ def _with_gpu_peaks(outcome: Outcome) -> Outcome:
     measured = MeasuredPeaks(
         peak_allocated=peak_allocated, peak_reserved=torch.cuda.max_memory_reserved(), gpu=torch.cuda.get_device_name()
     )
-    return dataclasses.replace(outcome, details={'measured': measured}, used_gpu=True)
+    return dataclasses.replace(outcome, details={**outcome.details, 'measured': measured}, used_gpu=True)
 
 
 def release_gpu_memory() -> None:

@@ -112,6 +112,8 @@ class TrialDetails(TypedDict, total=False):
     interrupted: bool
     """The run's limit on time or steps cut it short, so a resume trains it again."""
     pauses: list[Pause]
+    unsaved: list[str]
+    """The variables that its `resumable` loop changes and does not save."""
     origin: Origin
     """Where it was trained, if `learn_from` took it in."""
     measures: dict[str, float]

@@ -58,16 +58,48 @@ class LoopObjects:
         if _is_stateful(value) and not any(value is each for each in self._stateful):
             self._stateful.append(value)
 
+    @property
+    def all(self) -> list[object]:
+        """What is saved."""
+        return [*self._stateful, *self._containers]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        modules = [each for each in self._stateful if isinstance(each, torch.nn.Module)]
+        loose = [each for each in self._stateful if isinstance(each, torch.Tensor)]
+        return [*(parameter for module in modules for parameter in module.parameters()), *loose]
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [each for each in self._stateful if isinstance(each, torch.optim.Optimizer)]
+
+    def _groups(self) -> list[list[list[int | None]]]:
+        """For each group of each optimizer, the positions of its parameters among those that are saved."""
+        positions = {id(parameter): position for position, parameter in enumerate(self._parameters())}
+        return [
+            [[positions.get(id(parameter)) for parameter in group['params']] for group in optimizer.param_groups]
+            for optimizer in self._optimizers()
+        ]
+
+    def _add_groups(self, saved_groups: list[list[list[int | None]]]) -> None:
+        """A step that thaws layers may have added them to an optimizer."""
+        parameters = self._parameters()
+        for optimizer, groups in zip(self._optimizers(), saved_groups, strict=True):
+            for positions in groups[len(optimizer.param_groups) :]:
+                if None in positions:
+                    raise TypeError('The loop gave an optimizer parameters of a module that resumable() was not given.')
+                optimizer.add_param_group({'params': [parameters[each] for each in positions if each is not None]})
+
     def state(self, pretrained: Mapping[str, str]) -> dict[str, list[Any]]:
         """What to save. Tensors that still have their digest in `pretrained` may be left out."""
         references = {id(each): _InPlace(position) for position, each in enumerate(self._stateful)}
         return {
             'stateful': [_state_of(each, pretrained) for each in self._stateful],
+            'groups': self._groups(),
             'containers': [_mapped(each, lambda item: references.get(id(item), item)) for each in self._containers],
         }
 
     def restore(self, state: Mapping[str, list[Any]]) -> None:
         """Put back what `state` returned."""
+        self._add_groups(state['groups'])
         for each, saved in zip(self._stateful, state['stateful'], strict=True):
             _restore(each, saved)
         for container, saved in zip(self._containers, state['containers'], strict=True):

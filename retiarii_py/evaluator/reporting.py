@@ -75,6 +75,8 @@ class RunningTrial:
     """The direction that the user gave the strategy, if any."""
     _ranked_entry: str | None = field(default=None, repr=False)
     """The objective that is the metric of a dict result without a `'default'`."""
+    _unsaved: list[str] = field(default_factory=list, repr=False)
+    """The variables that its `resumable` loops change and do not save."""
 
     @property
     def tags(self) -> dict[str, object]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -56,6 +57,8 @@ def _remaining(steps: Iterable[_Step], objects: LoopObjects) -> Iterator[_Step]:
     if trial is None or not LoopState.can_follow(trial):
         yield from steps
         return
+    from .unsaved import UnsavedWatch
+
     loop = LoopState(trial)
     with patched([(trial, '_on_intermediate', loop)]):
         saved = loop.load()
@@ -69,7 +72,10 @@ def _remaining(steps: Iterable[_Step], objects: LoopObjects) -> Iterator[_Step]:
                 objects.restore(saved['state']['objects'])
                 loop.go_on_from(saved)
                 saved = None
+            watch = None if number else UnsavedWatch(sys._getframe(), objects.all)
             yield step
+            if watch:
+                trial._unsaved += watch.names()
     if saved is not None:
         raise ValueError(f'This trial was saved after {done} steps, but resumable() now has no more than that.')
 

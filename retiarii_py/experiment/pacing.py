@@ -87,6 +87,12 @@ class Pacing:
         """The outcome of a trial that has left its worker, given why it was told to stop."""
         stint = self._stints.pop(trial.id, _Stint())
         self._run.log.truncate_intermediates(trial, stint.reports)
+        if unsaved := outcome.details.get('unsaved'):
+            self._run.console.warn(
+                f'The loop over resumable() changes {", ".join(unsaved)}, which a trial that is paused or preempted '
+                'would lose. Give resumable() every model, optimizer, scheduler and list, and keep numbers in a dict '
+                'that you give it.'
+            )
         if outcome.status == 'succeeded':
             self._check_length(trial)
         if outcome.status != 'pruned':

@@ -219,3 +219,79 @@ def test_an_optimizer_from_inside_the_loop_does_not_come_back_without_its_model(
 def test_what_cannot_be_restored_is_refused_at_once():
     with pytest.raises(TypeError, match='cannot restore a float'):
         resumable(range(3), 0.5)
+
+
+def forgets_things(model_cls):
+    model, average = model_cls(), model_cls()
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    best, waited, history = 1e9, 0, []
+    for position, _ in enumerate(resumable(range(2), model)):
+        loss = model(torch.ones(8, 2)).square().mean()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        average.load_state_dict(model.state_dict())
+        history.append(loss.item())
+        if history[-1] < best:
+            best = history[-1]
+        else:
+            waited += position
+        report_intermediate_result(loss)
+    return best
+
+
+def forgets_nothing(model_cls):
+    model, teacher = model_cls(), model_cls()
+    layer = model.layer
+    optimizer = torch.optim.Adam(model.parameters())
+    schedulers = torch.optim.lr_scheduler
+    warm_up = schedulers.LinearLR(optimizer)
+    schedule = schedulers.SequentialLR(optimizer, [warm_up, schedulers.StepLR(optimizer, 1)], [5])
+    history, losses, loss, x = [], [], 0.0, torch.ones(8, 2)
+    for _ in resumable(range(2), model, optimizer, schedule, {'history': history}):
+        total, losses = 0.0, []
+        for _ in range(2):
+            loss = (layer(x) - teacher(x)).square().mean()
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+            losses.append(loss.item())
+        schedule.step()
+        history.append(sum(each for each in losses))
+        report_intermediate_result(total)
+    return loss
+
+
+@pytest.mark.parametrize('platform', ['inline', 'local'])
+def test_what_would_start_over_is_named_once(platform, make_config, capsys):
+    (experiment := search(forgets_things, Sized([1, 2]))).run(make_config(platform))
+    lost = ['average', 'best', 'history', 'optimizer', 'position', 'schedule', 'waited']
+    assert [trial.details['unsaved'] for trial in experiment.trials] == [lost] * 2
+    assert capsys.readouterr().err.count(f'changes {", ".join(lost)}, which') == 1
+
+
+def test_a_loop_that_saves_all_gets_no_warning(make_config, capsys):
+    (experiment := search(forgets_nothing, Sized([1]))).run(make_config())
+    assert statuses(experiment) == ['succeeded'] and 'resumable' not in capsys.readouterr().err
+
+
+def test_a_group_that_the_loop_added_to_its_optimizer_is_restored(make_config):
+    def thaws(model_cls):
+        model = model_cls()
+        optimizer = torch.optim.Adam([model.layer.bias], 0.1)
+        for epoch in resumable(range(EPOCHS), model, optimizer):
+            if epoch == 1:
+                optimizer.add_param_group({'params': [model.layer.weight], 'lr': 0.01})
+            model.zero_grad()
+            loss = model(torch.randn(8, 2)).square().mean()
+            loss.backward()
+            optimizer.step()
+            report_intermediate_result(loss)
+        save_weights(model)
+        return loss
+
+    (through := search(thaws, Sized([1, 2]))).run(make_config(seed=0))
+    (paused := search(thaws, Sized([1, 2]), TakesTurns())).run(make_config(seed=0))
+    assert len(paused.trials[0].details['pauses']) == EPOCHS - 1
+    assert results(paused) == results(through)

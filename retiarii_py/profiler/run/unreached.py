@@ -6,8 +6,6 @@ That code is read and not run, since the end of a script is also where it upload
 from __future__ import annotations
 
 import ast
-import functools
-import linecache
 import re
 import traceback
 from collections import ChainMap
@@ -18,11 +16,11 @@ from typing import TypeAlias
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..._util.frames import is_installed, line_of
+from ..._util.frames import line_of
+from ..._util.source import Loop, lines_of, loops_around, scope_of
 from .counters import LastEpoch
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
-Loop: TypeAlias = ast.For | ast.While
 
 _STAGE = re.compile(r'(_|run_|do_|final_)?(test|eval|validat|predict|generate|infer|train|fit|fine_?tun)')
 _NO_STAGE = re.compile(r'(mode|split|transform|report|summary|plots?|curves?|time|name|path|card|loaders?)$')
@@ -47,7 +45,7 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
         has_validated: Whether the run has, so that a trainer's last validation is no news either.
     """
     for frame, line in reversed(list(traceback.walk_tb(stack))):
-        scope = _scope_of(frame, line)
+        scope = scope_of(frame, line)
         if scope is None:
             continue
         variables = ChainMap(dict(frame.f_locals), frame.f_globals)
@@ -91,9 +89,9 @@ def unfinished_stages(stack: TracebackType | None) -> str | None:
 def _open_loops(stack: TracebackType | None) -> Iterator[tuple[FrameType, Loop, Mapping[str, object]]]:
     """The user's loops in `stack`, outermost first, with their variables."""
     for frame, line in traceback.walk_tb(stack):
-        if scope := _scope_of(frame, line):
+        if scope := scope_of(frame, line):
             variables = ChainMap(dict(frame.f_locals), frame.f_globals)
-            yield from ((frame, loop, variables) for loop in _loops_around(scope, line))
+            yield from ((frame, loop, variables) for loop in loops_around(scope, line))
 
 
 def _is_in_last_epoch(loop: Loop, variables: Mapping[str, object]) -> bool:
@@ -109,51 +107,23 @@ def _only_repeats(loop: Loop, variables: Mapping[str, object]) -> bool:
     return not any(_is_model(_value_of(argument, variables)) for argument in appended)
 
 
-@functools.lru_cache(maxsize=8)
-def _parse(source: str) -> ast.Module | None:
-    try:
-        return ast.parse(source)
-    except SyntaxError:  # the file was edited after it was imported, or is a notebook's cell with magics
-        return None
-
-
-def _scope_of(frame: FrameType, line: int) -> ast.AST | None:
-    """The function or the script that `frame` runs, if it is the user's and its source is at hand."""
-    code = frame.f_code
-    if is_installed(code.co_filename):
-        return None
-    module = _parse(''.join(linecache.getlines(code.co_filename, frame.f_globals)))
-    if module is None or code.co_name == '<module>':
-        return module
-    functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == code.co_name]
-    return next((node for node in reversed(functions) if line in _lines_of(node)), None)
-
-
-def _lines_of(node: ast.stmt | ast.expr) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-
-
 def _statements_after(node: ast.AST, line: int) -> Iterator[ast.stmt]:
     """The rest of each block around `line`, innermost first. The other branch of an `if` is not among them."""
     for _, value in ast.iter_fields(node):
         block = [each for each in value if isinstance(each, ast.stmt)] if isinstance(value, list) else []
         for position, statement in enumerate(block):
-            if line in _lines_of(statement):
+            if line in lines_of(statement):
                 yield from _statements_after(statement, line)
                 yield from block[position + 1 :]
-
-
-def _loops_around(scope: ast.AST, line: int) -> list[Loop]:
-    return [node for node in ast.walk(scope) if isinstance(node, Loop) and line in _lines_of(node)]
 
 
 def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object]) -> Iterator[ast.AST]:
     """What the loops around `line` do only in turns that were left out, as under `if epoch == 10`."""
     changing = _assigned_from(scope, line)
-    loops = _loops_around(scope, line)
+    loops = loops_around(scope, line)
     is_between_turns = any(loop.lineno == line for loop in loops)
     for outermost in loops[:1]:
-        branches = [node for node in ast.walk(outermost) if isinstance(node, ast.If) and line not in _lines_of(node)]
+        branches = [node for node in ast.walk(outermost) if isinstance(node, ast.If) and line not in lines_of(node)]
         for branch in branches:
             is_passed = branch.lineno < line or is_between_turns
             if _awaits_a_turn(branch, is_passed, variables, changing):
@@ -189,7 +159,7 @@ def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
 
 def _assigned_from(scope: ast.AST, line: int) -> set[str]:
     """The variables and attributes that may change after `line`, also in a later turn of a loop around it."""
-    start = min((loop.lineno for loop in _loops_around(scope, line)), default=line)
+    start = min((loop.lineno for loop in loops_around(scope, line)), default=line)
     places = _places_in(scope)
     return {ast.unparse(place) for place in places if isinstance(place.ctx, ast.Store) and place.lineno >= start}
 
@@ -218,7 +188,7 @@ def _is_off(test: ast.expr, variables: Mapping[str, object], changing: Collectio
 
 
 def _was_followed(node: ast.stmt | ast.expr, code: CodeType, followed: Followed) -> bool:
-    return any((code, line) in followed for line in _lines_of(node))
+    return any((code, line) in followed for line in lines_of(node))
 
 
 def _reads_a_loader(loop: ast.For, variables: Mapping[str, object]) -> bool:

@@ -1,0 +1,43 @@
+"""Reading the user's source around a running line."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from types import FrameType
+from typing import TypeAlias
+
+from .frames import is_installed
+
+Loop: TypeAlias = ast.For | ast.While
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source)
+    except SyntaxError:  # the file was edited after it was imported, or is a notebook's cell with magics
+        return None
+
+
+def scope_of(frame: FrameType, line: int) -> ast.AST | None:
+    """The function or the script that `frame` runs, if it is the user's and its source is at hand."""
+    code = frame.f_code
+    if is_installed(code.co_filename):
+        return None
+    module = _parse(''.join(linecache.getlines(code.co_filename, frame.f_globals)))
+    if module is None or code.co_name == '<module>':
+        return module
+    functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == code.co_name]
+    return next((node for node in reversed(functions) if line in lines_of(node)), None)
+
+
+def lines_of(node: ast.stmt | ast.expr) -> range:
+    """The numbers of the lines that `node` spans."""
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def loops_around(scope: ast.AST, line: int) -> list[Loop]:
+    """The loops that hold `line`, outermost first."""
+    return [node for node in ast.walk(scope) if isinstance(node, Loop) and line in lines_of(node)]

@@ -19,6 +19,8 @@ Limit: TypeAlias = Bound | tuple[Bound, Bound]
 
 _BYTES = ('peak_allocated', 'peak_reserved')
 _COUNTS = {'params': 'parameters', 'flops': 'FLOPs'}
+_SIZE_ENDINGS = ('b', 'B')
+_COUNT_ENDINGS = ('k', 'K', 'M', 'G', 'T')
 _ZERO = re.compile(r'0\.?0*\s*[a-zA-Z]*')  # as in `('0ms', '5ms')`, though no duration or size is zero elsewhere
 
 
@@ -127,9 +129,13 @@ def _parse_text(name: str, text: str) -> float:
         return parse_duration(text)
     if text.startswith('-'):
         return -_parse_text(name, text[1:])
-    ending = text[-1:]
-    if ending in ('b', 'B'):
+    if text.endswith(_SIZE_ENDINGS):
         return parse_bytes(text)
-    if ending.isdigit() and ':' not in text:
+    if text[-1:].isdigit() and ':' not in text:
         return float(text)
-    return parse_count(text) if ending in ('k', 'K', 'M', 'G', 'T') else parse_duration(text)
+    return parse_count(text) if text.endswith(_COUNT_ENDINGS) else parse_duration(text)
+
+
+def is_size_or_count(text: str) -> bool:
+    """Whether a measure's bound is written as one, such as `'5MB'` or `'5M'`."""
+    return text.strip().endswith(_SIZE_ENDINGS + _COUNT_ENDINGS)

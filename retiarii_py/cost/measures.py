@@ -64,7 +64,11 @@ def timed_device(measure: Measure) -> str | None:
 
 def take(name: str, measure: Measure, model: torch.nn.Module) -> float:
     """The measure of one candidate."""
+    import torch
+
     result = measure(model)
+    if isinstance(result, torch.Tensor):
+        result = result.detach()
     if not isinstance(result, SupportsFloat) or not math.isfinite(result):
         raise ValueError(f'The measure {name!r} gave {result!r}, not a finite number.')
     return float(result)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from .._util.checks import suggestion
 from ..cost.hardware import Hardware
+from ..cost.limits import is_size_or_count
 from ..cost.scorer import Scorer
 from ..mutators import SearchSpace
 from ..strategy import Strategy
@@ -36,6 +39,21 @@ def _uses_of_profile(config: RetiariiExeConfig, strategy: Strategy) -> list[str]
     return [name for name, value in settings.items() if value is not None]
 
 
+def _check_limits_on_times(config: RetiariiExeConfig) -> None:
+    """A bound in the wrong unit would admit every candidate. Only here is it known which measures are times."""
+    limits = limits_of(config)
+    for name in sorted(limits.times & limits.upper.keys()):
+        written = config.limits[name]
+        bound = written[1] if isinstance(written, tuple | list) else written
+        if isinstance(bound, str) and is_size_or_count(bound):
+            raise ValueError(f"config.limits: {name!r} is a time, so its limit is such as '5ms', not {bound!r}.")
+        if isinstance(bound, Real) and limits.upper[name] >= 1:
+            warnings.warn(
+                f"config.limits[{name!r}]={bound!r} is in seconds. Write '{bound}ms' or '{bound}s' to say which.",
+                stacklevel=1,
+            )
+
+
 def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strategy: Strategy) -> None:
     """Refuse a limit that nothing could enforce."""
     known = [*COST_NAMES, *config.measures]
@@ -45,6 +63,7 @@ def check_costs_are_known(config: RetiariiExeConfig, space: SearchSpace, strateg
                 f'config.limits has {name!r}, which is neither a cost nor one of config.measures, and so is not known '
                 f'before training.{suggestion(name, known)}'
             )
+    _check_limits_on_times(config)
     uses = _uses_of_profile(config, strategy)
     if uses and config.profiler is None and not space.evaluator.knows_its_step:
         raise ValueError(

@@ -210,6 +210,21 @@ def test_a_limit_on_nothing_known_is_refused_before_the_run(make_config):
         search().run(config)
 
 
+def test_a_limit_on_a_time_in_another_unit_does_not_pass_unnoticed(make_config):
+    measures = {'latency': Latency(torch.empty(1, 2), gpu='V100')}
+    with pytest.raises(ValueError, match="'latency' is a time, so its limit is such as '5ms', not '5M'"):
+        search().run(make_config(measures=measures, limits={'latency': (None, '5M')}))
+    with pytest.warns(UserWarning, match="is in seconds. Write '5ms' or '5s'"):
+        search().run(make_config(measures=measures, limits={'latency': 5}, max_trial_number=1))
+
+
+@pytest.mark.filterwarnings('error:Converting a tensor')
+def test_a_measure_may_be_a_tensor_with_a_gradient(make_config):
+    measures = {'inputs': lambda model: (0 * model.layer.weight + 1).sum(1).mean()}
+    (experiment := search()).run(make_config(measures=measures, max_trial_number=1))
+    assert experiment.trials[0].measures == {'inputs': 2}
+
+
 def test_a_bound_with_a_unit_may_be_zero_or_negative():
     limits = Limits.parse({'latency': ('0ms', '5ms'), 'params': ('0', '1K'), 'slack': ('-2K', '-5ms')})
     assert limits.lower == {'latency': 0, 'params': 0, 'slack': -2000}

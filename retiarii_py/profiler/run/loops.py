@@ -8,7 +8,7 @@ import dis
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Generator, Iterator, Sequence, Sized
 from types import FrameType
 from typing import Any
 
@@ -17,14 +17,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..._util.calls import Args, Function, Kwargs
-from ..._util.frames import is_installed
+from ..._util.frames import is_installed, line_of
 from ..._util.state import patched
 from ..._util.tensors import tensors_in
+from ...units import format_bytes
 from ..cuda.allocator import MiB
 from .device import calling_frame
 from .recorder import RunRecorder
 from .scope import constructor_for
 from .turns import LastingLists, Turns
+from .unreached import may_end_before_training, may_end_early
 
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
 _FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
@@ -223,11 +225,9 @@ class Loops:
                 self.recorder.progress.sample_batches()
             remaining = len(numbers) - position - 1
             if remaining and lists and turns.was_an_epoch:
-                if lists.added_bytes() * remaining >= MiB:
-                    yield from self._gathering_epochs(numbers[position:], turns)
-                else:
-                    yield from self._last_epoch(numbers[-1], second=number)
-                return
+                is_over = yield from self._later_epochs(numbers[position:], turns, lists.added_bytes())
+                if is_over:
+                    return
             if remaining and self._may_jump(turns, remaining):
                 turns.skip(remaining)
                 last = numbers[-1]
@@ -235,12 +235,34 @@ class Loops:
                 return
             yield number
 
-    def _last_epoch(self, number: int, second: int) -> Iterator[int]:
-        """The run is about to train again, and a schedule of sizes or of thawing has come furthest in this epoch."""
+    def _later_epochs(self, numbers: Sequence[int], turns: Turns, kept: int) -> Generator[int, None, bool]:
+        """What to follow after a first epoch that `kept` so many bytes. Returns False if the second is still to come.
+
+        An epoch in which the loop may break is avoided, since the code after the loop would then run.
+        """
+        recorder = self.recorder
+        frame = next(recorder.user_frames(sys._getframe()), None)
+        if kept * (len(numbers) - 1) >= MiB:
+            if frame is None or not may_end_early(frame):
+                yield from self._gathering_epochs(numbers, turns)
+                return True
+            recorder.note(
+                f'each turn of the loop at {line_of(frame, frame.f_lineno)} keeps {format_bytes(kept)} more. '
+                'It may end early, so only its first turns are counted'
+            )
+        if frame is not None and may_end_before_training(frame, recorder.followed_lines):
+            return False
+        return (yield from self._last_epoch(numbers[-1], second=numbers[0]))
+
+    def _last_epoch(self, number: int, second: int) -> Generator[int, None, bool]:
+        """A schedule of sizes or of thawing has come furthest in this epoch. Returns whether it trained."""
+        progress = self.recorder.progress
+        passes = progress.passes
         self.recorder.has_improvised = True
-        self.recorder.progress.last_epoch_begins()
+        progress.last_epoch_begins()
         yield self.recorder.counters.last_epoch(number, second)
-        self.recorder.progress.last_epoch_ended()
+        progress.last_epoch_ended()
+        return progress.passes > passes
 
     def _gathering_epochs(self, numbers: Sequence[int], turns: Turns) -> Iterator[int]:
         """Whole epochs until it is known how much each keeps, and then the last, which ends with all of it."""

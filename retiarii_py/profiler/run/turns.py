@@ -184,6 +184,7 @@ class LastingLists:
     def __init__(self, recorder: RunRecorder) -> None:
         self._recorder = recorder
         self._lengths = {id(each): len(each) for each in self._lists()}
+        self._first_storage = len(recorder.log.storages)
 
     def _lists(self) -> Iterator[list[Any]]:
         for frame in self._recorder.user_frames(sys._getframe()):
@@ -193,10 +194,12 @@ class LastingLists:
             yield from found
 
     def added_bytes(self) -> int:
-        """The GPU memory that their new items hold."""
+        """The GPU memory that their new items hold, other than what was there before, such as the model's weights."""
         lasting = [each for each in self._lists() if id(each) in self._lengths]
         items = [item for each in lasting for item in each[self._lengths[id(each)] :]]
         tensors = tensors_in([list(item.parameters()) if isinstance(item, nn.Module) else item for item in items])
         storages = {self._recorder.storage(tensor) for tensor in tensors if tensor.layout is torch.strided}
-        companions = self._recorder.log.companions
-        return sum(each.nbytes + (companions[each].nbytes if each in companions else 0) for each in storages if each)
+        log = self._recorder.log
+        added = [each for each in log.storages[self._first_storage :] if each in storages]
+        added += [log.companions[each] for each in added if each in log.companions]
+        return sum(each.nbytes for each in added)

@@ -1,5 +1,6 @@
 """A run is left in the middle of its epochs. A later stage gets a note, and harmless last lines get none."""
 
+import copy
 import runpy
 from types import SimpleNamespace
 
@@ -233,6 +234,47 @@ def test_what_the_last_epoch_has_done_needs_no_note():
 
     result = profile_run(train)
     assert (result.notes, result.peak_part) == ((), 'validation')
+
+
+@pytest.mark.parametrize('breaks', [True, False])
+def test_a_last_epoch_that_does_not_train_leads_to_no_code_after_the_loop(breaks):
+    def breaking(model, optimizer):
+        for number in range(1000):
+            if number >= 20:
+                break
+            epoch(model, optimizer, 'cuda')
+            accuracy(model, 'cuda', 64)
+
+    def only_validating(model, optimizer):
+        for number in range(21):
+            accuracy(model, 'cuda', 64)
+            if number < 20:
+                epoch(model, optimizer, 'cuda')
+
+    def train():
+        model = net().cuda()
+        (breaking if breaks else only_validating)(model, adam(model))
+        raise AssertionError('the code after the epochs must not run')
+
+    assert not profile_run(train).notes
+
+
+@pytest.mark.parametrize('copies', [True, False])
+def test_gathering_epochs_that_may_stop_early_lead_to_no_code_after_the_loop(copies):
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        states = []
+        for _ in range(100):
+            epoch(model, optimizer, 'cuda')
+            accuracy(model, 'cuda', 64)
+            states.append(copy.deepcopy(model.state_dict()) if copies else model.state_dict())
+            if len(states) > 2:
+                break
+        raise AssertionError('the code after the epochs must not run')
+
+    notes = profile_run(train).notes
+    assert ['It may end early' in note for note in notes] == [True] * copies
 
 
 def test_an_optimizer_that_has_yet_to_start_is_named():

@@ -19,6 +19,7 @@ from .._util.source import loops_around, scope_of
 from .._util.torch_compat import version_of
 
 _WRAPPING_DEPTH = 3  # as from a wrapper to a chain of schedulers, its list and one of them
+_CONVERSIONS = ('to', 'cuda', 'cpu', 'float', 'double', 'half', 'long', 'contiguous')
 
 
 class UnsavedWatch:
@@ -87,13 +88,33 @@ def _carried_variables(frame: FrameType) -> set[str]:
         return set()
     uses = [use for node in (loop.target, *loop.body) for use in _uses_in(node)]
     first_is_read = dict(reversed(uses))
-    carried = {name for name, is_read in uses if not is_read and first_is_read[name]}
+    carried = {name for name, is_read in uses if not is_read and first_is_read[name]} - _reset_at_the_end(loop)
     with variables_of(frame) as variables:
         numbers = {name for name in carried if isinstance(variables.get(name), Real | torch.Tensor)}
     match loop:
         case ast.For(target=ast.Tuple(elts=[ast.Name(id=position), _]), iter=ast.Call(func=ast.Name(id='enumerate'))):
             numbers.add(position)  # it counts from 0 again
     return numbers
+
+
+def _reset_at_the_end(loop: ast.For) -> set[str]:
+    """The variables that each step leaves at a constant, as a running loss that is set to 0 once it is reported."""
+    reset: set[str] = set()
+    for statement in loop.body:
+        assigned = {name for name, is_read in _uses_in(statement) if not is_read}
+        is_constant = isinstance(statement, ast.Assign) and not any(is_read for _, is_read in _uses_in(statement))
+        reset = reset | assigned if is_constant else reset - assigned
+    return reset
+
+
+def _only_converts(target: ast.expr, value: ast.expr) -> bool:
+    """Whether the assignment is like `x = x.to(device)`, which comes to the same however often it is made."""
+    match target, value:
+        case ast.Tuple(elts=targets), ast.Tuple(elts=values):
+            return all(map(_only_converts, targets, values))
+        case ast.Name(id=name), ast.Call(func=ast.Attribute(value=ast.Name(id=source), attr=method)):
+            return name == source and method in _CONVERSIONS
+    return False
 
 
 def _uses_in(node: ast.AST) -> Iterator[tuple[str, bool]]:
@@ -106,8 +127,12 @@ def _uses_in(node: ast.AST) -> Iterator[tuple[str, bool]]:
         case ast.AugAssign(target=ast.Name(id=name)):
             yield name, True
             children = [node.value, node.target]
+        case ast.Assign(targets=[target], value=value) if _only_converts(target, value):
+            children = [value]
         case ast.Assign(targets=targets, value=value):
             children = [value, *targets]
+        case ast.Lambda():
+            return
         case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
             own = {name for each in node.generators for name, _ in _uses_in(each.target)}
             yield from (use for child in ast.iter_child_nodes(node) for use in _uses_in(child) if use[0] not in own)

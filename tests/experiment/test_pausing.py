@@ -249,17 +249,24 @@ def forgets_nothing(model_cls):
     warm_up = schedulers.LinearLR(optimizer)
     schedule = schedulers.SequentialLR(optimizer, [warm_up, schedulers.StepLR(optimizer, 1)], [5])
     history, losses, loss, x = [], [], 0.0, torch.ones(8, 2)
+    batches = 0
     for _ in resumable(range(2), model, optimizer, schedule, {'history': history}):
         total, losses = 0.0, []
+        x = x.to('cpu')
+        learning = filter(lambda weight: weight.requires_grad, model.parameters())
+        for weight in learning:
+            weight.grad = None
         for _ in range(2):
             loss = (layer(x) - teacher(x)).square().mean()
             loss.backward()
             optimizer.step()
             total += loss.item()
             losses.append(loss.item())
+            batches += 1
         schedule.step()
         history.append(sum(each for each in losses))
-        report_intermediate_result(total)
+        report_intermediate_result(total / batches)
+        batches = 0
     return loss
 
 

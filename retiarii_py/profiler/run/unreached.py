@@ -30,6 +30,7 @@ _THAW = re.compile(r'\.requires_grad = True|\.requires_grad_\((True)?\)|unfreeze
 _SIZE = re.compile(r'(\b|_)(size|sz|bs|resolution|seq_len|length)$')
 _COPIER = re.compile(r'deepcopy|Averaged|EMA|Ema')
 _REPETITION = re.compile(r'(?<![a-z])(seed|k?fold|run|rep|repeat|trial|episode)(?![a-z])')
+_FIRST_TURN = re.compile(r'[\w.]+ == 0')
 _MOST_STAGES = 20  # a longer list holds data
 _MODE_SWITCHES = ('train', 'eval')
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -168,7 +169,8 @@ def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object])
 
 def _awaits_a_turn(branch: ast.If, is_passed: bool, variables: Mapping[str, object], changing: Collection[str]) -> bool:
     """Whether it compares a counter. `epoch >= 10` has had its turn once the last epoch has passed it."""
-    comparisons = [node for node in ast.walk(branch.test) if isinstance(node, ast.Compare)]
+    tests = [node for node in ast.walk(branch.test) if isinstance(node, ast.Compare)]
+    comparisons = [each for each in tests if not _FIRST_TURN.fullmatch(ast.unparse(each))]
     places = [place for each in comparisons for place in _places_in(each) if ast.unparse(place) in changing]
     values = [_value_of(place, variables) for place in places]
     if is_passed and any(isinstance(value, LastEpoch) for value in values):

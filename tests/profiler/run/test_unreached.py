@@ -277,6 +277,20 @@ def test_gathering_epochs_that_may_stop_early_lead_to_no_code_after_the_loop(cop
     assert ['It may end early' in note for note in notes] == [True] * copies
 
 
+def test_what_the_first_turn_has_done_needs_no_note():
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        for _ in range(100):
+            for position, (x, _) in enumerate(DataLoader(DATA, 64)):
+                if position == 0:
+                    batch_size = len(x)
+                update(optimizer, model.train()(x.cuda()).sum() / batch_size)
+            accuracy(model, 'cuda', 64)
+
+    assert not profile_run(train).notes
+
+
 def test_an_optimizer_that_has_yet_to_start_is_named():
     def train(of_the_model):
         model = net().cuda()

@@ -86,7 +86,10 @@ class LoopObjects:
             for positions in groups[len(optimizer.param_groups) :]:
                 if None in positions:
                     raise TypeError('The loop gave an optimizer parameters of a module that resumable() was not given.')
-                optimizer.add_param_group({'params': [parameters[each] for each in positions if each is not None]})
+                added: list[Any] = [parameters[each] for each in positions if each is not None]
+                if 'param_names' in optimizer.param_groups[0]:  # then all groups need names, which the state brings
+                    added = [('', parameter) for parameter in added]
+                optimizer.add_param_group({'params': added})
 
     def state(self, pretrained: Mapping[str, str]) -> dict[str, list[Any]]:
         """What to save. Tensors that still have their digest in `pretrained` may be left out."""
@@ -99,7 +102,8 @@ class LoopObjects:
 
     def restore(self, state: Mapping[str, list[Any]]) -> None:
         """Put back what `state` returned."""
-        self._add_groups(state['groups'])
+        if 'groups' in state:  # an older version saved none
+            self._add_groups(state['groups'])
         for each, saved in zip(self._stateful, state['stateful'], strict=True):
             _restore(each, saved)
         for container, saved in zip(self._containers, state['containers'], strict=True):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from retiarii_py import current_trial, report_intermediate_result, resumable, save_weights, strategy
+from retiarii_py.evaluator.loop_objects import LoopObjects
 from retiarii_py.strategy.scheduler import Resume, Scheduler
 from retiarii_py.strategy.stopping import StoppingRule
 from tests.experiment.parts import Sized, search, statuses, wait_for
@@ -281,6 +282,17 @@ def test_what_would_start_over_is_named_once(platform, make_config, capsys):
 def test_a_loop_that_saves_all_gets_no_warning(make_config, capsys):
     (experiment := search(forgets_nothing, Sized([1]))).run(make_config())
     assert statuses(experiment) == ['succeeded'] and 'resumable' not in capsys.readouterr().err
+
+
+def test_added_groups_of_named_parameters_and_states_without_groups_are_restored():
+    model = torch.nn.Linear(2, 2)
+    grown, fresh = (torch.optim.Adam([('bias', model.bias)]) for _ in range(2))
+    grown.add_param_group({'params': [('weight', model.weight)]})
+    state = LoopObjects([model, grown]).state({})
+    LoopObjects([model, fresh]).restore(state)
+    assert [group['param_names'] for group in fresh.param_groups] == [['bias'], ['weight']]
+    del state['groups']
+    LoopObjects([model, fresh]).restore(state)
 
 
 def test_a_group_that_the_loop_added_to_its_optimizer_is_restored(make_config):

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from .frames import is_installed
 
 Loop: TypeAlias = ast.For | ast.While
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @functools.lru_cache(maxsize=8)
@@ -41,3 +42,8 @@ def lines_of(node: ast.stmt | ast.expr) -> range:
 def loops_around(scope: ast.AST, line: int) -> list[Loop]:
     """The loops that hold `line`, outermost first."""
     return [node for node in ast.walk(scope) if isinstance(node, Loop) and line in lines_of(node)]
+
+
+def places_in(node: ast.AST) -> list[ast.Name | ast.Attribute]:
+    """The variables and attributes that `node` reads or sets."""
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]

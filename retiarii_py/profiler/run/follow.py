@@ -233,6 +233,8 @@ def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
             recorder.note(f'the run was left after {progress.passes} backward passes, and had not validated by then')
     elif progress.has_skipped_training and not progress.has_validated:
         recorder.note('no validation was seen. Any that comes only at a step or epoch that was left out is not counted')
+    if progress.is_last_epoch_lighter and not progress.sizes_differ:
+        recorder.note('the last epoch is lighter than the first, so those between, which were left out, may need more')
     if progress.sizes_differ and (progress.end or progress.has_skipped_training):
         recorder.note(f'batches differ in size, and the largest of {progress.passes} was taken for the largest')
     trained = progress.passes > 0

@@ -23,10 +23,10 @@ from ..._util.tensors import tensors_in
 from ...units import format_bytes
 from ..cuda.allocator import MiB
 from .device import calling_frame
+from .exits import may_end_before_training, may_end_early
 from .recorder import RunRecorder
 from .scope import constructor_for
 from .turns import LastingLists, Turns
-from .unreached import may_end_before_training, may_end_early
 
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
 _FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
@@ -217,7 +217,8 @@ class Loops:
 
     def _first_and_last(self, numbers: Sequence[Any]) -> Iterator[Any]:
         turns = Turns(self.recorder)
-        may_be_epochs = type(numbers) is range and not self.recorder.progress.has_validated
+        is_on_gpu = bool(self.recorder.log.storages)  # until then, loops prepare data
+        may_be_epochs = type(numbers) is range and is_on_gpu and not self.recorder.progress.has_validated
         lists = LastingLists(self.recorder) if may_be_epochs else None
         for position, number in enumerate(numbers):
             turns.begin_turn()

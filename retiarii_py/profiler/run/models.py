@@ -135,4 +135,7 @@ class Models:
         """By module, for the models that learn or, if none does, for those that were called."""
         roots = [root for root in self._all_roots if root.learns]
         roots = roots or [root for root in self._all_roots if root.was_called]
-        return {name: count for root in roots for name, count in root.params.items() if count}
+        # The whole has the last word over a part that is also called by itself, which may share its weights.
+        largest_last = sorted(roots, key=lambda root: len(root.params))
+        counts = {name: count for root in largest_last for name, count in root.params.items()}
+        return {name: counts[name] for root in roots for name in root.params if counts[name]}

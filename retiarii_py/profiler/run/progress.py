@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._util.torch_compat import no_torch_function
 from .result import Part, RunLog
 
 _IDLE_UPDATES = 12  # of one optimizer, after which another that has not moved is taken to be unused
@@ -71,7 +72,10 @@ class RunProgress:
         self.last_pass = slice(0, 0)
         self._updates_of = WeakIdKeyDictionary()
         self._weights_with_state = WeakIdKeyDictionary()
+        self._weights_learning = WeakIdKeyDictionary()
         self._inputs_before_last_epoch: int | None = None
+        self._learning = 0  # their sum at the latest update, which outlives the optimizers
+        self._learning_before_last_epoch = 0
         self._step_starts = WeakIdKeyDictionary()
         self._training_start = 0
         self._pass_start = 0
@@ -80,6 +84,7 @@ class RunProgress:
         self._settled_at: tuple[int, int] | None = None
         self._last_peak = 0
         self._evaluating_since: int | None = None
+        self._evaluating_since_operator = 0
 
     @property
     def part(self) -> Part:
@@ -144,6 +149,7 @@ class RunProgress:
         """A loop has jumped there from its first."""
         self.has_skipped_training = True
         self._inputs_before_last_epoch = len(self.input_sizes)
+        self._learning_before_last_epoch = self._learning
 
     def last_epoch_ended(self) -> None:
         """Leaves the run, if it only went on for the sake of that epoch's larger inputs."""
@@ -158,6 +164,15 @@ class RunProgress:
             return False
         return max(self.input_sizes[count:], default=0) > max(self.input_sizes[:count], default=0)
 
+    @property
+    def is_last_epoch_lighter(self) -> bool:
+        """Whether fewer weights learn in it than in the first, or its inputs are smaller than any of the first's."""
+        count = self._inputs_before_last_epoch
+        if not count or not self.input_sizes[count:]:
+            return False
+        has_shrunk = max(self.input_sizes[count:]) < min(self.input_sizes[:count])
+        return has_shrunk or self._learning < self._learning_before_last_epoch
+
     def _enter(self, part: Part, position: int) -> None:
         if part != self.part:
             self._log.parts.append((max(position, self._log.parts[-1][0]), part))
@@ -170,17 +185,18 @@ class RunProgress:
         """The loop calls a model. One that `evaluates` may be a teacher, so what follows has to tell."""
         self.calls += 1
         if not evaluates:
-            self._start_training()
+            self._start_training(len(self._log.events), len(self._log.operators))
             return
         if self._evaluating_since is None:
             self._evaluating_since = len(self._log.events)
+            self._evaluating_since_operator = len(self._log.operators)
         if surely_validates:
             self.stopped_evaluating()
 
-    def _start_training(self) -> None:
+    def _start_training(self, event: int, operator: int) -> None:
         if self.part != 'training':
-            self._enter('training', len(self._log.events))
-            self._training_start = len(self._log.operators)
+            self._enter('training', event)
+            self._training_start = operator
             self._pass_start = self._training_start
             self._step_starts.clear()
 
@@ -200,8 +216,9 @@ class RunProgress:
         """Whatever was evaluated since the last pass was part of training. A run on the CPU is left at once."""
         if not self._log.storages:
             self.leave()
-        if self.part != 'training':
-            self._enter('training', self._evaluating_since or len(self._log.events))
+        if self._evaluating_since is not None:  # a model may learn in eval mode
+            self._start_training(self._evaluating_since, self._evaluating_since_operator)
+        self._enter('training', len(self._log.events))
         self._evaluating_since = None
 
     def backward_ended(self) -> None:
@@ -220,6 +237,9 @@ class RunProgress:
         self.updates += 1
         has_new_state = len(optimizer.state) > self._weights_with_state.get(optimizer, 0)
         self._weights_with_state[optimizer] = len(optimizer.state)
+        with no_torch_function():
+            self._weights_learning[optimizer] = sum(weight.requires_grad for weight in _weights_of(optimizer))
+        self._learning = sum(self._weights_learning.values())
         if has_new_state and self.has_validated:
             # Weights have begun to learn, and only the next step shows the peak with their state in place.
             self._updates_of.update({other: min(count, 2) for other, count in self._updates_of.items()})

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -283,6 +284,8 @@ class RunRecorder(Recorder):
     def _call_from_loop(self, original: Function, module: nn.Module, args: Any, kwargs: Any) -> object:
         self.outsiders.touch(module)
         if not self.log.storages:  # nothing is on the GPU yet, so this is a transform or a look at shapes
+            return original(module, *args, **kwargs)
+        if isinstance(module, ParametrizationList):  # someone reads a weight that has a norm
             return original(module, *args, **kwargs)
         is_first_call = self.models.before_call(module)
         caches = watch_in_force()

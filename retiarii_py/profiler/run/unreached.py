@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..._util.frames import line_of
-from ..._util.source import Loop, lines_of, loops_around, scope_of
+from ..._util.source import DEFINITIONS, Loop, lines_of, loops_around, places_in, scope_of
 from .counters import LastEpoch
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
@@ -33,7 +33,6 @@ _REPETITION = re.compile(r'(?<![a-z])(seed|k?fold|run|rep|repeat|trial|episode)(
 _FIRST_TURN = re.compile(r'[\w.]+ == 0')
 _MOST_STAGES = 20  # a longer list holds data
 _MODE_SWITCHES = ('train', 'eval')
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _UNKNOWN = object()
 
 
@@ -87,42 +86,6 @@ def unfinished_stages(stack: TracebackType | None) -> str | None:
     return None
 
 
-def may_end_early(frame: FrameType) -> bool:
-    """Whether the loop for which `frame` fetches a turn has a `return` or a `break` of its own."""
-    loop = _fetching_loop(frame)
-    if loop is None:
-        return False
-    inner_loops = [node for node in ast.walk(loop) if isinstance(node, Loop) and node is not loop]
-    inner_breaks = {node for inner in inner_loops for node in _exits_in(inner) if isinstance(node, ast.Break)}
-    return not inner_breaks.issuperset(_exits_in(loop))
-
-
-def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
-    """Whether that loop's variable decides on an exit that comes before some of its work: `if epoch > 20: break`."""
-    loop = _fetching_loop(frame)
-    if loop is None:
-        return False
-    last_work = max((line for line in lines_of(loop) if (frame.f_code, line) in followed), default=0)
-    branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
-    tested = [branch.test for branch in branches if any(node.lineno < last_work for node in _exits_in(branch))]
-    counters = {ast.unparse(place) for place in _places_in(loop.target)}
-    return any(ast.unparse(place) in counters for test in tested for place in _places_in(test))
-
-
-def _fetching_loop(frame: FrameType) -> ast.For | None:
-    scope = scope_of(frame, frame.f_lineno)
-    loops = loops_around(scope, frame.f_lineno) if scope else []
-    return loops[-1] if loops and isinstance(loops[-1], ast.For) else None
-
-
-def _exits_in(node: ast.AST) -> Iterator[ast.Break | ast.Return]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Break | ast.Return):
-            yield child
-        elif not isinstance(child, _DEFINITIONS):
-            yield from _exits_in(child)
-
-
 def _open_loops(stack: TracebackType | None) -> Iterator[tuple[FrameType, Loop, Mapping[str, object]]]:
     """The user's loops in `stack`, outermost first, with their variables."""
     for frame, line in traceback.walk_tb(stack):
@@ -171,15 +134,11 @@ def _awaits_a_turn(branch: ast.If, is_passed: bool, variables: Mapping[str, obje
     """Whether it compares a counter. `epoch >= 10` has had its turn once the last epoch has passed it."""
     tests = [node for node in ast.walk(branch.test) if isinstance(node, ast.Compare)]
     comparisons = [each for each in tests if not _FIRST_TURN.fullmatch(ast.unparse(each))]
-    places = [place for each in comparisons for place in _places_in(each) if ast.unparse(place) in changing]
+    places = [place for each in comparisons for place in places_in(each) if ast.unparse(place) in changing]
     values = [_value_of(place, variables) for place in places]
     if is_passed and any(isinstance(value, LastEpoch) for value in values):
         return any(isinstance(each.ops[0], ast.Eq | ast.In) for each in comparisons)
     return any(isinstance(value, int) for value in values)
-
-
-def _places_in(node: ast.AST) -> list[ast.Name | ast.Attribute]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
 
 
 def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
@@ -198,13 +157,13 @@ def _length_of(iterable: ast.expr, variables: Mapping[str, object]) -> int:
 def _assigned_from(scope: ast.AST, line: int) -> set[str]:
     """The variables and attributes that may change after `line`, also in a later turn of a loop around it."""
     start = min((loop.lineno for loop in loops_around(scope, line)), default=line)
-    places = _places_in(scope)
+    places = places_in(scope)
     return {ast.unparse(place) for place in places if isinstance(place.ctx, ast.Store) and place.lineno >= start}
 
 
 def _reachable(node: ast.AST, variables: Mapping[str, object], changing: Collection[str]) -> Iterator[ast.AST]:
     """`node` and what is in it, but for definitions and for branches behind a switch that is off."""
-    if isinstance(node, _DEFINITIONS):
+    if isinstance(node, DEFINITIONS):
         return
     yield node
     children = ast.iter_child_nodes(node)
@@ -276,7 +235,7 @@ def _enlarges(statement: ast.Assign | ast.AugAssign, variables: Mapping[str, obj
     if isinstance(call := statement.value, ast.Call) and _COPIER.search(ast.unparse(call.func)):
         return any(_is_model(_value_of(argument, variables)) for argument in call.args)
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    for place in (place for target in targets for place in _places_in(target)):
+    for place in (place for target in targets for place in places_in(target)):
         value = _value_of(place, variables)
         if isinstance(value, DataLoader) or (isinstance(value, int) and _SIZE.search(ast.unparse(place))):
             return True

@@ -887,3 +887,39 @@ def test_errors_name_their_cause():
 
     with pytest.raises(UnsupportedOperation, match='made-up numbers.*AssertionError'):
         profile_run(demands_a_low_loss)
+
+
+def test_a_step_in_eval_mode_does_not_include_the_validation_before_it():
+    def train(training):
+        model = loops.net().cuda()
+        optimizer = loops.adam(model)
+        for _ in range(100):
+            model.train(training)
+            for x, _ in loops.batches('cuda'):
+                loops.update(optimizer, model(x).sum())
+            loops.accuracy(model, 'cuda', 512)
+
+    frozen, usual = profile_run(train, False), profile_run(train, True)
+    assert (frozen.flops, frozen.step_flops) == (usual.flops, usual.step_flops)
+
+
+def test_a_part_that_is_also_called_by_itself_counts_its_shared_weights_once():
+    def train():
+        model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False)).cuda()
+        model[1].weight = model[0].weight
+        optimizer = loops.adam(model)
+        for x, _ in loops.batches('cuda'):
+            loops.update(optimizer, model(x).sum() + model[1](x).sum())
+
+    assert profile_run(train).params == 16 * 16
+
+
+def test_reading_a_normalized_weight_is_no_validation():
+    def train():
+        model = loops.net().cuda()
+        for position in range(0, 6, 2):
+            with torch.no_grad():
+                nn.utils.parametrizations.weight_norm(model[position]).weight.norm()
+        loops.epoch(model, loops.adam(model), 'cuda')
+
+    assert set(profile_run(train).peak_by_part) == {'setup', 'training'}

@@ -316,6 +316,22 @@ def test_the_history_of_lbfgs_is_taken_to_be_full():
     assert vectors == pytest.approx(2 * 90, rel=0.01) and 'the history of L-BFGS is taken to be full' in long.notes
 
 
+@pytest.mark.parametrize('freezes', [True, False])
+def test_a_lighter_last_epoch_is_named(freezes):
+    def train():
+        model = net().cuda()
+        optimizer = adam(model)
+        for number in range(100):
+            model[0].requires_grad_(not freezes or number < 90)
+            model.train()
+            for x, _ in DataLoader(DATA, 64 if freezes or number < 90 else 16):
+                update(optimizer, model(x.cuda()).sum())
+            accuracy(model, 'cuda', 64)
+
+    (note,) = profile_run(train).notes
+    assert note.startswith('the last epoch is lighter')
+
+
 class Thaw(pl.Callback):
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 5:

@@ -1,0 +1,46 @@
+"""Whether a jump to a later turn could end the user's loop, after which the rest of their script would really run."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from types import FrameType
+
+from ..._util.source import DEFINITIONS, Loop, lines_of, loops_around, places_in, scope_of
+from .unreached import Followed
+
+
+def may_end_early(frame: FrameType) -> bool:
+    """Whether the loop for which `frame` fetches a turn has a `return` or a `break` of its own."""
+    loop = _fetching_loop(frame)
+    if loop is None:
+        return False
+    inner_loops = [node for node in ast.walk(loop) if isinstance(node, Loop) and node is not loop]
+    inner_breaks = {node for inner in inner_loops for node in _exits_in(inner) if isinstance(node, ast.Break)}
+    return not inner_breaks.issuperset(_exits_in(loop))
+
+
+def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
+    """Whether that loop's variable decides on an exit that comes before some of its work: `if epoch > 20: break`."""
+    loop = _fetching_loop(frame)
+    if loop is None:
+        return False
+    last_work = max((line for line in lines_of(loop) if (frame.f_code, line) in followed), default=0)
+    branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
+    tested = [branch.test for branch in branches if any(node.lineno < last_work for node in _exits_in(branch))]
+    counters = {ast.unparse(place) for place in places_in(loop.target)}
+    return any(ast.unparse(place) in counters for test in tested for place in places_in(test))
+
+
+def _fetching_loop(frame: FrameType) -> ast.For | None:
+    scope = scope_of(frame, frame.f_lineno)
+    loops = loops_around(scope, frame.f_lineno) if scope else []
+    return loops[-1] if loops and isinstance(loops[-1], ast.For) else None
+
+
+def _exits_in(node: ast.AST) -> Iterator[ast.Break | ast.Return]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Break | ast.Return):
+            yield child
+        elif not isinstance(child, DEFINITIONS):
+            yield from _exits_in(child)

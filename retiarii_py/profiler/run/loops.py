@@ -244,11 +244,12 @@ class Loops:
         recorder = self.recorder
         frame = next(recorder.user_frames(sys._getframe()), None)
         if kept * (len(numbers) - 1) >= MiB:
+            line = line_of(frame, frame.f_lineno) if frame else None
             if frame is None or not may_end_early(frame):
-                yield from self._gathering_epochs(numbers, turns)
+                yield from self._gathering_epochs(numbers, turns, line)
                 return True
             recorder.note(
-                f'each turn of the loop at {line_of(frame, frame.f_lineno)} keeps {format_bytes(kept)} more. '
+                f'each turn of the loop at {line} keeps {format_bytes(kept)} more. '
                 'It may end early, so only its first turns are counted'
             )
         if frame is not None and may_end_before_training(frame, recorder.followed_lines):
@@ -265,13 +266,13 @@ class Loops:
         progress.last_epoch_ended()
         return progress.passes > passes
 
-    def _gathering_epochs(self, numbers: Sequence[int], turns: Turns) -> Iterator[int]:
+    def _gathering_epochs(self, numbers: Sequence[int], turns: Turns, line: str | None) -> Iterator[int]:
         """Whole epochs until it is known how much each keeps, and then the last, which ends with all of it."""
         progress = self.recorder.progress
         with patched([(progress, 'may_leave', False)]):
             for position, number in enumerate(numbers[:-1]):
                 if turns.has_shown_all():
-                    turns.skip(len(numbers) - position - 1)
+                    turns.skip(len(numbers) - position - 1, line)
                     break
                 yield number
                 turns.begin_turn()

@@ -135,15 +135,18 @@ class Turns:
         earlier = [storage.nbytes for storage in storages[before.storages : last.storages]]
         return (now.operators - last.operators) * remaining <= _CHEAP_OPERATORS or sizes != earlier
 
-    def skip(self, remaining: int | None) -> bool:
-        """Leave out `remaining` turns, but allocate what they would have kept. Returns whether there was any."""
+    def skip(self, remaining: int | None, line: str | None = None) -> bool:
+        """Leave out `remaining` turns, but allocate what they would have kept. Returns whether there was any.
+
+        A note names the loop by `line`, or else by the line that last used the GPU.
+        """
         recorder = self._recorder
         recorder.has_improvised = True
         self._progress.has_skipped_training |= self.trains
         growth = self._growth()
         if len(growth) < 2 or min(growth[-2:]) <= 0 or self._fetches_ahead:
             return False
-        where = f'each turn of the loop at {recorder.log.lines[-1][1]} keeps {format_bytes(growth[-1])} more'
+        where = f'each turn of the loop at {line or recorder.log.lines[-1][1]} keeps {format_bytes(growth[-1])} more'
         if remaining is None:
             recorder.note(f'{where}. Its length is unknown, so only its first turns are counted')
             return False

@@ -55,7 +55,9 @@ def resumable(steps: Iterable[_Step], *objects: object) -> Iterator[_Step]:
 def _remaining(steps: Iterable[_Step], objects: LoopObjects) -> Iterator[_Step]:
     trial = current_trial()
     if trial is None or not LoopState.can_follow(trial):
-        yield from steps
+        from ..profiler.run.loops import as_followed
+
+        yield from as_followed(steps)
         return
     from .unsaved import UnsavedWatch
 

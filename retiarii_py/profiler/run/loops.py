@@ -8,7 +8,8 @@ import dis
 import itertools
 import sys
 import weakref
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,7 @@ from .turns import LastingLists, Turns
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
 _FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
 _RANGE_ITERATOR = type(reversed(range(0)))
+_of_followed_run: ContextVar[Loops | None] = ContextVar('retiarii_py.loops', default=None)
 
 
 def _instruction(frame: FrameType) -> str:
@@ -155,6 +157,7 @@ class Loops:
         self.has_looked_ahead = False
         self.latest_training: weakref.ref[_Batches] | None = None
         self._undo = undo
+        undo.callback(_of_followed_run.reset, _of_followed_run.set(self))
 
         def new_range(cls: type, *args: Any) -> object:
             numbers = range(*args)
@@ -298,6 +301,12 @@ class Loops:
         if not self.recorder.scope.records():
             return original(local)
         return _Batches(self, original(local), _length_of(loader))
+
+
+def as_followed(steps: Iterable[Any]) -> Iterable[Any]:
+    """For a loop of this package's own: a range is cut short in a followed run, as the user's `for` would have it."""
+    loops = _of_followed_run.get()
+    return loops.shortened(steps) if loops and type(steps) is range else steps
 
 
 def _length_of(loader: Sized) -> int | None:

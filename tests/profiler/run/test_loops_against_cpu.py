@@ -11,6 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+from retiarii_py import resumable
 from retiarii_py.profiler import profile_run
 from tests.profiler.test_against_cpu import real_levels, tensor_peak
 
@@ -191,6 +192,16 @@ def acts_and_updates_twice_in_each_step(device):
         update(optimizer, model(x).square().sum())
         if (step + 1) % 5 == 0:
             accuracy(model, device, 1024)
+
+
+@loop
+def grows_its_validation_in_a_resumable_loop(device):
+    model = net().to(device)
+    optimizer = adam(model)
+    for number in resumable(range(4), model, optimizer):
+        for x, y in batches(device, 256 if number == 3 else 128):
+            update(optimizer, F.cross_entropy(model.train()(x), y))
+        accuracy(model, device, 128 << number)
 
 
 @loop

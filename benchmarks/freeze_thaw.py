@@ -1,8 +1,8 @@
 """Regret of FreezeThaw on recorded learning curves, through the real loop, beside Optuna and Syne Tune.
 
-    python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables taskset|arch-curves|digits] [--data DIR]
+    python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables NAME] [--data DIR]
 
-The curves of `digits` are trained first, which takes a minute. Syne Tune is left out unless it is installed.
+The curves of `digits` and `boosting` are trained first, which takes a minute. Syne Tune runs only if it is installed.
 A proposal is a point of the unit cube, snapped to the nearest recorded setting. Regret is that of the best finished
 trial's last value, scaled so that the best setting has 0 and the median one has 1.
 """
@@ -21,7 +21,8 @@ from pathlib import Path
 
 import numpy as np
 import optuna
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_hastie_10_2
+from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
@@ -113,6 +114,38 @@ def digits(_: Path) -> Iterator[Table]:
     yield Table(settings, losses)
 
 
+def boosting(_: Path) -> Iterator[Table]:
+    """Boosted trees on Hastie's problem, by learning rate, depth, share of rows and leaf size. A step is five trees."""
+    x, x_held_out, y, y_held_out = train_test_split(
+        *make_hastie_10_2(1500, random_state=0), train_size=400, shuffle=False
+    )
+    settings = np.random.default_rng(0).random((300, 4))
+    losses = []
+    for rate, depth, rows, leaf in settings:
+        trees = GradientBoostingClassifier(
+            n_estimators=150,
+            learning_rate=10 ** (2 * rate - 2),
+            max_depth=1 + int(6 * depth),
+            subsample=0.3 + 0.7 * rows,
+            min_samples_leaf=round(30**leaf),
+            random_state=0,
+        )
+        stages = list(trees.fit(x, y).staged_predict_proba(x_held_out))
+        losses.append([log_loss(y_held_out, chances) for chances in stages[4::5]])
+    yield Table(settings, np.array(losses))
+
+
+def slow_starters(_: Path) -> Iterator[Table]:
+    """Made-up curves on which the slowest starters end best: exponential approaches, and late S-curves."""
+    rng = np.random.default_rng(0)
+    settings = rng.random((600, 3))
+    size, rate = settings[:, :1], settings[:, 1:2]
+    steps = np.arange(1, 31)
+    ends = 0.6 + 0.3 * size - 0.3 * (rate - 0.4) ** 2
+    for progress in (1 - np.exp(-steps / (1 + 9 * size)), 1 / (1 + np.exp((14 * size - steps) / 2))):
+        yield Table(settings, 1 - ends * progress + rng.normal(0, 0.003, progress.shape))
+
+
 @model_wrapper
 class Cube(nn.Module):
     def __init__(self, labels: list[str]) -> None:
@@ -175,8 +208,21 @@ def with_syne_tune(table: Table, steps: int, seed: int, method: str) -> float:
     return table.regret(finished)
 
 
+def at_random(table: Table, steps: int, seed: int) -> float:
+    """Every trial trains to its end."""
+    points = np.random.default_rng(seed).random((steps // table.losses.shape[1], len(table.labels)))
+    ends = [table.curve(dict(zip(table.labels, point, strict=True)))[-1] for point in points]
+    return table.regret(list(filter(math.isfinite, ends)))
+
+
 def main() -> None:
-    readers = {'taskset': taskset, 'arch-curves': arch_curves, 'digits': digits}
+    readers = {
+        'taskset': taskset,
+        'arch-curves': arch_curves,
+        'slow-starters': slow_starters,
+        'digits': digits,
+        'boosting': boosting,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument('--steps', type=int, default=500)
     parser.add_argument('--seeds', type=int, default=2, help='for each table')
@@ -194,6 +240,7 @@ def main() -> None:
         )
 
     show('FreezeThaw', [ours(table, args.steps, seed) for seed, table in enumerate(tables)])
+    show('Random, whole trials', [at_random(table, args.steps, seed) for seed, table in enumerate(tables)])
     for pruner in PRUNERS:
         show(
             f'Optuna TPE, {pruner}', [with_optuna(table, args.steps, seed, pruner) for seed, table in enumerate(tables)]

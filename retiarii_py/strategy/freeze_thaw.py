@@ -7,32 +7,23 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .._util.checks import at_least
 from ..space.decision import Sample
 from ..trial import OptimizeMode, Trial, is_own, sign_of
 from .objectives import METRIC
 from .pause_clock import PauseClock
 from .scheduler import Resume, Scheduler
-from .surrogate.encoding import Rows
-from .surrogate.gaussian_process import GaussianProcess, one_thread
+from .surrogate.choices import ChoicesModel
 from .surrogate.learning_curves import LearningCurves
-from .surrogate.observations import LIKELY, Observations
+from .surrogate.observations import Observations
 
 _MAX_PAUSED = 20  # each has a saved state on disk
 _KEPT_TRIALS = 2  # whole trials' worth of steps at the end of the budget, in which no new one starts
 _TIME_MARGIN = 2.0  # times the usual time is kept for finishing, since some candidates are slower than others
 _UNPAUSED_PROMISE = 0.7  # that a trial needs to go on, where it cannot wait for its turn
 _CHOICES_WEIGHT = 0.1  # of what the choices predict, in normal scores, beside the promise of the curve
-
-_MAX_MODELLED = 120  # trials
-_REFIT_GROWTH = 1.05
-_ALSO_RAN = 0.7  # the standing below which all count the same, or the model would seek the best of the flat curves
 _RANDOM_SHARE = 0.3  # of new candidates. One that shows no promise costs only a few steps
-_MUTANT_SHARE = 0.15  # of the others
-_POOL = 20  # a new candidate is the best of only so many, so that they stay varied
-_PARENTS = 8
+_UNJUDGED_SHARE = 0.4  # of the steps, at most, for trials that train to their end however they start
 
 
 @dataclass
@@ -55,6 +46,7 @@ class FreezeThaw(Scheduler):
     Half of the trials that reach a length train on to twice that length, and the others wait as `paused`. Who goes on
     is decided by a forecast of each curve, and by a model of the choices, which also proposes the new
     candidates. That needs an evaluator that loops over `resumable`; with any other, trials that lag are stopped.
+    While slow starters prove to end best, some candidates are chosen by a model of the ends and trained to theirs.
     Enough of the budget, in steps or in time, is kept to finish the best trial.
 
     Args:
@@ -79,7 +71,7 @@ class FreezeThaw(Scheduler):
     def reset(self) -> None:
         self._observations = Observations(self)
         self._curves = LearningCurves(self.max_steps)
-        self._model = _ChoicesModel(self._observations, self._curves)
+        self._model = ChoicesModel(self._observations, self._curves)
         self._clock = PauseClock()
         self._open: dict[int, _OpenTrial] = {}
         self._best_finished = -math.inf
@@ -88,12 +80,17 @@ class FreezeThaw(Scheduler):
         self._outside_quota: Counter[int] = Counter()
         """By rung, the trials that another run or another strategy took there."""
         self._is_exhausted = False
+        self._unjudged: set[bytes] = set()
+        """The keys of the candidates that train to their end however they start."""
+        self._steps_heard = 0
 
     # ---- What it hears ----
 
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
         self._clock.left_worker(trial.id)
+        if trial.status == 'rejected':
+            self._unjudged.discard(self.space.key(trial.sample))
         was_open = self._open.pop(trial.id, None) is not None
         scores = self._scores_of(trial.intermediate_metrics)
         if scores:
@@ -118,14 +115,18 @@ class FreezeThaw(Scheduler):
 
     def _note(self, trial: Trial) -> _OpenTrial:
         if trial.id not in self._open:
-            goal = self._curves.trusted_rung if self._is_startup() else self._curves.first_telling_rung()
-            self._open[trial.id] = _OpenTrial([], goal)
+            self._open[trial.id] = _OpenTrial([], self._first_goal(trial))
             self._observations.began(trial)
         scores = self._open[trial.id].scores
         del scores[len(trial.intermediate_metrics) :]
         scores += self._scores_of(trial.intermediate_metrics[len(scores) :])
         self._record(trial, scores)
         return self._open[trial.id]
+
+    def _first_goal(self, trial: Trial) -> int:
+        if self.space.key(trial.sample) in self._unjudged:
+            return len(self._curves.rungs) - 1
+        return self._curves.trusted_rung if self._is_startup() else self._curves.first_telling_rung()
 
     def _scores_of(self, values: list[float]) -> list[float]:
         sign = sign_of(self.optimize_mode)
@@ -143,6 +144,7 @@ class FreezeThaw(Scheduler):
     # ---- What it decides ----
 
     def should_pause(self, trial: Trial) -> bool:
+        self._steps_heard += 1
         self._clock.reported(trial.id)
         should_pause = self._gives_way(trial.id, self._note(trial))
         if should_pause:
@@ -186,6 +188,8 @@ class FreezeThaw(Scheduler):
         leader = self._leader()
         if self._must_finish(leader):
             return self._resume(leader)
+        if self._may_start() and (sample := self._slow_starter()) is not None:
+            return sample
         if resume := self._resume(self._next_of(self._resumable())):
             return resume
         if self._may_start():
@@ -238,6 +242,17 @@ class FreezeThaw(Scheduler):
         if self._curves.count >= self.startup_trials and self.rng.random() >= _RANDOM_SHARE:
             sample = self._model.propose()
         return self._observations.random_sample() if sample is None else sample
+
+    def _slow_starter(self) -> Sample | None:
+        """A candidate to train unjudged, if one is due. Halving never gets to see the ends of the slowest starters."""
+        has_had_its_share = len(self._unjudged) * self.max_steps > _UNJUDGED_SHARE * self._steps_heard
+        if has_had_its_share or not self._curves.laggards_win:
+            return None
+        unfinished = [sample for key, sample in self.pending.items() if key in self._unjudged]
+        sample = self._model.propose_by_ends(unfinished)
+        if sample is not None:
+            self._unjudged.add(self.space.key(sample))
+        return sample
 
     def _resume(self, trial_id: int | None) -> Resume | None:
         if trial_id is None or not self._open[trial_id].is_paused:
@@ -311,55 +326,3 @@ class FreezeThaw(Scheduler):
     def _resumable(self) -> list[int]:
         spare = self._steps_for_others()
         return [each for each in self._paused() if self._remaining(each) <= spare and self._can_finish(each)]
-
-
-class _ChoicesModel:
-    """Predicts a curve's standing from its choices."""
-
-    def __init__(self, observations: Observations, curves: LearningCurves) -> None:
-        self._observations = observations
-        self._encoding = observations.encoding
-        self._curves = curves
-        self._process = GaussianProcess(self._encoding)
-        self._rows: dict[int, Rows] = {}
-        self._fitted_count = 0
-        self._fitted_version = -1
-
-    def add(self, trial: Trial) -> None:
-        if trial.id not in self._rows:
-            self._rows[trial.id] = self._encoding.encode(trial.sample)
-
-    def expected(self, trial_id: int) -> float:
-        return float(self._means(self._encoding.stack([self._rows[trial_id]]))[0])
-
-    def propose(self) -> Sample | None:
-        """The best of a few candidates, which are random or else mutants of the best trials."""
-        self._fit()
-        rng = self._encoding.numpy_rng
-        if rng.random() < _MUTANT_SHARE:
-            pool = self._encoding.mutants(self._parents, _POOL, changes=1 + len(self._encoding.genes) / 4)
-        else:
-            columns = [rng.choice(len(gene.values), _POOL, p=gene.shares()) for gene in self._encoding.genes]
-            pool = np.array(columns, dtype=np.int64).reshape(-1, _POOL).T
-        pool = pool[self._observations.log_chance(pool) >= LIKELY]
-        samples = map(self._encoding.decode, pool[np.argsort(-self._means(pool), kind='stable')[:3]])
-        return next(filter(self._observations.allows, samples), None)
-
-    def _means(self, rows: Rows) -> np.ndarray:
-        self._fit()
-        with one_thread():
-            return self._process.mean(self._encoding.features(rows))
-
-    def _fit(self) -> None:
-        if self._fitted_version == self._encoding.version and len(self._rows) <= self._fitted_count * _REFIT_GROWTH:
-            return
-        self._fitted_version = self._encoding.version
-        self._fitted_count = len(self._rows)
-        standings = self._curves.standings()
-        best_first = sorted(standings, key=standings.__getitem__, reverse=True)
-        best, rest = best_first[: _MAX_MODELLED // 3], best_first[_MAX_MODELLED // 3 :]
-        modelled = best + self._encoding.rng.sample(rest, min(len(rest), _MAX_MODELLED - len(best)))
-        rows = self._encoding.stack([self._rows[each] for each in modelled])
-        self._parents = rows[:_PARENTS]
-        with one_thread():
-            self._process.fit(rows, np.maximum([standings[each] for each in modelled], _ALSO_RAN), len(self._rows))

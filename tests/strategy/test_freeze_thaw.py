@@ -291,3 +291,22 @@ def test_a_slow_save_is_not_spent_on_a_trial_that_goes_on_at_once(monkeypatch):
 def test_trials_run_through_if_that_is_quicker_than_saving_them(monkeypatch):
     trials = Simulation(monkeypatch, 0, saves_in=100).run(steps=200)
     assert all(len(trial.intermediate_metrics) == STEPS for trial in trials[4:-2] if trial.sample['width'] < 64)
+
+
+class LateSimulation(Simulation):
+    """The larger a size, the later its curve takes off, and the higher it ends."""
+
+    def __init__(self, monkeypatch, seed, **options):
+        super().__init__(monkeypatch, seed, length=30, **options)
+        self.strategy._begin(SearchSpace(Flat(size=range(20), rate=range(10), idle=range(10))), seed, {})
+
+    def value(self, sample, step):
+        end = 0.6 + 0.015 * sample['size'] - 0.003 * (sample['rate'] - 4) ** 2
+        return end / (1 + math.exp((0.7 * sample['size'] - step) / 2)) + self.order.random() / 1000
+
+
+@pytest.mark.parametrize('options', [{}, {'workers': 3}, {'resumes': False}])
+def test_it_follows_the_ends_to_candidates_that_trail_for_half_of_their_training(monkeypatch, options):
+    best = [best_of(LateSimulation(monkeypatch, seed, **options).run(steps=750)) for seed in range(5)]
+    assert all(trial.status == 'succeeded' for trial in best)
+    assert sorted(trial.sample['size'] for trial in best)[1] >= 18

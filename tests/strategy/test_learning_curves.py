@@ -49,6 +49,14 @@ def test_trials_are_not_judged_while_their_order_is_reversed(warm_up, steps):
     assert curves.rungs[curves.first_telling_rung()] == steps
 
 
+@pytest.mark.parametrize(('paces', 'laggards_win'), [((1, 3, 6), True), ((6, 3, 1), False), ((1, 6), False)])
+def test_whole_curves_show_whether_laggards_win(paces, laggards_win):
+    whole = [approach(0.6 + 0.1 * place, pace) for place, pace in enumerate(paces)]
+    curves = curves_of([*whole, approach(1, 1)[:16], [0.9] * 4 + [-math.inf] * 28])
+    assert curves.laggards_win == laggards_win
+    assert list(curves.ends) == list(range(len(paces)))
+
+
 def test_a_copy_of_a_curve_promises_nothing():
     curves = curves_of([[0.1, 0.2], [0.5, 0.6], [0.5, 0.6]])
     assert curves.promise(2) == 0 < curves.promise(0) < curves.promise(1)

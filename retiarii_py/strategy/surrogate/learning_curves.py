@@ -16,9 +16,11 @@ from .observations import ranks
 
 _TRUSTED_SHARE = 0.1  # of a whole curve. The order that the forecasts have by then is taken to mean something
 _AGREEMENT = 0.5  # the rank correlation with that order from which an earlier one means something too
+_REVERSAL = -0.45  # the rank correlation of that order with the ends, below which slow starters are the better ones
+_LEAST_ENDS = 3
 _LAGGING = 0.4  # a place from which a trial would hardly have gone on
 _SMOOTHING = 0.25  # a curve's level at a rung is the median over this share of its steps, the latest
-_MAX_JUDGED = 100  # of the latest curves, by which the law is chosen
+_MAX_JUDGED = 100  # of the latest curves, by which the law is chosen and a reversal is seen
 _REFRESH_GROWTH = 1.05
 
 
@@ -31,6 +33,8 @@ class LearningCurves:
     Attributes:
         rungs: The length of each rung, in steps.
         trusted_rung: The number of the rung whose order is taken on trust.
+        ends: By trial, the last level of each whole curve that has not diverged.
+        laggards_win: Whether those curves ended in about the opposite order to that at the trusted rung.
     """
 
     def __init__(self, max_steps: int) -> None:
@@ -38,6 +42,9 @@ class LearningCurves:
         distances = [abs(math.log(steps / max_steps / _TRUSTED_SHARE)) for steps in self.rungs]
         first_with_trend = min(2, len(self.rungs) - 2)
         self.trusted_rung = max(distances.index(min(distances)), first_with_trend)
+        self.ends: dict[int, float] = {}
+        self.laggards_win = False
+        self._early_and_last: deque[tuple[float, float]] = deque(maxlen=_MAX_JUDGED)
         self._law = USUAL_LAW
         self._levels: dict[int, list[float]] = {}
         """Each trial's, at the rungs that it has reached."""
@@ -84,6 +91,14 @@ class LearningCurves:
         if levels[-1] > self._best_level:
             self._best_level = levels[-1]
             self._best_id = trial_id
+        if len(levels) == len(self.rungs) and math.isfinite(levels[-1]):
+            self._note_end(trial_id, levels)
+
+    def _note_end(self, trial_id: int, levels: list[float]) -> None:
+        self.ends[trial_id] = levels[-1]
+        self._early_and_last.append((levels[self.trusted_rung], levels[-1]))
+        early, last = np.array(self._early_and_last).T
+        self.laggards_win = len(last) >= _LEAST_ENDS and _rank_correlation(early, last) < _REVERSAL
 
     def _forecast(self, trial_id: int) -> None:
         levels = self._levels[trial_id]

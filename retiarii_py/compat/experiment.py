@@ -98,7 +98,9 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         strategy = vars(self).get('strategy')
         return strategy if isinstance(strategy, SubmittingStrategy) else None
 
-    def learn_from(self, directory: str | os.PathLike[str], related: bool = False) -> None:
+    def learn_from(
+        self, directory: str | os.PathLike[str] | experiment.RetiariiExperiment, related: bool = False
+    ) -> None:
         """As `retiarii_py.RetiariiExperiment` does, unless the strategy has a `run` of its own."""
         if self._submitting is not None:
             raise ValueError(

@@ -124,16 +124,19 @@ class RetiariiExperiment(Results):
         if run := self._run:
             run.wake()
 
-    def learn_from(self, directory: str | os.PathLike[str], related: bool = False) -> None:
+    def learn_from(self, directory: str | os.PathLike[str] | RetiariiExperiment, related: bool = False) -> None:
         """Have the next `run` or `resume` take in the results of another run, whose space may differ.
 
         Trials that are candidates here count as this run's own, outside its budget, and are not trained again. Those
         that only nearly fit steer the strategy, and the rest are reported.
 
         Args:
-            directory: The other run's folder.
+            directory: The other run's folder, or its experiment.
             related: Whether its results are from another task, such as another data set. Then they all only steer.
         """
+        if isinstance(directory, RetiariiExperiment):
+            directory = directory.directory
+        fields.check_argument('directory', fields.path, directory)
         fields.check_argument('related', fields.flag, related)
         if self.strategy.one_shot:
             raise ValueError(

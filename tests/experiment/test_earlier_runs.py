@@ -87,7 +87,7 @@ def test_a_latency_on_another_gpu_is_not_taken_for_this_one(make_config, capsys)
         return make_config(measures={'latency': Latency(torch.empty(10**7, 2), gpu=gpu)})
 
     (first := search(space=Sized([1]))).run(config('T4'))
-    (second := search(space=Sized([1]))).learn_from(first.directory)
+    (second := search(space=Sized([1]))).learn_from(first)
     second.run(config('H100'))
     assert origins(second) == [(1, 1)]
     assert second.trials[0].measures['latency'] < first.trials[0].measures['latency']
@@ -147,6 +147,10 @@ def test_values_that_print_alike_do_not_take_each_other_s_results(make_config, c
 def test_the_other_direction_is_refused(earlier):
     with pytest.raises(ValueError, match='related=True'):
         search(searcher=strategy.Random(optimize_mode='minimize')).learn_from(earlier.directory)
+    with pytest.raises(RuntimeError, match='has not run yet'):
+        search().learn_from(search())
+    with pytest.raises(ValueError, match=r'directory: .* is not a path'):
+        search().learn_from([earlier.directory])
 
 
 def test_a_dataframe_has_a_column_for_every_name(make_config):

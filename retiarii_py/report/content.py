@@ -68,9 +68,10 @@ def content_of(directory: Path, live: bool = False, wanted: Sequence[int] = ()) 
     if one_shot:
         one_shot = _one_shot(_finite(one_shot), labels)
     importance = importances(  # last, since the steps above add to the labels
-        labels.grouped([samples[trial.id] for trial in ranked]),
+        [samples[trial.id] for trial in ranked],
         [trial.metric or 0.0 for trial in ranked],
         len(labels.table),
+        labels.scales(),
     )
 
     content = {

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..space.ranges import range_in_words
 from ..space.values import from_json, shown
+from .importance import MOST_OPTIONS
 
 StoredDecision: TypeAlias = Mapping[str, Any]
 """One label of the tree of choices, as the store's `space` has it."""
 
-_GROUPS = 5
+_FEW_NUMBERS = 5
 
 
 def default_value(described: StoredDecision) -> object:
@@ -80,22 +82,22 @@ class Labels:
             encoded += number, self._option_number(number, value)
         return encoded
 
-    def grouped(self, samples: list[list[int]]) -> list[list[int]]:
-        """Encoded samples in which the many numbers of a range are a few options: its lowest fifth, and so on."""
-        groups = {number: self._groups(number) for number in range(len(self.table))}
-        grouped = [list(sample) for sample in samples]
-        for sample in grouped:
-            sample[1::2] = [groups[label][option] for label, option in zip(sample[::2], sample[1::2], strict=True)]
-        return grouped
+    def scales(self) -> dict[int, list[float]]:
+        """For each label with too many numbers to compare one by one, where its options lie. Draws are even in that."""
+        return {number: scale for number in range(len(self.table)) if (scale := self._scale(number))}
 
-    def _groups(self, number: int) -> list[int]:
-        """The group of each option of a label. One that only trials reveal may be a range too."""
+    def _scale(self, number: int) -> list[float] | None:
+        """A label that only trials reveal may be a range too."""
         values = self._values[number]
-        is_listed = 'kind' in self.table[number] and not self.table[number]['range']
-        if is_listed or len(values) <= _GROUPS or any(type(value) not in (int, float) for value in values):
-            return list(range(len(values)))
-        ranks = {option: rank for rank, option in enumerate(sorted(range(len(values)), key=values.__getitem__))}
-        return [ranks[option] * _GROUPS // len(values) for option in range(len(values))]
+        bounds = self.table[number].get('range')
+        is_listed = 'kind' in self.table[number] and not bounds
+        is_numeric = all(type(value) in (int, float) for value in values)
+        if not is_numeric or len(values) <= (MOST_OPTIONS if is_listed else _FEW_NUMBERS):
+            return None
+        if bounds:
+            return [math.log(value) if bounds['log'] else value for value in values]
+        ranks = {value: rank for rank, value in enumerate(sorted(values))}
+        return [ranks[value] for value in values]
 
     def _option_number(self, label_number: int, value: object) -> int:
         literal = repr(value)

@@ -12,7 +12,7 @@ from retiarii_py.cli import main
 from retiarii_py.report import content, write_report
 from retiarii_py.report.importance import importances
 from retiarii_py.store.store import Store
-from retiarii_py.trial import best_trials
+from retiarii_py.trial import Trial, best_trials
 from tests.report import runs
 
 
@@ -85,6 +85,20 @@ def test_importance_of_a_noise_free_sum_is_its_share_of_the_variance(trials):
     samples = [[number for pair in enumerate(pick) for number in pair] for pick in picks]
     metrics = [sum(each[option] for each, option in zip(effects, pick, strict=True)) for pick in picks]
     assert importances(samples, metrics, 4) == pytest.approx([each / sum(variances) for each in variances], abs=0.01)
+
+
+def test_importance_of_a_range_does_not_depend_on_where_the_strategy_stayed(tmp_path):
+    bounds = {'low': 1e-5, 'high': 0.1, 'log': True, 'step': None}
+    space = {'lr': {'kind': 'value', 'candidates': [1e-5, 0.1], 'range': bounds}}
+    rng = random.Random(0)
+    exponents = [-5 + step / 3 for step in range(13)] + [rng.gauss(-3, 0.1) for _ in range(37)]
+    with Store.create(tmp_path / 'run', {'optimize_mode': 'maximize', 'space': space}) as store:
+        for number, exponent in enumerate(exponents, start=1):
+            sample = {'lr': 10**exponent, 'width': rng.randrange(2), 'idle': rng.random()}
+            store.put(Trial(number, 'succeeded', sample, metric=sample['width'] - (exponent + 3) ** 2))
+    of_lr = 64 / 45  # the variance of a square, from -2 to 2
+    shares = [of_lr / (of_lr + 0.25), 0.25 / (of_lr + 0.25), 0]
+    assert json.loads(content.content_of(tmp_path / 'run'))['importance'] == pytest.approx(shares, abs=0.02)
 
 
 def test_importance_finds_little_in_noise():

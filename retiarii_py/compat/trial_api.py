@@ -40,6 +40,11 @@ def trace(cls_or_func: Any = None, **options: object) -> Any:
     # An installed NNI decorates its own classes through this name, and needs its own records on them.
     if 'trace' in _originals and sys._getframe(1).f_globals.get('__name__', '').startswith('nni.'):
         return _originals['trace'](cls_or_func, **options)
+    lightning = sys.modules.get('pytorch_lightning')
+    if lightning is not None and cls_or_func is lightning.Trainer:
+        from ..evaluator.lightning import Trainer
+
+        return Trainer  # NNI's was no more than this, and ours takes the arguments of Lightning 1.x
     return space.trace if cls_or_func is None else space.trace(cls_or_func)
 
 

@@ -134,6 +134,7 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
         for path in retiarii_py.compat.names.MODULES:
             exec(f'from nni.retiarii.{path} import *'.replace('. ', ' '), {})
         from nni.retiarii.strategy.utils import get_targeted_model
+        assert nni.trace(sys.modules['pytorch_lightning'].Trainer) is retiarii_py.evaluator.Trainer
         assert nni.retiarii.submit_models is nni.nas.execution.api.submit_models
         assert nni.retiarii.nn.pytorch.Conv2d is retiarii_py.nn.Conv2d
         assert (nni.get_trial_id(), nni.get_current_parameter()) == ('STANDALONE', None)

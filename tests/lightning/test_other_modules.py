@@ -1,5 +1,7 @@
 """Modules in other people's habits: one that is its own space, and hooks of Lightning 1.x."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from pytorch_lightning.loggers import CSVLogger  # noqa: E402
 import retiarii_py.nn as nn  # noqa: E402
 from retiarii_py import RetiariiExperiment, model_wrapper, strategy  # noqa: E402
 from retiarii_py.evaluator import Lightning, LightningModule, Trainer  # noqa: E402
+from retiarii_py.evaluator.lightning import ClassificationModule  # noqa: E402
 from tests.lightning.parts import loaders, module_of, network, points, run_trial  # noqa: E402
 
 Own = module_of(LightningModule)
@@ -141,10 +144,67 @@ def test_a_step_for_each_of_two_optimizers(tmp_path):
     torch.testing.assert_close(saved['2.bias'], network()[2].bias - 3 * 2 - 3 * 1)
 
 
-def test_a_hook_that_lightning_dropped_is_not_passed_over_in_silence(tmp_path):
+def test_the_ends_of_steps_train_as_whole_steps_do(tmp_path):
     class Old(Own):
-        def on_epoch_end(self):
-            pass
+        def training_step(self, batch, batch_idx):
+            return self.model(batch[0]), batch[1]
 
-    with pytest.warns(UserWarning, match='never calls Old.on_epoch_end'):
-        run_trial(Lightning(Old(), Trainer(max_epochs=1), **loaders()), tmp_path)
+        validation_step = training_step
+
+        def training_step_end(self, parts):
+            return nn.functional.cross_entropy(*parts)
+
+        def validation_step_end(self, parts):
+            self.log('val_score', (parts[0].argmax(1) == parts[1]).float().mean())
+
+    evaluator = Lightning(Old(), Trainer(max_epochs=2, gpus=0, accelerator='dp'), **loaders())
+    with pytest.warns(UserWarning, match='trains on one device'):
+        result = run_trial(evaluator, tmp_path)
+    assert result == run_trial(Lightning(Own(), Trainer(max_epochs=2), **loaders()), tmp_path)
+
+
+def test_the_trainer_itself_calls_the_hooks_that_lightning_dropped(tmp_path):
+    calls = []
+
+    class Old(Own):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            return len(batch[0])
+
+        test_step = validation_step
+
+        def validation_epoch_end(self, outputs):
+            calls.append(outputs)
+
+        test_epoch_end = validation_epoch_end
+
+        def on_epoch_start(self):
+            calls.append('start')
+
+    class OldCallback(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx, dataloader_idx):
+            calls.append(dataloader_idx)
+
+        def on_epoch_end(self, trainer, module):
+            calls.append('end')
+
+    def trainer_for(epochs, **arguments):
+        quiet = {'logger': False, 'checkpoint_callback': False, 'progress_bar_refresh_rate': 0}
+        return Trainer(max_epochs=epochs, callbacks=[OldCallback()], num_sanity_val_steps=0, **quiet, **arguments)
+
+    module = Old()
+    module.set_model(network)
+    train, valid = loaders(rows=32).values()
+    trainer = trainer_for(1)
+    trainer.fit(module, train_dataloader=train, val_dataloaders=[valid, train])
+    trainer.test(module, test_dataloaders=valid, verbose=False)
+    assert calls == ['start', 0, 'start', [[32, 18], [32]], 'end', 'end', 'start', [32, 18], 'end']
+
+    trainer.save_checkpoint(tmp_path / 'last.ckpt')
+    calls.clear()
+    trainer_for(2, resume_from_checkpoint=tmp_path / 'last.ckpt').fit(module, train)
+    assert calls.count(0) == 1
+
+
+def test_a_module_shows_its_onnx_file_as_a_path(tmp_path):
+    files = [ClassificationModule(export_onnx=each).export_onnx for each in (False, True, str(tmp_path))]
+    assert files == [None, Path('model.onnx'), tmp_path]

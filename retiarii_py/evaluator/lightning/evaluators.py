@@ -18,14 +18,13 @@ from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
 from .batches import first_batches
 from .candidate import CandidateAsFactory, CandidateWatch, attach
-from .legacy import EpochEndHooks, warn_of_dropped_hooks
+from .legacy import adapt_hooks
 from .modules import ClassificationModule, LightningModule, RegressionModule, SupervisedLearningModule
-from .optimizer_index import StepForEachOptimizer, adapt_hooks
 from .pausing import EpochSaver
 from .preview import find_goal
 from .profiling import at_first_step, is_plain, step_target
 from .results import Reporter, TrialTags, logged_result
-from .trainer import Trainer, callback_class, new_trainer, package_of, setting, well_behaved
+from .trainer import Trainer, callback_class, callbacks_of, new_trainer, package_of, setting, well_behaved
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -254,13 +253,10 @@ class Lightning(Evaluator):
             callbacks = [self._callback(CandidateWatch, self._candidate), *callbacks]
         if getattr(type(self.module), 'set_model', LightningModule.set_model) is not LightningModule.set_model:
             callbacks = [self._callback(CandidateAsFactory, self._candidate, model_cls), *callbacks]
-        if (old_hooks := self._callback(EpochEndHooks, self.module)).hooks:
-            callbacks = [old_hooks, *callbacks]
-        adapt_hooks(self.module)
-        warn_of_dropped_hooks(self.module)
-        if StepForEachOptimizer.is_needed(self.module):
-            callbacks = [self._callback(StepForEachOptimizer, self.module), *callbacks]
-        self.trainer = new_trainer(self._template, self._package, directory, callbacks)
+        adapters = [
+            self._callback(each, self.module) for each in adapt_hooks(self.module, callbacks_of(self._template))
+        ]
+        self.trainer = new_trainer(self._template, self._package, directory, [*adapters, *callbacks])
         return self.trainer
 
     def _validate(self) -> None:

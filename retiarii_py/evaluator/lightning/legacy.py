@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+
+from .dropped_hooks import EpochHooks, join_step_ends
+from .optimizer_index import StepForEachOptimizer, pass_indices
 
 _RENAMED = {
     'checkpoint_callback': 'enable_checkpointing',
@@ -28,11 +30,10 @@ _DROPPED = frozenset({
     'log_gpu_memory', 'move_metrics_to_cpu', 'prepare_data_per_node', 'process_position', 'track_grad_norm',
 })  # fmt: skip
 OLD_ARGUMENTS = frozenset({*_RENAMED, *_SWITCHES, *_DEVICES, *_DROPPED, 'resume_from_checkpoint'})
-_DROPPED_HOOKS = {
-    'on_epoch_start': 'on_train_epoch_start',
-    'on_epoch_end': 'on_train_epoch_end',
-    'training_step_end': 'training_step',
-    'validation_step_end': 'validation_step',
+_LOADER_KEYWORDS = {
+    'fit': {'train_dataloader': 'train_dataloaders'},
+    'validate': {'val_dataloaders': 'dataloaders'},
+    'test': {'test_dataloaders': 'dataloaders'},
 }
 
 
@@ -45,7 +46,7 @@ def modernized(arguments: dict[str, Any]) -> dict[str, Any]:
     for old, name in _SWITCHES.items():
         if old in arguments:
             new.setdefault(name, bool(arguments[old]))
-    if str(new.get('accelerator')).startswith('ddp'):
+    if str(new.get('accelerator')).startswith(('ddp', 'dp')):
         new.setdefault('strategy', new.pop('accelerator'))
     if 'gpus' in arguments and not arguments['gpus']:
         new.setdefault('accelerator', 'cpu')
@@ -54,60 +55,35 @@ def modernized(arguments: dict[str, Any]) -> dict[str, Any]:
             continue
         if old == 'gpus' and not torch.cuda.is_available():
             warnings.warn(f'Trainer(gpus={arguments[old]!r}) finds no GPU, and trains on the CPU.', stacklevel=1)
-            new.setdefault('accelerator', 'cpu')
+            new['accelerator'] = 'cpu'
         else:
             new.setdefault('accelerator', accelerator)
             new.setdefault('devices', arguments[old])
+    if new.get('strategy') == 'dp':  # it split each batch, which one device takes whole
+        warnings.warn("Lightning 2 has no strategy 'dp', so this trains on one device.", stacklevel=1)
+        devices = new.get('devices')
+        new.update(strategy='auto', devices=devices[:1] if isinstance(devices, list) else 1)
     if new.get('precision') in (16, '16', 'bf16'):
         new['precision'] = f'{new["precision"]}-mixed'
     return new
 
 
-def warn_of_dropped_hooks(module: pl.LightningModule) -> None:
-    """Lightning 2 passes over these in silence. One that the module's own methods name may be a helper."""
-    functions = (each for cls in type(module).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
-    hooks = [name for name in _DROPPED_HOOKS if hasattr(type(module), name)]
-    named = {name for function in functions for name in function.__code__.co_names} if hooks else set()
-    for name in hooks:
-        if name not in named:
-            warnings.warn(
-                f'Lightning 2 never calls {type(module).__name__}.{name}. Move its code to {_DROPPED_HOOKS[name]}.',
-                stacklevel=1,
-            )
+def modern_keywords(method: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of the trainer's `fit`, `validate` or `test`, under their present names."""
+    return {_LOADER_KEYWORDS[method].get(name, name): value for name, value in keywords.items()}
 
 
-class EpochEndHooks:
-    """A callback that calls `training_epoch_end` and `validation_epoch_end`, which Lightning 2 refuses."""
+def adapt_hooks(module: pl.LightningModule, callbacks: list[pl.Callback]) -> list[type]:
+    """Let Lightning 2 call the old hooks of `module` and `callbacks`.
 
-    NAMES = ('training_epoch_end', 'validation_epoch_end')
-
-    def __init__(self, module: pl.LightningModule) -> None:
-        self.hooks = {name: hook for name in self.NAMES if (hook := getattr(type(module), name, None))}
-        self.outputs: dict[str, list[object]] = {name: [] for name in self.hooks}
-        vars(module).update(dict.fromkeys(self.hooks))  # hides them from Lightning's check
-
-    def _keep(self, name: str, output: object) -> None:
-        if name in self.hooks and output is not None:
-            self.outputs[name].append(output)
-
-    def _call(self, name: str, module: pl.LightningModule) -> None:
-        if name in self.hooks:
-            outputs = self.outputs[name]
-            self.outputs[name] = []
-            self.hooks[name](module, outputs)
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: object, *args: object, **kwargs: object
-    ) -> None:
-        self._keep('training_epoch_end', outputs)
-
-    def on_validation_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: object, *args: object, **kwargs: object
-    ) -> None:
-        self._keep('validation_epoch_end', outputs)
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._call('training_epoch_end', module)
-
-    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._call('validation_epoch_end', module)
+    Returns:
+        The classes of the further callbacks that this takes. Each is made from the module.
+    """
+    pass_indices(module, callbacks)
+    needed: list[type] = []
+    if StepForEachOptimizer.is_needed(module):
+        needed.append(StepForEachOptimizer)
+    if EpochHooks.is_needed(module, callbacks):
+        needed.append(EpochHooks)
+    join_step_ends(module)
+    return needed

@@ -132,6 +132,19 @@ class SupervisedLearningModule(LightningModule):
         self.metrics = nn.ModuleDict({name: _instance(metric) for name, metric in metrics.items()})
         self.export_onnx = export_onnx
 
+    @property
+    def export_onnx(self) -> Path | None:
+        """The file that the candidate is still to be written to, as a subclass written for NNI reads it."""
+        target = vars(self)['export_onnx']
+        if isinstance(target, (str, os.PathLike)):
+            return Path(target)
+        trial = current_trial()
+        return (trial.directory if trial else Path()) / 'model.onnx' if target else None
+
+    @export_onnx.setter
+    def export_onnx(self, target: bool | str | os.PathLike[str] | None) -> None:
+        vars(self)['export_onnx'] = target or None
+
     def forward(self, x: Any) -> Any:
         return self.model(x)
 
@@ -177,10 +190,7 @@ class SupervisedLearningModule(LightningModule):
 
     def _export(self, example: object) -> None:
         path = self.export_onnx
-        if not isinstance(path, (str, os.PathLike)):
-            trial = current_trial()
-            path = (trial.directory if trial else Path()) / 'model.onnx'
-        self.export_onnx = False  # once is enough
+        self.export_onnx = None  # once is enough
         try:
             torch.onnx.export(self.model, (example,), path)
         except Exception as error:  # a picture of the network is not worth the trial

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from .dropped_hooks import whole_training_step
 
 # For each hook: how many arguments it has in Lightning 2, and where among them 1.x had the optimizer's number.
 _INDEXED = {
@@ -25,23 +27,32 @@ _WITH_LOADER = {
     'on_train_batch_end': 3,
     'on_validation_batch_start': 2,
     'on_validation_batch_end': 3,
+    'on_test_batch_start': 2,
+    'on_test_batch_end': 3,
 }
+_CALLBACK_ARGUMENTS = 2  # the trainer and the module, which come first
 
 
-def adapt_hooks(module: pl.LightningModule) -> None:
-    """Let Lightning 2 call those hooks of `module` that take 1.x's arguments."""
+def pass_indices(module: pl.LightningModule, callbacks: Sequence[pl.Callback]) -> None:
+    """Let Lightning 2 call those hooks of `module` and `callbacks` that take 1.x's arguments."""
     for name, (count, _) in _INDEXED.items():
         parameters = _parameters(module, name)
         if 'optimizer_idx' in parameters or (len(parameters) > count and _is_required(parameters, _INDEXED[name][1])):
             vars(module)[name] = functools.partial(_call_with_index, module, name)
     for name, count in _WITH_LOADER.items():
-        if _is_required(_parameters(module, name), count):
-            vars(module)[name] = functools.partial(_call_with_loader, module, name)
+        _pass_loader(module, name, count)
+        for callback in callbacks:
+            _pass_loader(callback, name, count + _CALLBACK_ARGUMENTS)
 
 
-def _parameters(module: pl.LightningModule, hook: str) -> dict[str, inspect.Parameter]:
+def _pass_loader(owner: object, hook: str, count: int) -> None:
+    if hasattr(type(owner), hook) and _is_required(_parameters(owner, hook), count):
+        vars(owner)[hook] = functools.partial(_call_with_loader, owner, hook, count)
+
+
+def _parameters(owner: object, hook: str) -> dict[str, inspect.Parameter]:
     """The positional ones, without `self`."""
-    parameters = list(inspect.signature(getattr(type(module), hook)).parameters.values())[1:]
+    parameters = list(inspect.signature(getattr(type(owner), hook)).parameters.values())[1:]
     return {each.name: each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD}
 
 
@@ -63,9 +74,9 @@ def _call_with_index(module: pl.LightningModule, hook: str, *args: Any, **kwargs
     return getattr(type(module), hook)(module, *arguments)
 
 
-def _call_with_loader(module: pl.LightningModule, hook: str, *args: Any, dataloader_idx: int = 0) -> Any:
-    arguments = [*args, dataloader_idx][: _WITH_LOADER[hook] + 1]
-    return getattr(type(module), hook)(module, *arguments)
+def _call_with_loader(owner: object, hook: str, count: int, *args: Any, dataloader_idx: int = 0) -> Any:
+    arguments = [*args, dataloader_idx][: count + 1]
+    return getattr(type(owner), hook)(owner, *arguments)
 
 
 class StepForEachOptimizer:
@@ -97,10 +108,10 @@ class StepForEachOptimizer:
     def training_step(self, batch: object, batch_idx: int) -> Any:
         module: Any = self._module
         if not self._takes_turns:
-            return type(module).training_step(module, batch, batch_idx, 0)
+            return whole_training_step(module, batch, batch_idx, 0)
         for index, optimizer in enumerate(module.optimizers()):
             module.toggle_optimizer(optimizer)
-            output = type(module).training_step(module, batch, batch_idx, index)
+            output = whole_training_step(module, batch, batch_idx, index)
             loss = output['loss'] if isinstance(output, Mapping) else output
             if loss is not None:
                 optimizer.zero_grad()

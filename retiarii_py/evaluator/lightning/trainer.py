@@ -22,7 +22,7 @@ import torch
 from ..._util.checks import nearest_name
 from ...space import trace
 from .cluster import leave_the_job, plugins_for_trial
-from .legacy import OLD_ARGUMENTS, modernized
+from .legacy import OLD_ARGUMENTS, adapt_hooks, modern_keywords, modernized
 
 _PACKAGES = {'pytorch_lightning': 'pytorch_lightning', 'lightning': 'lightning.pytorch'}
 _ADVICE = r'.*(does not have many workers|smaller than the logging interval|LeafSpec|exists and is not empty|`srun`)'
@@ -37,6 +37,8 @@ class Trainer(pl.Trainer):
     Args:
         **arguments: Those of `pytorch_lightning.Trainer`.
     """
+
+    callbacks: list[pl.Callback]
 
     def __init__(self, **arguments: Any) -> None:
         known = {*inspect.signature(pl.Trainer).parameters, *OLD_ARGUMENTS}
@@ -59,6 +61,34 @@ class Trainer(pl.Trainer):
             raise
         fields['_own_callbacks'] = list(self.callbacks)
         return getattr(self, name)
+
+    def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, and also with the keywords and hooks of Lightning 1.x."""
+        if checkpoint := setting(self, 'resume_from_checkpoint'):
+            kwargs.setdefault('ckpt_path', checkpoint)
+        with self._calling_old_hooks(model):
+            super().fit(model, *args, **modern_keywords('fit', kwargs))
+
+    def validate(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As Lightning's, and also with the keywords and hooks of Lightning 1.x."""
+        with self._calling_old_hooks(model):
+            return super().validate(model, *args, **modern_keywords('validate', kwargs))
+
+    def test(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As Lightning's, and also with the keywords and hooks of Lightning 1.x."""
+        with self._calling_old_hooks(model):
+            return super().test(model, *args, **modern_keywords('test', kwargs))
+
+    @contextmanager
+    def _calling_old_hooks(self, model: object) -> Iterator[None]:
+        module = self.lightning_module if model is None else model
+        needed = adapt_hooks(module, self.callbacks) if isinstance(module, pl.LightningModule) else []
+        adapters = [callback_class(each, pl)(module) for each in needed]
+        self.callbacks[:0] = adapters
+        try:
+            yield
+        finally:
+            self.callbacks[:] = [each for each in self.callbacks if each not in adapters]
 
 
 def package_of(thing: object, base: str) -> ModuleType | None:

@@ -43,7 +43,7 @@ def test_charts_and_table_hold_the_run(page, copied):
     assert page.run("return performance.getEntriesByType('resource').length") == 0
 
     assert page.shown_ids() == [trial.id for trial in ranked] + rejected
-    page.find('#trial-table [data-key="Parameters"]').send_keys(Keys.ENTER)
+    page.find('#trial-table [data-key="params Parameters"]').send_keys(Keys.ENTER)
     assert page.shown_ids() == [trial.id for trial in sorted(trials, key=lambda trial: trial.cost.params)]
     for query, wanted in {
         'width = 16': lambda trial: trial.sample['width'] == 16,

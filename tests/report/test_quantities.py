@@ -95,6 +95,29 @@ def test_the_page_opens_on_the_front_that_was_searched(page, tmp_path):
     assert page.texts('.trial:has(.front) button') == ['2']
 
 
+def test_badges_ties_and_names_that_clash_follow_the_run(page, tmp_path):
+    objectives = [('f1', 'maximize'), ('params', 'maximize'), ('seconds', 'minimize')]
+    facts = {'name': 'run', 'created': 0, 'optimize_mode': 'maximize', 'objectives': objectives}
+    rows = [(0.9, 10, 5), (0.9, 20, 5), (0.5, 10, 1), (0.5, 10, 1), (0.4, 30, 9), (0.4, 10, 2)]
+    with Store.create(tmp_path / 'run', facts) as store:
+        for number, (f1, params, seconds) in enumerate(rows, start=1):
+            metrics = {'default': number, 'f1': f1, 'seconds': seconds, 'memory': number}
+            known = {'cost': Cost(0, 0, params, 0), 'started': 1, 'finished': 10 - number}
+            store.put(Trial(number, 'succeeded', {'x': number}, metric=number, metrics=metrics, **known))
+    page.open(write_report(tmp_path / 'run'))
+    exported = [sample['x'] for sample in RetiariiExperiment.load(tmp_path / 'run').export_pareto_front()]
+    assert list(map(int, page.texts('.trial:has(.front, .best) button'))) == sorted(exported) == [2, 3, 4, 5]
+    assert page.shown_ids()[:2] == [2, 1]
+    assert page.trace('pareto', 'Pareto front') == [(30, 0.4), (20, 0.9)]
+    assert 'three objectives' in page.texts('#pareto .note')[0]
+    page.find('[data-key="seconds Time"]').click()
+    assert page.shown_ids() == [6, 5, 4, 3, 2, 1] and page.texts('th[aria-sort]') == ['Time']
+    page.type('#filter', 'memory>4')
+    assert page.shown_ids() == [6, 5]
+    page.type('#filter', 'default>0.6')
+    assert 'no column or choice is called default' in page.texts('#filter-problem')[0]
+
+
 def test_the_best_so_far_passes_over_a_trial_without_the_ranked_entry(page, tmp_path):
     facts = {'name': 'run', 'created': 0, 'optimize_mode': 'maximize', 'objectives': [('recall', 'maximize')]}
     with Store.create(tmp_path / 'run', facts) as store:

@@ -19,9 +19,7 @@ document.addEventListener('compare', ({ detail }) => {
 /** The next on the Pareto front, or else the runner-up. */
 function usualRival() {
   const first = firstPicker.trial();
-  return [mainFront().at(-2), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find(
-    (each) => each && each !== first,
-  );
+  return [...mainFront(), ...run.ranked.slice(0, 2), ...run.trials.slice(0, 2)].find((each) => each !== first);
 }
 
 export function drawComparison() {

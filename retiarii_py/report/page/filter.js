@@ -59,10 +59,13 @@ function testFor(term, columns) {
   const [, name, operator, wanted] = lowerCase.match(COMPARISON) ?? [];
   if (!operator) return textTest(lowerCase);
   if (!wanted) throw new NotUnderstood(`a value must follow ${operator}`);
-  const label = labelCalled(term.match(COMPARISON)[1]);
+  const [, spelling] = term.match(COMPARISON);
+  const label = labelCalled(spelling);
   if (label >= 0) return choiceTest(label, operator, wanted);
   if (name === 'status') return statusTest(operator, wanted);
-  const column = columns.find((each) => [each.name.toLowerCase(), each.field.toLowerCase()].includes(name));
+  const column =
+    columns.find((each) => each.name === spelling) ??
+    columns.find((each) => [each.name.toLowerCase(), each.field.toLowerCase()].includes(name));
   if (column) return columnTest(column, operator, wanted);
   if (run.errors.some((error) => error.toLowerCase().includes(lowerCase))) return textTest(lowerCase);
   throw new NotUnderstood(`no column or choice is called ${name}`);

@@ -32,7 +32,7 @@ export function drawPareto() {
   const y = axisOf(along, 'y');
   const placed = run.trials.filter((trial) => across.of(trial) !== undefined);
   const { traces, axes, anchor } = scatter(placed, x.of, y.of, along === run.metric ? metricAxis() : y.axis);
-  const front = frontOf(across, along, [signOf(across), signOf(along)]);
+  const front = frontOf([across, along], signOf);
   const layout = {
     xaxis: { ...x.axis, anchor },
     ...axes,
@@ -114,6 +114,7 @@ function paretoNote(across, along) {
   const lacking = trained.filter((trial) => across.of(trial) === undefined || along.of(trial) === undefined).length;
   const isBeyond = (trial) => trial.status !== 'rejected' && MEMORY.of(trial) > run.limits.peak_reserved;
   const notes = [
+    otherObjectives().length > 1 && 'The line is the front of these two alone, and the search had three objectives.',
     lacking && `Not shown: ${plural(lacking, 'trial')} for which one of the two is unknown.`,
     [across, along].includes(MEMORY) &&
       run.trials.some(isBeyond) &&

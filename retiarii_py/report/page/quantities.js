@@ -28,7 +28,9 @@ const STEP_TIME = { field: 'step_time', name: 'Step time', sign: -1, of: valueNa
 
 /** The metric, and then each quantity that some trial has. Only an objective says which way it is better. */
 export function quantitiesOf({ trials, measures, objectives, rankedEntry }, sign) {
-  const costs = [MEMORY, ALLOCATED, PARAMS, FLOPS, STEP_TIME];
+  const costs = [MEMORY, ALLOCATED, PARAMS, FLOPS, STEP_TIME].map((cost) =>
+    objectives[cost.field] === 'maximize' ? { ...cost, sign: 1 } : cost,
+  );
   const names = new Set([...Object.keys(measures), ...trials.flatMap((trial) => Object.keys(trial.values ?? {}))]);
   const named = [...names]
     .filter((field) => field !== rankedEntry && !costs.some((cost) => cost.field === field))
@@ -41,7 +43,8 @@ export function quantitiesOf({ trials, measures, objectives, rankedEntry }, sign
       const units = isTime ? IN_SECONDS : UNITLESS;
       return { field, name: field, of: valueNamed(field), isMeasure, ...direction, ...units };
     });
-  const metric = { field: 'default', name: rankedEntry ?? 'Metric', of: (trial) => trial.metric, sign, ...UNITLESS };
+  const naming = { field: rankedEntry ?? 'default', name: rankedEntry ?? 'Metric' };
+  const metric = { ...naming, of: (trial) => trial.metric, sign, ...UNITLESS };
   return [metric, ...[...costs, ...named].filter(({ of }) => trials.some((trial) => of(trial) !== undefined))];
 }
 

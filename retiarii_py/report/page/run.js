@@ -21,22 +21,30 @@ export function setRun(content, isFollowed) {
   run = { ...content, following, trials, profiled, trialsById, ranked, best: ranked[0], sign, metric, quantities };
 }
 
-/** The trials that succeeded and that no other beats in both quantities, from the best in `across` on. */
-export function frontOf(across, along = run.metric, [acrossSign, alongSign] = [across.sign, along.sign]) {
-  const known = run.ranked.filter((trial) => across.of(trial) !== undefined && along.of(trial) !== undefined);
-  known.sort((a, b) => acrossSign * (across.of(b) - across.of(a)) || alongSign * (along.of(b) - along.of(a)));
+/** The trials that succeeded and that no other beats in all of `quantities`, from the best in the first on. */
+export function frontOf(quantities, signOf = (quantity) => quantity.sign) {
+  const order = (a, b) => b.gains.map((gain, at) => gain - a.gains[at]).find(Boolean) ?? 0;
+  const beats = (a, b) => a.gains.every((gain, at) => gain >= b.gains[at]);
+  const known = run.ranked
+    .map((trial) => ({ trial, gains: quantities.map((quantity) => signOf(quantity) * quantity.of(trial)) }))
+    .filter(({ gains }) => !gains.some(Number.isNaN));
   const front = [];
-  for (const trial of known) {
-    if (front.length === 0 || alongSign * (along.of(trial) - along.of(front.at(-1))) > 0) front.push(trial);
+  for (const each of known.sort(order)) {
+    const isTie = front.length > 0 && order(front.at(-1), each) === 0;
+    if (isTie || !front.findLast((other) => beats(other, each))) front.push(each);
   }
-  return front;
+  return front.map(({ trial }) => trial);
 }
 
 /** What the search traded against the metric, if anything. */
-export const otherObjectives = () => run.quantities.filter(({ field }) => Object.hasOwn(run.objectives, field));
+export const otherObjectives = () =>
+  Object.keys(run.objectives).flatMap((name) => run.quantities.filter(({ field }) => field === name));
 
-/** The front of the metric and the search's next objective or, if it had none, memory. */
-export const mainFront = () => (run.mainFront ??= frontOf(otherObjectives()[0] ?? MEMORY));
+/** The front of the search's objectives or, if it had none but the metric, of that and memory. It is the export's. */
+export function mainFront() {
+  const others = otherObjectives();
+  return (run.mainFront ??= new Set(frontOf([run.metric, ...(others.length ? others : [MEMORY])])));
+}
 
 /** A one-shot search may end in a single trial, which is no progress or lineage to chart. */
 export const hasCourse = () => run.trials.length > (run.oneShot ? 1 : 0);

@@ -19,8 +19,11 @@ const allColumns = () => [
   { field: 'parent', name: 'Parent', of: (trial) => trial.parent, write: String },
 ];
 
+/** An entry of a result may have the field or the name of another column, but not both. */
+const keyOf = (column) => `${column.field} ${column.name}`;
+
 /** `held` is the trial whose row the reader opened last. The table turns its pages to stay with it as the run grows. */
-const table = { field: 'default', direction: undefined, page: 0, opened: new Set(), held: undefined };
+const table = { key: undefined, direction: undefined, page: 0, opened: new Set(), held: undefined };
 
 const changeTable = (changes) => {
   Object.assign(table, { page: 0, held: undefined }, changes);
@@ -41,7 +44,7 @@ export function drawTable() {
   const { matches: isWanted, problems } = filterFor(byId('filter').value, allColumns());
   byId('filter-problem').textContent = problems.join(' ');
   const direction = table.direction ?? -run.sign;
-  const sortedBy = allColumns().find((column) => column.field === table.field);
+  const sortedBy = columns.find((column) => keyOf(column) === table.key) ?? run.metric;
   const matches = (status ? withStatus(status) : run.trials).filter(isWanted).sort(orderBy(sortedBy, direction));
 
   const focused = document.activeElement.closest('#trial-table tr')?.dataset.trial;
@@ -59,7 +62,7 @@ export function drawTable() {
   byId('previous-page').ariaDisabled = table.page === 0;
   byId('next-page').ariaDisabled = table.page === lastPage;
   const shownColumns = columns.filter((column) => column !== ALLOCATED);
-  const headers = shownColumns.map((column) => headerCell(column, direction));
+  const headers = shownColumns.map((column) => headerCell(column, column === sortedBy, direction));
   refill(byId('trial-table').tHead, html('tr', {}, headers, html('th', { scope: 'col' }, 'Sample')));
   refill(
     byId('trial-table').tBodies[0],
@@ -74,13 +77,13 @@ function orderBy(column, direction) {
     if (of(trial) === undefined) return 2;
     return column === run.metric && trial.status !== 'succeeded' ? 1 : 0;
   };
-  return (a, b) => tier(a) - tier(b) || direction * (of(a) - of(b)) || a.id - b.id;
+  const ranks = new Map(column === run.metric ? run.ranking.map((id, rank) => [id, rank]) : []); // objectives break ties
+  return (a, b) => tier(a) - tier(b) || direction * (of(a) - of(b)) || ranks.get(a.id) - ranks.get(b.id) || a.id - b.id;
 }
 
-function headerCell(column, direction) {
-  const sorted = column.field === table.field;
+function headerCell(column, sorted, direction) {
   const first = column === run.metric ? undefined : 1;
-  const sort = () => changeTable({ field: column.field, direction: sorted ? -direction : first });
+  const sort = () => changeTable({ key: keyOf(column), direction: sorted ? -direction : first });
   return html(
     'th',
     {
@@ -88,7 +91,7 @@ function headerCell(column, direction) {
       class: column.write && 'number',
       'aria-sort': sorted && (direction > 0 ? 'ascending' : 'descending'),
     },
-    button(column.name, sort, { class: 'quiet', 'data-key': column.name }),
+    button(column.name, sort, { class: 'quiet', 'data-key': keyOf(column) }),
   );
 }
 
@@ -100,7 +103,7 @@ function trialRows(trial, columns) {
     drawTable();
   };
   const badge = (kind, text) => html('span', { class: `badge ${kind}` }, text);
-  const rank = trial === run.best ? badge('best', 'best') : mainFront().includes(trial) && badge('front', 'Pareto');
+  const rank = trial === run.best ? badge('best', 'best') : mainFront().has(trial) && badge('front', 'Pareto');
   const row = html(
     'tr',
     { class: 'trial', 'data-trial': trial.id, onclick: toggle },

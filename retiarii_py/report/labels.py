@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..space.ranges import range_in_words
-from ..space.values import from_json, shown
+from ..space.values import from_json, is_stand_in, shown
 from .importance import MOST_OPTIONS
 
 StoredDecision: TypeAlias = Mapping[str, Any]
 """One label of the tree of choices, as the store's `space` has it."""
 
 _FEW_NUMBERS = 5
+_NAMED_REPR = re.compile(
+    r"<class '(?:.*\.)?(\w+)'>"
+    r'|<function (?:.*\.)?(\S+)>'
+    r'|<built-in (?:function|method) (\w+)(?: of type object)?>'
+    r'|<(\w+\.\w+): .*>'  # a member of an Enum
+)
 
 
 def default_value(described: StoredDecision) -> object:
@@ -30,6 +37,15 @@ def names_in_a_list(described: StoredDecision) -> list[str]:
     if not types or described['candidates'] != list(range(len(types))):
         return []
     return [name if types.count(name) == 1 else f'{name} #{place}' for place, name in enumerate(types)]
+
+
+def _option_name(value: object, taken: list[str]) -> str:
+    """An option as people read it. A class or a function goes by its name, with its place if that is `taken`."""
+    if not is_stand_in(value):
+        return shown(value)
+    match = _NAMED_REPR.fullmatch(value['repr'])
+    name = next(filter(None, match.groups())) if match else shown(value)
+    return f'{name} #{value["index"]}' if name in taken else name
 
 
 class Labels:
@@ -51,15 +67,19 @@ class Labels:
         number = self.number(label)
         candidates = from_json(described['candidates'])
         bounds = described.get('range')
-        if described['kind'] != 'input' and not bounds:  # those two have too many options to list
-            for candidate in candidates:
-                self._option_number(number, candidate)
+        if bounds:
+            offered = [range_in_words(bounds)]
+        elif described['kind'] == 'input':  # its options are sets of these
+            offered = [shown(candidate) for candidate in candidates]
+        else:
+            options = self.table[number]['options']
+            offered = [options[self._option_number(number, candidate)] for candidate in candidates]
         self.table[number].update(
             kind=described['kind'],
             when=described.get('when'),
             places=described.get('places', [])[:1],
             range=bounds,
-            candidates=[range_in_words(bounds)] if bounds else [shown(candidate) for candidate in candidates],
+            candidates=offered,
             first=self._option_number(number, default_value(described)),
         )
         if names := names_in_a_list(described):
@@ -105,6 +125,7 @@ class Labels:
         if literal not in options:
             options[literal] = len(options)
             self._values[label_number].append(value)
-            self.table[label_number]['options'].append(shown(value))
+            names = self.table[label_number]['options']
+            names.append(_option_name(value, names))
             self.table[label_number]['literals'].append(literal)
         return options[literal]

@@ -21,7 +21,7 @@ from retiarii_py import (
 from retiarii_py.experiment.drawing import schedule, store_drawings
 from retiarii_py.profiler import MemoryProfiler, RunProfiler
 from retiarii_py.store.store import Store
-from retiarii_py.trial import COST_FIELDS, best_trials
+from retiarii_py.trial import COST_FIELDS, Trial, best_trials
 from tests.report import runs
 from tests.report.runs import gallery_of, picture_of
 
@@ -317,6 +317,16 @@ def test_when_time_is_short_the_steps_between_trials_give_way(tmp_path, monkeypa
     monkeypatch.setattr(schedule, '_STEPS_SECONDS', (-1, -1))
     gallery = gallery_of(runs.search(tmp_path, profiler=runs.profiler(), max_trial_number=2))
     assert list(gallery.pictures) == [1, 2] and not gallery.steps
+
+
+def test_the_front_whose_steps_come_first_is_that_of_the_objectives(tmp_path):
+    facts = {'optimize_mode': 'maximize', 'objectives': [('default', 'maximize'), ('latency', 'minimize')]}
+    trials = [
+        Trial(number, 'succeeded', {}, metric=number, details={'measures': {'latency': latency}})
+        for number, latency in enumerate([1, 9, 5], start=1)
+    ]
+    with Store.create(tmp_path / 'run', facts) as store:
+        assert [trial.id for trial in schedule._front(trials, store)] == [1, 3]
 
 
 class Activation(ModuleMutator):

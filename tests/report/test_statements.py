@@ -1,6 +1,7 @@
 """What the page says is true: of changes to a network, of failures, of filters, and of a run that has not ended."""
 
 import builtins
+import math
 from xml.etree import ElementTree
 
 import pytest
@@ -130,6 +131,52 @@ def test_the_copied_code_builds_the_network(page, skipping, tmp_path):
     mutated = runs.search(tmp_path, base, by_id, strategy.GridSearch(), [Activation('1')])
     never_run = RetiariiExperiment(base, FunctionalEvaluator(by_id), [Activation('1')])
     assert isinstance(pasted(mutated, exp=never_run)[1], torch.nn.Tanh)
+
+
+@model_wrapper
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        teachers = [f'sentence-transformers/all-MiniLM-L{depth}-v2' for depth in (6, 12)]
+        self.teacher = nn.ValueChoice(teachers, label='teacher')
+        self.optimizer = nn.ValueChoice([torch.optim.Adam, torch.optim.SGD], label='optimizer')
+        self.act = nn.ValueChoice([torch.tanh, lambda x: x.relu(), lambda x: x.abs()], label='act')
+        self.clip = nn.ValueChoice([1.0, math.inf], label='clip')
+        self.token = nn.ValueChoice([0, -1], label='token')
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.act(self.layer(x)[:, self.token])
+
+
+def test_objects_long_names_and_large_numbers_read_as_they_are(page, tmp_path):
+    def evaluate(model_cls):
+        return {'default': by_id(model_cls) - 1234567, 'flops': 0.32}
+
+    others = {'teacher': 'sentence-transformers/all-MiniLM-L12-v2', 'optimizer': torch.optim.SGD, 'clip': math.inf}
+    page.open(runs.search(tmp_path, Pooled(), evaluate, in_order({}, others)).report())
+    assert page.texts('.trial .number')[:2] == ['-1234565', '0.32']
+    assert 'optimizer=SGD, act=tanh, clip=inf' in page.texts('.trial .wide')[0]
+    assert 'of tanh, <lambda>, <lambda> #2' in page.texts('#architecture text')
+    assert page.texts('#by-option .xtick text') == ['…/all-MiniLM-L6-v2n = 1', '…all-MiniLM-L12-v2n = 1']
+    page.type('#filter', 'optimizer=SGD clip>2')
+    assert page.shown_ids() == [2]
+    page.find('.trial button').click()
+    exec(page.texts('.fixed-arch')[0], scope := {'Pooled': Pooled})
+    assert (scope['model'].optimizer, scope['model'].clip) == (torch.optim.SGD, math.inf)
+
+    page.browser.execute_cdp_cmd('Browser.setDownloadBehavior', {'behavior': 'allow', 'downloadPath': str(tmp_path)})
+    page.find('#by-option .save button').send_keys(Keys.ENTER)
+    page.until((file := tmp_path / 'Pooled-by-option.svg').exists)
+    assert 'does not start at zero' in file.read_text('utf-8')
+
+
+def test_a_choice_of_a_slice_is_not_said_to_change_nothing(page, tmp_path):
+    profiler = MemoryProfiler(torch.empty(2, 5, 8))
+    page.open(runs.search(tmp_path, Pooled(), by_id, in_order({}, {'token': -1}), profiler=profiler).report())
+    assert 'the same operations, but slices' in page.texts('#architecture .note')[0]
+    page.find('#step-player input').send_keys(Keys.ARROW_LEFT)
+    assert 'the same operations.' in page.texts('#architecture .note')[0]
 
 
 def test_saved_figures_have_a_title_a_key_and_their_notes(page, skipping, tmp_path):
@@ -329,6 +376,13 @@ def test_labels_do_not_overlap_on_a_phone(page, evolved, tmp_path, request):
         });
     """
     assert page.run(overlaps) == []
+    assert '7' in page.texts('#tree .textpoint text')
     assert page.run('return document.documentElement.scrollWidth') == 390
     titles = "[...document.querySelectorAll('figcaption h3')]"
     assert page.run(f'return {titles}.filter((each) => each.scrollWidth > each.clientWidth).length') == 0
+
+    with Store.create(tmp_path / 'deep', {'name': 'deep', 'created': 0, 'optimize_mode': 'maximize'}) as store:
+        for number in range(1, 20):
+            store.put(Trial(number, 'succeeded', {'x': number}, parent_id=number - 1 or None, metric=number))
+    page.open(write_report(tmp_path / 'deep'))
+    assert page.texts('#tree .textpoint text') == ['space']  # numbered dots would cover each other

@@ -17,7 +17,8 @@ from ...store.gallery import Frame, Gallery, GalleryWriter
 from ...store.lineage import ancestry, inherited_mutations, no_such_trial
 from ...store.pictures import Picture
 from ...store.store import Store
-from ...trial import COST_FIELDS, Cost, OptimizeMode, PlanJson, Ranking, Trial, is_own, pareto_front
+from ...strategy.objectives import front_of
+from ...trial import COST_FIELDS, Cost, PlanJson, Ranking, Trial, is_own, pareto_front
 from ..config import RetiariiExeConfig, seconds
 from .drawers import InlineDrawer, PictureRequest, WorkerDrawer, open_drawer
 
@@ -93,14 +94,8 @@ def store_drawings(
             warnings.warn(f'Not every graph could be drawn. {error}', stacklevel=3)
         return
     try:
-        _draw(
-            store,
-            space,
-            config,
-            scorers,
-            stored,
-            _rounds_for_the_best(stored, store.ranking(), store.get('optimize_mode')),
-        )
+        rounds = _rounds_for_the_best(stored, store.ranking(), _front(stored, store))
+        _draw(store, space, config, scorers, stored, rounds)
     except _HUNG_OR_CRASHED:
         _logger.debug('Drawing ended early.', exc_info=True)
     except Exception:  # the results are safe, and the report does without pictures
@@ -116,8 +111,14 @@ def _rounds_for(trials: list[Trial], ids: list[int]) -> list[_Round]:
     return [_Round(ends, math.inf), _Round(between, math.inf)]
 
 
-def _rounds_for_the_best(trials: list[Trial], ranking: Ranking, mode: OptimizeMode) -> list[_Round]:
-    wanted = [*ranking.best(trials)[:_BEST], *pareto_front(trials, mode)]
+def _front(trials: list[Trial], store: Store) -> list[Trial]:
+    """That of the run's objectives if it has several, and else that of the metric and memory."""
+    objectives = dict(store.get('objectives', []))
+    return front_of(trials, objectives) if len(objectives) > 1 else pareto_front(trials, store.get('optimize_mode'))
+
+
+def _rounds_for_the_best(trials: list[Trial], ranking: Ranking, front: list[Trial]) -> list[_Round]:
+    wanted = [*ranking.best(trials)[:_BEST], *front]
     by_id = {trial.id: trial for trial in trials}
     ends, between = _steps_to(wanted, by_id, _MOST_TRIALS)
     share = _STEPS_SHARE * _elapsed(trials)

@@ -1,8 +1,8 @@
 // Which choices matter most, and how the options of one compare.
 
 import { byId, colour, groupBy, offer } from './dom.js';
-import { blank, chart, dots, metricAxis } from './figures.js';
-import { literally, percent, shortened, tail, whole } from './format.js';
+import { blank, chart, dots, labelTicks, metricAxis } from './figures.js';
+import { literally, percent, toldApart, whole } from './format.js';
 import { hoverText, optionText, run } from './run.js';
 import { star } from './scatter.js';
 
@@ -61,7 +61,7 @@ function drawImportance(labels, selected) {
     },
     yaxis: {
       tickvals: rows,
-      ticktext: labels.map((label) => `${literally(tail(run.labels[label].name, 32))} `),
+      ticktext: labelTicks(labels),
       range: [rows.length - 0.4, -0.6],
       showgrid: false,
       fixedrange: true,
@@ -88,9 +88,9 @@ function drawRange(label, optionOf) {
   const x = (trial) => (optionOf(trial) === undefined ? undefined : Number(literals[optionOf(trial)]));
   const trials = run.ranked.filter((trial) => x(trial) !== undefined);
   const layout = {
-    xaxis: { title: literally(name), ...(range?.log && { type: 'log', exponentformat: 'e', dtick: logTicks(range) }) },
+    xaxis: { title: literally(name), ...(range?.log && { type: 'log', tickformat: '~g', dtick: logTicks(range) }) },
     yaxis: metricAxis(),
-    showlegend: false,
+    showlegend: true,
     uirevision: label,
   };
   const points = dots('trial', trials, x, run.metric.of, { color: colour('accent'), opacity: 0.65 });
@@ -121,9 +121,8 @@ function drawOptions(label) {
     fillcolor: colour('accent-wash'),
     marker: { size: 5, opacity: 0.7 },
   }));
-  const ticktext = shown.map(
-    ([option, trials]) => `${literally(shortened(optionText(label, option), 18))}<br>n = ${whole(trials.length)}`,
-  );
+  const names = shown.map(([option]) => optionText(label, option));
+  const ticktext = toldApart(names, 18).map((name, at) => `${literally(name)}<br>n = ${whole(shown[at][1].length)}`);
   const layout = {
     xaxis: { tickvals: [...shown.keys()], ticktext, showgrid: false, range: [-0.6, shown.length - 0.4] },
     yaxis: metricAxis(),

@@ -105,7 +105,7 @@ function choiceRows(trials) {
   return labels.map((label) => {
     const cells = samples.map((sample) => (sample.has(label) ? optionText(label, sample.get(label)) : NONE));
     return comparisonRow(run.labels[label].name, cells, differs(label) ? 'differs' : '', {
-      class: differs(label) && 'differs',
+      class: differs(label) ? 'choice differs' : 'choice',
     });
   });
 }

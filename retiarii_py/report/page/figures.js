@@ -1,7 +1,7 @@
 // A figure is a caption, a canvas that holds a chart or a diagram, a note, and buttons that save it.
 
 import { ask, button, byId, colour, html } from './dom.js';
-import { decimal, literally } from './format.js';
+import { decimal, literally, tail, toldApart } from './format.js';
 import { hoverText, metricAt, run, trialOf } from './run.js';
 import { saveFigure, titleOf } from './saving.js';
 import { FONT } from './text.js';
@@ -174,6 +174,12 @@ export const cursorAt = (x) => ({
 
 /** Ticks on whole numbers only, for an axis that spans `most` of them. */
 export const wholeTicks = (most) => (most <= 8 ? { dtick: 1, tickformat: 'd' } : { tickformat: ',d' });
+
+/** The names of `labels`, for an axis that has a row for each. */
+export function labelTicks(labels) {
+  const names = labels.map((label) => run.labels[label].name);
+  return toldApart(names, 32, tail).map((name) => `${literally(name)} `);
+}
 
 /** The metric's axis. A few results that are far worse than the rest, such as a diverged loss, are left off it. */
 export function metricAxis() {

@@ -17,6 +17,8 @@ const UNITS_BY_FORMAT = new Map([
   [duration, { units: TIME_UNITS, example: '5min' }],
 ]);
 
+const INFINITIES = new Map(Object.entries({ inf: Infinity, '-inf': -Infinity }));
+
 const COMPARISON = /^(.+?)([<>=!]=|[<>=])(.*)$/;
 const AND = /^(and|&&?)$/i;
 const OR = /^(or|\|\|?)$/i;
@@ -109,7 +111,7 @@ function statusTest(operator, wanted) {
 function choiceTest(label, operator, wanted) {
   const { name, options, literals, candidates = [] } = run.labels[label];
   const bound = amountOf(wanted);
-  const numbers = literals.map(Number);
+  const numbers = literals.map((literal, option) => INFINITIES.get(options[option]) ?? Number(literal));
   const bare = (text) => text.toLowerCase().replace(/[\s']/g, '');
   const isNamed = (text) => bare(text) === bare(wanted);
   const isNumeric = !Number.isNaN(bound) && !numbers.every(Number.isNaN);

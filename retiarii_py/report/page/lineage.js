@@ -6,6 +6,7 @@ import { literally, tail } from './format.js';
 import { STATUSES, choiceText, hasCourse, metricAt, parentOf, run } from './run.js';
 
 const MOST_NAMED = 60;
+const NAMED_DOT = 20; // pixels
 
 export function drawLineage() {
   byId('lineage').hidden = !hasCourse();
@@ -19,8 +20,8 @@ export function drawLineage() {
   for (let node = run.best && nodeOf.get(run.best); node?.parent; node = node.parent) path.push(node);
 
   const deepest = nodes.reduce((most, node) => Math.max(most, node.depth), 0);
-  const named = run.trials.length <= MOST_NAMED;
-  const size = named ? 20 : dotSize() + 2;
+  const named = run.trials.length <= MOST_NAMED && generationWidth(deepest) >= NAMED_DOT;
+  const size = named ? NAMED_DOT : dotSize() + 2;
   const numbered = (trials, color) =>
     named && {
       ...dots('', trials, x, y, {}),
@@ -180,8 +181,10 @@ function branch({ parent, depth, row }) {
   ];
 }
 
+const generationWidth = (deepest) => (byId('tree').offsetWidth - 150) / deepest;
+
 /** How long a caption may be, if it is not to run into the next. */
-const lettersPerGeneration = (deepest) => Math.floor((0.7 * (byId('tree').offsetWidth - 150)) / deepest / 6);
+const lettersPerGeneration = (deepest) => Math.floor((0.7 * generationWidth(deepest)) / 6);
 
 const caption = ({ depth, row, change }, deepest) => ({
   x: depth,

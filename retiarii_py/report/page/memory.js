@@ -2,7 +2,7 @@
 
 import { byId, colour } from './dom.js';
 import { PALETTE, blank, chart } from './figures.js';
-import { byteScale, bytes, literally, pathTail, percent, shortTime, timeScale } from './format.js';
+import { byteScale, bytes, decimal, literally, pathTail, percent, shortTime, timeScale, toldApart } from './format.js';
 import { frameOf, timelineOf, whyNoPicture } from './pictures.js';
 import { run } from './run.js';
 import { widthOf } from './text.js';
@@ -42,6 +42,7 @@ export function drawModuleTimes(trial) {
     .map(([module, seconds]) => [module || 'top level, loss, optimizer', seconds]);
   if (times.length > rows.length) rows.push([`${times.length - rows.length} more`, sum(times.slice(rows.length))]);
   const { divisor, unit } = timeScale(times[0][1]);
+  const modules = rows.map(([module]) => module);
   const lengths = rows.map(([, seconds]) => seconds / divisor);
   const bars = {
     name: 'time',
@@ -59,7 +60,7 @@ export function drawModuleTimes(trial) {
     xaxis: { title: `Predicted time (${unit.trim()})`, range: [0, 1.2 * Math.max(...lengths)], fixedrange: true },
     yaxis: {
       tickvals: [...rows.keys()],
-      ticktext: rows.map(([module]) => `${literally(pathTail(module, 28))} `),
+      ticktext: toldApart(modules, 28, pathTail).map((module) => `${literally(module)} `),
       range: [rows.length - 0.4, -0.6],
       showgrid: false,
       fixedrange: true,
@@ -69,7 +70,7 @@ export function drawModuleTimes(trial) {
   const title = `Time by module in a step of trial ${trial.id}`;
   chart('module-times', [bars], layout, {
     title,
-    note: `${shortTime(sum(times))} in all.`,
+    note: `About ${decimal(sum(times) / divisor, 2)}${unit} in all.`,
     height: 60 + 19 * rows.length,
   });
 }
@@ -162,22 +163,25 @@ export function drawMemory(trial) {
     })),
   };
   const top = {
+    name: 'peak allocated',
     x: [peak.position],
     y: [peak.allocated / divisor],
     mode: 'markers',
     marker: { size: 7, color: colour('ink') },
     hoverinfo: 'skip',
-    showlegend: false,
   };
   const plan = trial.plan
     ? ` Checkpointing brought it down from ${bytes(trial.plan.unplanned_peak_reserved)} reserved, for ${percent(trial.plan.extra_flops)} more work.`
     : '';
-  const place = [peak.part ?? peak.phase, peak.module && `in ${peak.module}`, peak.line && `at ${peak.line}`];
-  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${place.filter(Boolean).join(', ')}.${plan}${floor ? ' The axis starts above zero.' : ''}`;
+  const place = [peak.part ?? peak.phase, peak.module && `in module ${peak.module}`, peak.line && `at ${peak.line}`];
+  const note = `Allocated memory peaks at ${bytes(peak.allocated)} in ${place.filter(Boolean).join(', ')}.${plan}`;
+  const stacked = Math.max(...position.map((_, at) => order.reduce((sum, kind) => sum + kinds[kind][at], 0)));
+  const isApart = peak.allocated - stacked > 0.02 * (ceiling - floor);
+  const gap = isApart ? " The allocator's rounding makes that more than the areas add up to." : '';
   chart(
     'memory',
     [...areas, series('reserved', reserved, { line: { color: colour('ink'), width: 1.2, shape: 'hv' } }), top],
     layout,
-    { title, note, height: isNarrow ? 370 : 310 },
+    { title, note: note + gap, hint: floor ? 'The axis starts above zero.' : '', height: isNarrow ? 390 : 310 },
   );
 }

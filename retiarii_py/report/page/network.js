@@ -74,7 +74,7 @@ export class NetworkFigure {
     const arrows = [...groupBy(links, (link) => `${link.from}\n${link.to}`).values()].map(
       (alike) => alike.find((link) => link.state === 'new') ?? alike.find((link) => !link.state) ?? alike[0],
     );
-    let verdict = merged ? `Against ${otherName}: ${verdictOn(merged, showsRemoved)}. ` : '';
+    let verdict = merged ? `Against ${otherName}: ${verdictOn(merged, showsRemoved) ?? sameness(shown, other)}. ` : '';
     const hasOther = hasGraph(other?.frame);
     if (other && !merged) verdict = `Nothing is marked: ${otherName} ${hasOther ? OTHER_VERSION : 'has no graph'}. `;
     const remedy = other && !hasOther ? whyNoPicture(other.owner, other.frame, 'graph', other.isBetween) : '';
@@ -142,7 +142,7 @@ const linksOf = (operations, withLost) =>
     ...(withLost ? to.lostInputs : []).map((from) => ({ from, to, state: 'lost' })),
   ]);
 
-/** What `markChanges` found, in words that are also the picture's key. */
+/** What `markChanges` found, if anything, in words that are also the picture's key. */
 function verdictOn(operations, showsRemoved) {
   const present = operations.filter((operation) => !operation.removed);
   const changed = present.filter((operation) => operation.changed).length;
@@ -157,7 +157,13 @@ function verdictOn(operations, showsRemoved) {
     cut && `${plural(cut, 'link')} ${gone}`,
   ].filter(Boolean);
   if (parts.length) return parts.join(', ');
-  return present.some((operation) => operation.reshaped) ? 'other shapes (orange)' : 'the same operations';
+  return present.some((operation) => operation.reshaped) ? 'other shapes (orange)' : undefined;
+}
+
+/** A choice may change only what has no box, such as which token is pooled, a mask, or the rotary angles. */
+function sameness(shown, other) {
+  const isAlike = [...shown.sample].every(([label, option]) => other.sample.get(label) === option);
+  return isAlike ? 'the same operations' : 'the same operations, but slices and constants are not drawn';
 }
 
 /** A short chain of layers is spelled out, and a stack of like parts says how many they are. */

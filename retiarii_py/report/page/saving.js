@@ -39,7 +39,7 @@ async function chartDrawing(canvas) {
 
 function zeroNote({ layout }) {
   const isCutOff = ([name, axis]) =>
-    name.startsWith('yaxis') && axis.title?.text && axis.type !== 'log' && Math.min(...axis.range) > 0;
+    name.startsWith('yaxis') && axis.title?.text && axis.type !== 'log' && axis.range[0] * axis.range[1] > 0;
   return Object.entries(layout).some(isCutOff) && 'The vertical axis does not start at zero.';
 }
 

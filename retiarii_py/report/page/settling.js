@@ -1,16 +1,18 @@
 // How the choices of a one-shot search settled, epoch by epoch.
 
 import { byId, colour, offer } from './dom.js';
-import { PALETTE, chart, cursorAt, wholeTicks } from './figures.js';
-import { bytes, count, decimal, literally, percent, shortened, tail } from './format.js';
+import { PALETTE, chart, cursorAt, labelTicks, wholeTicks } from './figures.js';
+import { bytes, count, decimal, literally, percent, shortened, toldApart } from './format.js';
 import { Player } from './player.js';
 import { choiceText, pairs, run, sampleOf } from './run.js';
 
 const epochPlayer = new Player(byId('epoch-player'), 'Epoch', showEpoch);
 
 function candidateText(label, place) {
-  const { kind, candidates } = run.labels[label];
-  return kind === 'input' ? `input ${place}` : literally(shortened(candidates?.[place] ?? String(place), 24));
+  const described = run.labels[label];
+  if (described.kind === 'input') return `input ${place}`;
+  described.shortCandidates ??= toldApart(described.candidates ?? [], 24);
+  return literally(described.shortCandidates[place] ?? String(place));
 }
 
 const weighed = () => Object.keys(run.oneShot.epochs.at(-1).probabilities).map(Number);
@@ -104,7 +106,7 @@ function drawChances(labels, probabilities, options) {
     xaxis: { range: [0, 1], tickformat: '.0%', fixedrange: true },
     yaxis: {
       tickvals: rows,
-      ticktext: labels.map((label) => `${literally(tail(run.labels[label].name, 32))} `),
+      ticktext: labelTicks(labels),
       range: [rows.length - 0.5, -0.5],
       showgrid: false,
       fixedrange: true,

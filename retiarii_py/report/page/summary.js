@@ -48,8 +48,9 @@ function bestTiles() {
 function costTiles(best) {
   if (!best.cost) return best.unknownCost && tile('Its GPU memory', 'Unknown', 'its row in the table says why');
   const { limits } = run;
+  const predicted = MEMORY.of(best) > limits.peak_reserved ? 'predicted without a limit' : 'predicted';
   const remarks = [
-    best.measured ? `measured ${bytes(best.measured.peak_reserved)}` : 'predicted',
+    best.measured ? `measured ${bytes(best.measured.peak_reserved)}` : predicted,
     limits.peak_reserved && `fits ${bytes(limits.peak_reserved)}`,
     best.plan && 'checkpointed',
   ];
@@ -121,7 +122,7 @@ export function drawFailures() {
   const earlier = [...list.children];
   const placeOf = (entry) => (earlier.includes(entry) ? earlier.indexOf(entry) : earlier.length);
   if (list.querySelector('[open]')) entries.sort((a, b) => placeOf(a) - placeOf(b));
-  refill(list, entries, more > 0 && html('p', { class: 'muted' }, `The table has ${plural(more, 'rarer cause')}.`));
+  refill(list, entries, more > 0 && html('p', { class: 'muted' }, `The table has ${plural(more, 'more cause')}.`));
 }
 
 const causeEntry = (trial, open) =>

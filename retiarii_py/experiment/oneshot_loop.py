@@ -44,7 +44,7 @@ class _Stopped(BaseException):
 def search(run: ActiveRun) -> Ending:
     """Train the supernet, from its last finished epoch."""
     evaluator = _evaluator_of(run)
-    with preserved_globals(), borrowed(evaluator.module):
+    with preserved_globals(), borrowed(evaluator):
         try:
             return _Search(run, evaluator).run()
         except (_Stopped, SystemExit):  # Lightning answers SIGTERM with the latter

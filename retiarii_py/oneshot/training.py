@@ -51,15 +51,30 @@ _CHECKPOINT_KEY = 'one-shot search'
 
 
 @contextmanager
-def borrowed(module: Any) -> Iterator[None]:
-    """Take the supernet out of a Lightning module afterwards, so that its evaluator can serve another search."""
+def borrowed(evaluator: Lightning) -> Iterator[None]:
+    """Take the supernet out of the evaluator's module afterwards, so that the evaluator can serve another search.
+
+    The trainer that was used keeps a copy of the module that still holds it, to save or to test.
+    """
+    module = evaluator.module
+    unused = evaluator.trainer
     parts = dict(children_of(module))
     module.running_mode = 'oneshot'
     try:
         yield
     finally:
+        if evaluator.trainer is not unused:
+            evaluator.trainer.strategy.connect(_twin_of(module, evaluator.trainer))
         module.running_mode = 'multi'
         vars(module)[CHILDREN_TABLE] = parts
+
+
+def _twin_of(module: Any, trainer: pl.Trainer) -> Any:
+    """A copy of a Lightning module that shares its children, but not the table of them."""
+    twin = copy.copy(module)
+    vars(twin)[CHILDREN_TABLE] = dict(children_of(module))
+    twin.trainer = trainer
+    return twin
 
 
 class _BatchStart:
@@ -215,9 +230,7 @@ class Training:
     def inherit(self, supernet: Supernet, sample: Sample) -> nn.Module:
         """The candidate, with its weights as they are in the supernet."""
         candidate = supernet._space.build(sample)
-        twin = copy.copy(self.module)
-        vars(twin)[CHILDREN_TABLE] = dict(children_of(self.module))
-        twin.trainer = self.trainer
+        twin = _twin_of(self.module, self.trainer)
         attach(twin, candidate)
         with outside_the_loop(twin, torch.device('cpu')):
             supernet._load_into(candidate, sample, self._train_batches, SilentSteps(twin).loss)

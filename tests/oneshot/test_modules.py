@@ -148,3 +148,12 @@ def test_the_optimizers_are_a_list_and_still_the_one_of_the_weights(make_config)
         assert module.trainer.global_step == 3
         trained.append(experiment.strategy.model.state_dict())
     torch.testing.assert_close(trained[1:], trained[:-1])
+
+
+def test_the_trainer_still_saves_the_supernet_after_the_search(make_config, tmp_path):
+    experiment = experiment_of(Plain(), 'DARTS')
+    experiment.run(make_config())
+    experiment.evaluator.trainer.save_checkpoint(tmp_path / 'after.ckpt')
+    saved = torch.load(tmp_path / 'after.ckpt', weights_only=False)['state_dict']
+    torch.testing.assert_close(saved, experiment.strategy.model.state_dict())
+    assert not experiment.evaluator.module.state_dict()

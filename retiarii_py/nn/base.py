@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._util.torch_compat import children_of
 from ..space import construction
 from ..space.guards import Branching
 from ..space.inheritance import PATH_IN_SPACE
@@ -28,6 +29,10 @@ class ChoiceModule(Branching, torch.nn.Module, metaclass=_FixedOrWhole):
 
     _dropped_keywords: ClassVar[tuple[str, ...]] = ()
     """Keywords of NNI 1 that Retiarii still took and ignored."""
+
+    def __getattr__(self, name: str) -> Any:
+        """`key` is NNI 1's name for `label`. It is no property, which would hide a candidate of that name."""
+        return self.label if name == 'key' and name not in children_of(self) else super().__getattr__(name)
 
     @classmethod
     def _without_old_keywords(cls, kwargs: Kwargs) -> Kwargs:

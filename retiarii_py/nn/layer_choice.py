@@ -93,6 +93,10 @@ class LayerChoice(ChoiceModule):
         for index, name in enumerate(self.names):
             yield name, Picked(self._decision, index), self[name]
 
+    def __getattr__(self, name: str) -> Any:
+        """`choices` is NNI 1's name for the list of candidates."""
+        return list(self) if name == 'choices' and name not in children_of(self) else super().__getattr__(name)
+
     def __len__(self) -> int:
         return len(self.names)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .search_space import SearchSpace
 
 _GRAPH_NAMES = ('get_node', 'get_cell', 'graphs', 'root_graph')  # of NNI's Model
+_ids = itertools.count(1)
 
 
 class ModelStatus(enum.Enum):
@@ -39,6 +41,7 @@ class Model:
         self.space = space
         self.history = list(history)
         self.status = ModelStatus.Frozen
+        self.model_id = next(_ids)
 
     @property
     def python_class(self) -> type:

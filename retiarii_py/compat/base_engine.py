@@ -1,16 +1,58 @@
-"""The one way of writing an inline choice that only NNI's `base` engine ran: `self.rate()` in `forward`."""
+"""Spaces that only NNI's `base` engine ran: without `@model_wrapper`, or with `self.rate()` in `forward`."""
 
 from __future__ import annotations
 
 import dis
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 
 import torch
 
+from ..errors import SpaceError
 from ..mutators.sources import WrappedClass
 from ..space.expressions import ValueChoiceX
+from ..space.guards import Branching
+from ..space.scan import decisions_in
+from ..space.structure import fresh, is_module
+from ..space.unwrapped import constructor_call
+from ..space.wrapper import is_space, model_wrapper
+
+_wrapped_late: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def was_wrapped_late(model: object) -> bool:
+    """Whether its class got `@model_wrapper` from `with_wrapper`."""
+    return type(model) in _wrapped_late
+
+
+def with_wrapper(model: torch.nn.Module) -> torch.nn.Module:
+    """`model`, or one like it whose class has been given `@model_wrapper`, if no argument has been lost."""
+    is_older_than_wrapper = was_wrapped_late(model) and '_blueprint' not in vars(model)
+    if not is_module(model) or (is_space(model) and not is_older_than_wrapper) or not decisions_in(model):
+        return model
+    cls = type(model)
+    call = constructor_call(model) if inspect.signature(cls).parameters else ((), {})
+    if call is None:
+        return model
+    _wrapped_late.add(model_wrapper(cls))
+    args, kwargs = call
+    wrapped = cls(*fresh(args), **fresh(kwargs))
+    if (args or kwargs) and _layout(wrapped) != _layout(model):
+        raise SpaceError(
+            f'{cls.__name__} gives another network when it is built again, as if its arguments or its layers had been '
+            f'changed. Write @model_wrapper above `class {cls.__name__}`, and make every layer in its constructor.'
+        )
+    return wrapped
+
+
+def _layout(model: torch.nn.Module) -> list[tuple[str, type, str]]:
+    """Each module's place, class and settings. Those of choices have automatic labels, which a wrapper changes."""
+    return [
+        (name, type(part), '' if isinstance(part, Branching) else part.extra_repr())
+        for name, part in model.named_modules()
+    ]
 
 
 class _Constant:
@@ -34,6 +76,11 @@ class CallableValues(WrappedClass):
             for name, value in vars(module).items()
             if isinstance(value, ValueChoiceX) and _is_called(type(module), name)
         }
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if not is_space(self.cls):  # a worker has imported a class that was wrapped late
+            model_wrapper(self.cls)
 
     def build(self, sample: Mapping[str, object], **overrides: object) -> torch.nn.Module:
         network = super().build(sample, **overrides)

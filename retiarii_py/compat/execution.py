@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -17,6 +16,7 @@ from typing import Any
 from ..experiment import RetiariiExeConfig
 from ..experiment.active_run import ActiveRun
 from ..experiment.endings import Ending
+from ..experiment.results import Results
 from ..mutators import Model, ModelStatus, Mutation, Mutator, SearchSpace, extract_mutation_from_pt_module
 from ..trial import Trial, awaits_cost, is_own, was_interrupted
 from .feed import NniStrategy
@@ -33,6 +33,8 @@ __all__ = [
 _PATIENCE = 1.0  # seconds for which a strategy may go on polling a search that is over
 _PAUSE = 0.01  # keeps a strategy that polls without sleeping from starving the loop of the GIL
 
+_listed: list[Results] = []  # the latest experiment with a built-in strategy
+
 
 class _SearchOver(BaseException):
     """Ends a `run` that waits for what will never come. `except Exception` lets it pass."""
@@ -41,13 +43,16 @@ class _SearchOver(BaseException):
 class _WatchedModel(Model):
     """A model that can be submitted. Its search sees when the strategy looks for its result."""
 
-    _ids = itertools.count(1)
-
     def __init__(self, space: SearchSpace, history: Iterable[Mutation] = ()) -> None:
         super().__init__(space, history)
-        self.model_id = next(self._ids)
         self.metric: float | None = None
         self.intermediate_metrics: list[float] = []
+
+    def take_result(self, trial: Trial) -> None:
+        """Show how `trial` has ended."""
+        self.intermediate_metrics = list(trial.intermediate_metrics)
+        self.metric = trial.metric
+        self.status = ModelStatus.Failed if trial.metric is None else ModelStatus.Trained  # last, as it is polled
 
     def __getattribute__(self, name: str) -> Any:
         if name in ('status', 'metric') and vars(self)['status'] is ModelStatus.Training and Submissions.latest:
@@ -152,9 +157,7 @@ class Submissions:
             self._changed.notify_all()
 
     def _finish(self, model: _WatchedModel, trial: Trial) -> None:
-        model.intermediate_metrics = list(trial.intermediate_metrics)
-        model.metric = trial.metric
-        model.status = ModelStatus.Failed if trial.metric is None else ModelStatus.Trained  # last, as it is polled
+        model.take_result(trial)
         self._unfinished.discard(model)
 
     def submit(self, model: Model) -> None:
@@ -267,6 +270,21 @@ class SubmittingStrategy(NniStrategy):
         return self._submissions.search(self._original)
 
 
+def list_models_of(experiment: Results) -> None:
+    """Have `list_models` answer from the trials of `experiment`, whose strategy submits nothing."""
+    Submissions.latest = None
+    _listed[:] = [experiment]
+
+
+def _model_of(trial: Trial, space: SearchSpace) -> Model:
+    model = _WatchedModel(space, space.mutate(trial.sample)[1].history)
+    model.model_id = trial.id
+    model.take_result(trial)
+    if trial.status in ('running', 'paused'):
+        model.status = ModelStatus.Training
+    return model
+
+
 def _submissions() -> Submissions:
     if Submissions.latest is None:
         raise RuntimeError(
@@ -288,7 +306,10 @@ def wait_models(*models: Model) -> None:
 
 
 def list_models() -> list[Model]:
-    """Every model that has been submitted, the first one first."""
+    """Every model that the latest search has submitted or started to train, the first one first."""
+    if Submissions.latest is None and _listed:
+        [experiment] = _listed
+        return [_model_of(trial, experiment.space) for trial in experiment.trials if trial.status != 'rejected']
     return list(_submissions().models)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import secrets
 from collections.abc import Iterable
@@ -12,20 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, runtime_che
 
 from .. import experiment
 from ..evaluator import Evaluator
-from ..experiment import RetiariiExeConfig
+from ..experiment import RetiariiExeConfig, debugging
 from ..experiment.active_run import ActiveRun
 from ..experiment.endings import Ending
 from ..mutators import Mutator, SearchSpace
 from ..mutators.sources import WrappedClass
-from ..space import model_wrapper
 from ..space.decision import Sample, following
-from ..space.scan import decisions_in
-from ..space.structure import is_module
-from ..space.wrapper import is_space
 from ..strategy import Strategy
 from ..trial import OptimizeMode
-from .base_engine import CallableValues
-from .execution import Submissions, SubmittingStrategy
+from .base_engine import CallableValues, was_wrapped_late, with_wrapper
+from .execution import SubmittingStrategy, list_models_of
 from .queries import ServerQueries
 
 if TYPE_CHECKING:
@@ -55,7 +50,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
     """The experiment that `nni.retiarii.experiment.pytorch` gives.
 
     Args:
-        base_model: The space. A class whose constructor takes no arguments may lack `@model_wrapper`.
+        base_model: The space. Its class may lack `@model_wrapper`, unless the constructor changes its arguments.
         evaluator: An evaluator, or a one-shot trainer such as `DartsTrainer`.
         applied_mutators: `ModuleMutator`s.
         strategy: By default `strategy.Bayesian()`. It may submit models from a `run` of its own.
@@ -66,6 +61,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
     """Whether an exported layer is a string, as NNI's was on the run's engine. `retiarii run` sets it."""
 
     config: RetiariiExeConfig | None = None
+    port: int | None = None
     _trainer: _OneShotTrainer | None = None
 
     def __init__(
@@ -85,12 +81,17 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
             return
         if _submits_models_itself(strategy):
             strategy = SubmittingStrategy(strategy)
-        super().__init__(_with_wrapper(base_model), evaluator, applied_mutators, strategy)
+        super().__init__(with_wrapper(base_model), evaluator, applied_mutators, strategy)
 
     @functools.cached_property
     def id(self) -> str:
         """The name of the run's folder. Read or set before the run, it becomes the start of that name."""
         return self._directory.name if self._directory else secrets.token_hex(4)
+
+    @property
+    def applied_mutators(self) -> list[Mutator]:
+        """The mutators that the experiment was given."""
+        return list(self.space.mutators)
 
     @property
     def _submitting(self) -> SubmittingStrategy | None:
@@ -111,6 +112,7 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
 
     def run(self, config: RetiariiExeConfig | None = None, port: int | None = None, debug: bool = False) -> None:
         """Search, with the arguments of `retiarii_py.RetiariiExperiment.run`. A one-shot trainer ignores them."""
+        self.port = port
         if self._trainer is not None:
             self._trainer.fit()
         else:
@@ -122,14 +124,15 @@ class RetiariiExperiment(experiment.RetiariiExperiment, ServerQueries):
         checked = super()._checked(config)
         self.config = config
         checked.experiment_name = vars(self).get('id', checked.experiment_name)
-        if config.execution_engine == 'base' and type(self.space.source) is WrappedClass:
+        is_for_base_engine = config.execution_engine == 'base' or was_wrapped_late(self.base_model)
+        if is_for_base_engine and type(self.space.source) is WrappedClass:
             self._space = SearchSpace(CallableValues(self.base_model), self.evaluator, self.space.mutators)
         return checked
 
     def _loop(self, run: ActiveRun) -> Ending:
         if self._submitting is not None:
             return self._submitting.drive(run)
-        Submissions.latest = None  # or `list_models` would answer for an earlier search
+        list_models_of(self)
         return super()._loop(run)
 
     def resume(self, directory: Any = None, config: RetiariiExeConfig | None = None, port: int | None = None) -> None:
@@ -190,10 +193,13 @@ def _submits_models_itself(strategy: object) -> bool:
     return False
 
 
-def _with_wrapper(model: nn.Module) -> nn.Module:
-    """NNI's code generator needed no `@model_wrapper`. It can be added late where no argument has been lost."""
-    if is_space(model) or not is_module(model) or not decisions_in(model):
-        return model
-    if inspect.signature(type(model)).parameters:
-        return model
-    return model_wrapper(type(model))()
+def debug_mutated_model(
+    base_model: nn.Module,
+    evaluator: Evaluator | None = None,
+    applied_mutators: Iterable[Mutator] | None = None,
+    trainer: Evaluator | None = None,
+) -> float | None:
+    """`retiarii_py.debug_mutated_model`, with the arguments of this module's `RetiariiExperiment`."""
+    space = with_wrapper(base_model)
+    source = CallableValues(space) if was_wrapped_late(space) else space
+    return debugging.debug_mutated_model(source, evaluator if trainer is None else trainer, applied_mutators)

@@ -27,10 +27,9 @@ _SERIALIZER = {'space': 'model_wrapper trace', 'space.serializer': 'basic_unit s
 _NN = {'nn': ALL, 'compat.helpers': 'ChoiceOf MaybeChoice ValueChoiceX'}
 _LIGHTNING = {'evaluator.lightning': ALL}
 _EXPERIMENT = {
-    'compat.experiment': 'RetiariiExperiment',
+    'compat.experiment': 'RetiariiExperiment debug_mutated_model',
     'compat.helpers': 'preprocess_model',
     'experiment': 'RetiariiExeConfig',
-    'experiment.debugging': 'debug_mutated_model',
 }
 _STRATEGIES = {'strategy': ALL, 'compat.helpers': 'BaseStrategy'}
 _STRATEGY_MODULES = ('base', 'bruteforce', 'evolution', 'oneshot', 'rl', 'tpe_strategy')
@@ -96,6 +95,7 @@ NAS_MODULES: dict[str, Homes] = {
     'execution.pytorch': {},
     **dict.fromkeys(('mutable', 'mutable.mutator'), _MUTATORS),
     **{f'nn.pytorch.{name}': _NN for name in ('choice', 'layers', 'repeat')},
+    'pytorch.utils': {'compat.oneshot.utils': 'AverageMeter AverageMeterGroup to_device to_list'},  # until NNI 2.8
     'strategy.hpo': _STRATEGIES,
     'utils': _joined(_UTILS, _SERIALIZER),
     'utils.misc': _UTILS,
@@ -114,6 +114,7 @@ BORROWED = _joined(
         'compat.strategy_utils': 'dry_run_for_formatted_search_space dry_run_for_search_space filter_model '
         'get_targeted_model',
         'compat.helpers': 'BaseStrategy ValueChoiceX get_mutation_dict',
+        'compat.oneshot.interface': 'BaseOneShotTrainer',
         'mutators': 'extract_mutation_from_pt_module',
         'nn': 'InputChoice LayerChoice NasBench101Cell Placeholder ValueChoice',
     },
@@ -154,6 +155,8 @@ _NO_ENGINE = (
     'implement ask() and tell().'
 )
 _NO_CGO = "Use the 'py' engine, which packs trials on a GPU, with the evaluators of nni.retiarii.evaluator.pytorch."
+_NO_OWN_CHOICE = 'For a choice of your own, write a module that holds nn.LayerChoice or ValueChoice.'
+_NO_BASE_TRAINERS = 'Use Classification, or a FunctionalEvaluator.'
 _NO_TENSORFLOW = 'Only PyTorch is supported: use the module named pytorch beside it.'
 _NO_SUPERMODULES = 'Use the one-shot strategies, such as retiarii_py.strategy.DARTS, which build the supernet.'
 
@@ -171,7 +174,8 @@ GONE_MODULES = {
     'hub.pytorch': "The hub's spaces come from NNI 3.0: pip install 'retiarii-py[nni]'.",
     'benchmarks': 'Look the sample up in a FunctionalEvaluator.',
     **dict.fromkeys(('pytorch', 'tensorflow'), 'It is the NAS interface of NNI 1. Use nni.retiarii.nn.pytorch.'),
-    'nn.pytorch.mutation_utils': 'For a choice of your own, write a module that holds nn.LayerChoice or ValueChoice.',
+    **dict.fromkeys(('nn.pytorch.mutation_utils', 'nn.pytorch.utils'), _NO_OWN_CHOICE),
+    'evaluator.pytorch.base': _NO_BASE_TRAINERS,
     'oneshot': _NO_SUPERMODULES,
     **dict.fromkeys(
         ('strategy.debug', 'strategy.local_debug_strategy'), "Use debug_mutated_model, or RetiariiExeConfig('inline')."
@@ -184,6 +188,9 @@ GONE_NAMES = {
     **dict.fromkeys(('Operation', 'PyTorchOperation', 'TensorFlowOperation'), _NO_GRAPH),
     **dict.fromkeys(('GraphConverterWithShape', 'convert_to_graph', 'model_to_pytorch_script'), _NO_CODE),
     **dict.fromkeys(('Experiment', 'ExperimentConfig', 'RunMode', 'dump', 'launcher', 'load'), NOT_RETIARII),
+    **dict.fromkeys(('ConfigBase', 'GPUDevice', 'RemoteConfig', 'TrainingServiceConfig'), NOT_RETIARII),
+    **dict.fromkeys(('PyTorchImageClassificationTrainer', 'PyTorchMultiModelTrainer'), _NO_BASE_TRAINERS),
+    **dict.fromkeys(('json_dump', 'json_dumps', 'json_load', 'json_loads'), "For a sample, use Python's json."),
     **dict.fromkeys(
         (
             *('DebugEvaluator', 'MetricData', 'STATE_DICT_PY_MAPPING', 'STATE_DICT_PY_MAPPING_PARTIAL', 'import_'),
@@ -197,6 +204,7 @@ GONE_NAMES = {
             *('_check_wrapped', '_copy_class_wrapper_attributes', '_expand_nested_trace_kwargs', '_group_by_label'),
             *('_get_ee_config_class', '_group_by_label_and_type', '_is_all_equal', '_is_traceable_object'),
             *('_torchscript_patch', '_valuechoice_codegen', '_valuechoice_staticmethod_helper', 'shortcut_framework'),
+            *('Traceable', 'get_fixed_dict', 'transparent_serialize', 'version_larger_equal'),
         ),
         "It served NNI's own engines and serializer.",
     ),

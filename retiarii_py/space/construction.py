@@ -16,6 +16,7 @@ from .context import peek
 from .decision import Chooser, Decision
 from .labels import NAMESPACE, is_automatic
 from .structure import is_module
+from .unwrapped import note_outermost_constructor
 
 if TYPE_CHECKING:
     import torch
@@ -135,6 +136,7 @@ def register(decision: Decision) -> None:
     """Record a choice of an unfixed build, and mark the module whose constructor made it."""
     construction = current()
     if construction is None:
+        note_outermost_constructor()
         return
     add_decision(construction.decisions, decision)
     owner, site = _module_under_construction()

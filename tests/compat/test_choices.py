@@ -21,6 +21,8 @@ from retiarii_py import (
     serialize,
     strategy,
 )
+from retiarii_py.compat import experiment as old
+from retiarii_py.errors import SpaceError
 from retiarii_py.mutators import SearchSpace, extract_mutation_from_pt_module
 from retiarii_py.strategy.base import grid
 
@@ -187,3 +189,53 @@ def test_debug_mutated_model_runs_the_first_candidate_here(tmp_path, monkeypatch
     assert seen == [(0, torch.nn.Linear)] and not list(tmp_path.iterdir())
     with pytest.raises(ZeroDivisionError):
         debug_mutated_model(One(nested), FunctionalEvaluator(train, rate=0))
+
+
+def test_choices_answer_to_the_names_that_copies_of_nnis_trainers_use():
+    layers = [nn.ReLU(), nn.Tanh()]
+    choice = nn.LayerChoice(layers, label='act')
+    assert (choice.key, choice.choices, nn.InputChoice(2, label='skip').key) == ('act', layers, 'skip')
+    assert nn.LayerChoice({'key': layers[0], 'value': layers[1]}).get_submodule('key') is layers[0]
+
+
+def test_a_space_for_the_code_generator_gets_its_arguments_again(make_config):
+    class Inner(nn.Module):
+        def __init__(self, rows):
+            super().__init__()
+            self.factor = nn.ValueChoice([rows, 10 * rows])
+
+        def forward(self):
+            return self.factor()
+
+    class Unwrapped(nn.Module):
+        def __init__(self, rows, *extra, scale=1, **options):
+            super().__init__()
+            self.inner = Inner(2 * rows)
+            self.offset = sum(extra) + scale + options['shift']
+
+        def forward(self):
+            return self.inner() + self.offset
+
+    evaluator = FunctionalEvaluator(lambda model_cls: model_cls()())
+    space = Unwrapped(1, 100, scale=200, shift=400)
+    assert old.debug_mutated_model(space, trainer=evaluator) == 702
+    experiment = old.RetiariiExperiment(space, evaluator, [], strategy.GridSearch())
+    experiment.run(make_config('inline'))
+    assert [trial.metric for trial in experiment.trials] == [702, 720]
+
+
+def test_such_a_space_is_refused_if_its_arguments_are_lost():
+    class Reassigning(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            rate /= 2
+            self.rate = nn.ValueChoice([0, rate])
+
+    class Consuming(nn.Module):
+        def __init__(self, widths):
+            super().__init__()
+            self.layer = nn.Linear(widths.pop(), nn.ValueChoice([1, 2]))
+
+    for space in Reassigning(0.5), Consuming([3, 4]):
+        with pytest.raises(SpaceError, match='Write @model_wrapper above'):
+            old.RetiariiExperiment(space, FunctionalEvaluator(id))

@@ -135,6 +135,8 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
             exec(f'from nni.retiarii.{path} import *'.replace('. ', ' '), {})
         from nni.retiarii.strategy.utils import get_targeted_model
         assert nni.trace(sys.modules['pytorch_lightning'].Trainer) is retiarii_py.evaluator.Trainer
+        from nni.nas.pytorch.utils import AverageMeterGroup
+        assert AverageMeterGroup is nni.retiarii.oneshot.pytorch.utils.AverageMeterGroup
         assert nni.retiarii.submit_models is nni.nas.execution.api.submit_models
         assert nni.retiarii.nn.pytorch.Conv2d is retiarii_py.nn.Conv2d
         assert (nni.get_trial_id(), nni.get_current_parameter()) == ('STANDALONE', None)
@@ -151,6 +153,7 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
             'from nni.retiarii.graph import Node as gone': 'ModuleMutator',
             'from nni.retiarii.execution import set_execution_engine as gone': 'Strategy',
             'from nni.retiarii.evaluator.pytorch.cgo.evaluator import Classification as gone': "'py' engine",
+            'from nni.retiarii import json_dumps as gone': 'json',
             'from nni import Experiment as gone': 'RetiariiExperiment',
         }.items():
             exec(statement)
@@ -166,11 +169,8 @@ def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, withou
 
 
 def test_a_script_for_the_base_engine_runs_with_one_warning(scripts, without_nni):
-    output = scripts.run("""
-        import retiarii_py.compat; retiarii_py.compat.install()
+    model = """
         import nni.retiarii.nn.pytorch as nn
-        from nni.retiarii import evaluator, strategy
-        from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
 
         class Net(nn.Module):
             def __init__(self):
@@ -180,6 +180,13 @@ def test_a_script_for_the_base_engine_runs_with_one_warning(scripts, without_nni
 
             def forward(self, x):
                 return x * self.factor() + self.offset
+    """
+    scripts.write(model, 'model.py')
+    output = scripts.run("""
+        import retiarii_py.compat; retiarii_py.compat.install()
+        from nni.retiarii import evaluator, strategy
+        from nni.retiarii.experiment.pytorch import RetiariiExeConfig, RetiariiExperiment
+        from model import Net
 
         exp = RetiariiExperiment(Net(), evaluator.FunctionalEvaluator(lambda cls: cls()(1)), [], strategy.GridSearch())
         config = RetiariiExeConfig('local')

@@ -167,7 +167,9 @@ def test_a_resumed_strategy_gets_stored_results_and_trains_only_the_rest(config,
 
     RetiariiExperiment(Net(), FunctionalEvaluator(evaluate), [], strategy.GridSearch()).resume(exp.directory)
     with pytest.raises(RuntimeError, match='of its own'):
-        nni.list_models()
+        nni.submit_models(None)
+    listed = [(model.model_id, model.decided['width'], model.status.name, model.metric) for model in nni.list_models()]
+    assert listed[:3] == [(1, 1, 'Trained', 1), (2, 3, 'Failed', None), (3, 2, 'Trained', 2)]
 
 
 def test_the_run_and_export_of_a_built_in_strategys_subclass_are_used(config):

@@ -54,6 +54,8 @@ class HuggingFace(FunctionalEvaluator):
             raise TypeError(f'The function of a HuggingFace evaluator must return a Trainer, not {trainer!r}.')
         if trainer.eval_dataset is None:
             raise ValueError('The Trainer needs an eval_dataset, on which the candidate is judged.')
+        if trainer.state.global_step:
+            raise ValueError('The Trainer has trained already. Return it without calling train(): the evaluator does.')
         trial = current_trial()
         if trial is not None:
             _adapt_to_trial(trainer, trial)

@@ -21,6 +21,8 @@ from ..evaluator import Evaluator
 from ..evaluator.base import Goal, goal_of
 from ..mutators import Mutator, SearchSpace
 from ..space.decision import Sample
+from ..space.outside_changes import warn_of_lost_weights
+from ..space.structure import is_module
 from ..space.wrapper import is_space
 from ..store.schema import STORE_FILE
 from ..store.store import Store
@@ -83,6 +85,8 @@ class RetiariiExperiment(Results):
         self.evaluator = evaluator
         self.strategy = strategies.Bayesian() if strategy is None else strategy
         self._attach(SearchSpace(model, evaluator, applied_mutators), None)
+        if is_module(base_model) and not self.strategy.one_shot:  # a supernet takes the instance's weights
+            warn_of_lost_weights(base_model)
         self._goal = _direct(self.strategy, self.space)
 
     def _attach(self, space: SearchSpace | None, directory: Path | None) -> None:

@@ -60,8 +60,9 @@ class WeightsCheck:
         self._done = True
         if reason := why_unloadable(file, lambda: self._space.build(trial.sample)):
             warnings.warn(  # whatever the log level, as the whole search may be in vain
-                f"Trial {trial.id} saved weights that export_top_models(formatter='instance') could not load. Give "
-                f'save_weights the whole candidate. {reason}',
+                f"Trial {trial.id} saved weights that export_top_models(formatter='instance') could not load. They "
+                'must be those of the whole candidate, with the layers that model_cls() gives: add adapters or a new '
+                f'head inside the space. {reason}',
                 stacklevel=1,
             )
         self._advise_if_mostly_frozen(trial, file.stat().st_size)

@@ -20,6 +20,7 @@ from .guards import Branching
 from .labels import NAMESPACE, ModelNamespace
 from .lightning_checkpoints import SAMPLE_FIELD, is_lightning_module, keep_sample_in_checkpoints
 from .misuse import explaining_misuse
+from .outside_changes import note_weights, refusing_edits_of_shared
 from .scan import decisions_in, is_space_instance
 from .structure import Args, Kwargs, fresh, is_module
 from .tracing import remember_call
@@ -116,15 +117,19 @@ def _call(space: Callable[..., Any], function: Callable[..., Any], args: Args, k
             call_args, call_kwargs = resolve((args, kwargs), fixed_index) if is_fixed() else (args, kwargs)
             model = function(*call_args, **call_kwargs)
         if not is_module(model):
-            raise SpaceError(f'{space.__name__} has @model_wrapper, so it must return a module, not {model!r}.')
+            raise SpaceError(
+                f'{space.__name__} has @model_wrapper, so it must return a module, not a {type(model).__name__}.'
+            )
         return model
 
     if current() is not None:  # a space inside another is a part of that one's construction
         return construct()
-    model = _build_outermost(space, given_args, given_kwargs, construct)
-    if not is_fixed():
-        remember_call(model, space, None, given_args, given_kwargs)
-        vars(model)['_is_model_wrapper'] = True
+    if is_fixed():
+        return _build_outermost(space, given_args, given_kwargs, construct)
+    with refusing_edits_of_shared(function, args, kwargs):
+        model = _build_outermost(space, given_args, given_kwargs, construct)
+    remember_call(model, space, None, given_args, given_kwargs)
+    vars(model)['_is_model_wrapper'] = True
     return model
 
 
@@ -177,7 +182,10 @@ def _build_outermost(
     blueprints = peek(BLUEPRINTS)
     with hidden(NAMESPACE, REQUEST, BLUEPRINTS):
         if sample is None:
-            return _build_unfixed(construct, requested or Construction(None))
+            model = _build_unfixed(construct, requested or Construction(None))
+            if requested is None:  # the user's own instance
+                note_weights(model)
+            return model
         model = _FixedBuild(sample, blueprints or Blueprints(space, args, kwargs)).run(construct)
         note_built(model)
         return model

@@ -56,6 +56,30 @@ def test_a_function_must_return_a_module():
         model_wrapper(lambda: None)()
 
 
+def test_a_function_may_use_a_module_from_outside_but_not_edit_it():
+    base = torch.nn.Sequential(torch.nn.ReLU())
+
+    def extended(model):
+        return model.append(nn.LayerChoice([nn.ReLU(), nn.Tanh()]))
+
+    assert len(SearchSpace(model_wrapper(lambda: extended(torch.nn.Sequential(base)))).decisions) == 1
+    with pytest.raises(SpaceError, match=r'gets from outside \(base\)'):
+        SearchSpace(model_wrapper(lambda: extended(base)))
+    with pytest.raises(SpaceError, match=r'gets from outside \(argument 1\)'):
+        model_wrapper(extended)(torch.nn.Sequential())
+
+
+@pytest.mark.parametrize('assign', [False, True])
+def test_weights_loaded_into_the_space_are_not_lost_in_silence(recwarn, assign):
+    space = mlp().double()
+    space(torch.ones(1, 3, dtype=torch.float64)).sum().backward()
+    RetiariiExperiment(space, FunctionalEvaluator(len), strategy=strategy.Random())
+    assert not recwarn
+    space.load_state_dict(mlp().state_dict(), assign=assign)
+    with pytest.warns(UserWarning, match="'0.weight' of this Sequential was loaded"):
+        RetiariiExperiment(space, FunctionalEvaluator(len), strategy=strategy.Random())
+
+
 @model_wrapper
 def probe(file):
     backbone = torch.nn.Linear(32, 32)
@@ -291,6 +315,19 @@ def test_a_wrong_metric_is_named(bert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with fixed_arch({'rank': 2}), pytest.raises(MetricError, match="no 'eval_accuracy', only .*eval_loss"):
         HuggingFace(make_trainer, metric='accuracy').evaluate(lambda: lora(bert))
+
+
+def test_a_trainer_that_has_trained_is_not_trained_again(bert, tmp_path, monkeypatch):
+    pytest.importorskip('peft')
+    monkeypatch.chdir(tmp_path)
+
+    def trained(model_cls):
+        trainer = make_trainer(model_cls)
+        trainer.state.global_step = 1
+        return trainer
+
+    with fixed_arch({'rank': 2}), pytest.raises(ValueError, match='has trained already'):
+        HuggingFace(trained).evaluate(lambda: lora(bert))
 
 
 def test_the_example_on_a_real_model(tmp_path, monkeypatch, capfd):

@@ -1,0 +1,75 @@
+"""Changes made across the edge of a space's constructor, which its candidates would miss or would pass on."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ..errors import SpaceError
+from .structure import Args, Kwargs, is_module
+
+if TYPE_CHECKING:
+    import torch
+
+_Stamps: TypeAlias = dict[str, tuple[int, int]]
+"""By name: each parameter's id, and how often it has been written to."""
+
+_as_constructed: weakref.WeakKeyDictionary[torch.nn.Module, _Stamps] = weakref.WeakKeyDictionary()
+
+
+def note_weights(space: torch.nn.Module) -> None:
+    """Remember the parameters of a space that has just been constructed."""
+    _as_constructed[space] = _stamps_of(space)
+
+
+def warn_of_lost_weights(space: torch.nn.Module) -> None:
+    """Warn if parameters of `space` were loaded or written since `note_weights`, as each candidate is built anew."""
+    now = _stamps_of(space)
+    changed = [name for name, stamp in _as_constructed.get(space, {}).items() if now.get(name, stamp) != stamp]
+    if changed:
+        warnings.warn(
+            f'{changed[0]!r} of this {type(space).__name__} was loaded or changed after its constructor, so the '
+            'candidates will not have it: each is constructed anew. Load the weights inside the constructor, or '
+            'search a @model_wrapper function that calls from_pretrained or load_state_dict.',
+            stacklevel=3,
+        )
+
+
+def _stamps_of(space: torch.nn.Module) -> _Stamps:
+    import torch
+
+    from .._util.torch_compat import version_of
+
+    return {
+        name: (id(weight), version_of(weight))
+        for name, weight in space.named_parameters()
+        if not torch.nn.parameter.is_lazy(weight) and not weight.is_inference()
+    }
+
+
+@contextmanager
+def refusing_edits_of_shared(function: Callable[..., object], args: Args, kwargs: Kwargs) -> Iterator[None]:
+    """Around the call of a function space: raise if it changes the layers of a module that it did not make."""
+    given = {f'argument {position}': value for position, value in enumerate(args, start=1)}
+    values: dict[str, Any] = {**_variables_named_by(function), **given, **kwargs}
+    layers = {name: list(value.named_modules()) for name, value in values.items() if is_module(value)}
+    yield
+    for name, before in layers.items():
+        if list(values[name].named_modules()) != before:
+            raise SpaceError(
+                f'{function.__name__} changes the layers of the {type(values[name]).__name__} that it gets from '
+                f'outside ({name}), so each candidate would keep the changes of the one before. Load the model inside '
+                'the function, or change a copy.deepcopy of it.'
+            )
+
+
+def _variables_named_by(function: Callable[..., object]) -> dict[str, object]:
+    code = function.__code__
+    variables = {name: function.__globals__.get(name) for name in code.co_names}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has not been assigned yet
+            variables[name] = cell.cell_contents
+    return variables

@@ -22,6 +22,11 @@ _COUNTS = {'params': 'parameters', 'flops': 'FLOPs'}
 _SIZE_ENDINGS = ('b', 'B')
 _COUNT_ENDINGS = ('k', 'K', 'M', 'G', 'T')
 _ZERO = re.compile(r'0\.?0*\s*[a-zA-Z]*')  # as in `('0ms', '5ms')`, though no duration or size is zero elsewhere
+_AMBIGUOUS = re.compile(r'(-?(?:\d+\.?\d*|\.\d+))\s*([bBm])')
+_MEANINGS = {
+    'b': "billions or bytes. Write billions as in '7G', and bytes as a number",
+    'm': "millions or minutes. Write them as in '5M' or '5min'",
+}
 
 
 @dataclass(frozen=True)
@@ -69,16 +74,21 @@ class Limits:
         """A sentence about the first of `values` that is out of bounds, or `None`."""
         for name, value in values.items():
             if value > self.upper.get(name, math.inf):
-                most = format_amount(name, self.upper[name], self.times)
-                return f'{self._statement(name, value)}, over the {name} limit of {most}.'
+                amount, most = self.told_apart(name, value, self.upper[name])
+                return f'{_statement(name, amount)}, over the {name} limit of {most}.'
             if value < self.lower.get(name, -math.inf):
-                least = format_amount(name, self.lower[name], self.times)
-                return f'{self._statement(name, value)}, under the lower {name} limit of {least}.'
+                amount, least = self.told_apart(name, value, self.lower[name])
+                return f'{_statement(name, amount)}, under the lower {name} limit of {least}.'
         return None
 
-    def _statement(self, name: str, value: float) -> str:
+    def told_apart(self, name: str, value: float, bound: float) -> tuple[str, str]:
+        """A value and its bound in their unit, with all their digits if they would read alike."""
         amount = format_amount(name, value, self.times)
-        return f'It has {amount} {_COUNTS[name]}' if name in _COUNTS else f'Its {name} is {amount}'
+        limit = format_amount(name, bound, self.times)
+        if amount != limit:
+            return amount, limit
+        unit = ' B' if name in _BYTES else ' s' if name == 'step_time' or name in self.times else ''
+        return f'{value:,.15g}{unit}', f'{bound:,.15g}{unit}'
 
     def excess(self, values: Mapping[str, float]) -> float:
         """How far `values` are out of bounds, summed in units of each bound. 0 if they are within."""
@@ -87,6 +97,10 @@ class Limits:
             nearest = min(max(value, self.lower.get(name, value)), self.upper.get(name, math.inf))
             total += abs(value - nearest) / (abs(nearest) or 1.0)
         return total
+
+
+def _statement(name: str, amount: str) -> str:
+    return f'It has {amount} {_COUNTS[name]}' if name in _COUNTS else f'Its {name} is {amount}'
 
 
 def format_amount(name: str, value: float, times: Collection[str] = ()) -> str:
@@ -108,6 +122,8 @@ def _parse_bound(name: str, bound: object) -> float:
         return int(number) if number.is_integer() else number
     if not isinstance(bound, str):
         raise ValueError(f"the limit of {name!r} must be a number or text such as '5ms', not {bound!r}")
+    if name not in COST_NAMES and (match := _AMBIGUOUS.fullmatch(bound.strip())) and float(match[1]):
+        raise ValueError(f'the limit of {name!r} is {bound!r}, which could mean {_MEANINGS[match[2].lower()]}')
     try:
         return _parse_text(name, bound.strip())
     except ValueError:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from ..mutators import Model
 from ..store.pictures import Picture
 from ..trial import Cost, TrialDetails, known_values
-from ..units import format_bytes
 from .limits import Limits
 
 if TYPE_CHECKING:
@@ -91,7 +90,8 @@ def within_limits(profile: Profile, limits: Limits) -> Verdict:
     if refusal := limits.refusal(values):
         return Verdict(cost, refusal, details)
     if cap is not None and not profile.fits(cap):
-        refusal = f'It needs {format_bytes(cost.peak_reserved)}, over the memory limit of {format_bytes(cap)}.'
+        needed, most = limits.told_apart('peak_reserved', cost.peak_reserved, cap)
+        refusal = f'It needs {needed}, over the memory limit of {most}.'
         return Verdict(cost, refusal, details, only_memory=True)
     return Verdict(cost, details=details)
 

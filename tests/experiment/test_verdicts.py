@@ -242,3 +242,17 @@ def test_a_resume_under_the_same_limits_says_nothing_of_them(make_config, capsys
     (experiment := search(space=Sized([1, 2]))).run(config)
     experiment.resume(experiment.directory)
     assert statuses(experiment) == ['succeeded', 'rejected'] and 'limits' not in capsys.readouterr().err
+
+
+def test_a_measure_takes_no_limit_that_could_mean_two_things():
+    for text, meanings in {'7B': 'billions or bytes', '300m': 'millions or minutes'}.items():
+        with pytest.raises(ValueError, match=meanings):
+            Limits.parse({'active': (text, None)})
+    limits = Limits.parse({'params': '7B', 'active': '7G', 'export': '5min', 'size': ('0B', '5MB')})
+    assert limits.upper == {'params': 7e9, 'active': 7e9, 'export': 300, 'size': 5e6}
+
+
+def test_a_value_just_over_its_limit_does_not_read_as_the_limit():
+    limits = Limits.parse({'params': '5M', 'ratio': 1})
+    assert limits.refusal({'params': 5_000_010}) == 'It has 5,000,010 parameters, over the params limit of 5,000,000.'
+    assert limits.refusal({'ratio': 1.00001}) == 'Its ratio is 1.00001, over the ratio limit of 1.'

@@ -49,6 +49,12 @@ def register(subparsers: Subparsers) -> None:
         choices=(2, 3),
         help="whose nni.nas the script means: NNI 2.10's or the installed NNI 3.0's (default: read from its imports)",
     )
+    parser.add_argument(
+        '-m',
+        dest='is_module',
+        action='store_true',
+        help='SCRIPT is a module under the current folder, as for python -m',
+    )
     parser.add_argument('script', metavar='SCRIPT')
     parser.add_argument('arguments', nargs=argparse.REMAINDER, metavar='ARGS')
     parser.set_defaults(run=lambda args: _run(parser, args))
@@ -57,8 +63,10 @@ def register(subparsers: Subparsers) -> None:
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from ..compat.launcher import ScriptOptions, run_script
 
-    if not os.path.isfile(args.script):
-        parser.error(f'there is no file {args.script}')
+    module = args.script if args.is_module else None
+    path = _file_of(module) if module else args.script
+    if not os.path.isfile(path):
+        parser.error(f'there is no file {path}')
     resume = None
     if args.resume:
         with Store(args.resume) as store:  # a wrong folder fails now, not after the script has loaded its data
@@ -67,7 +75,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         profiler = _profiler(args)
     except UsageError as error:
         parser.error(str(error))
-    return run_script(args.script, args.arguments, ScriptOptions(profiler, args.memory_limit, resume), args.nas)
+    return run_script(path, args.arguments, ScriptOptions(profiler, args.memory_limit, resume), args.nas, module)
+
+
+def _file_of(module: str) -> str:
+    """Found without importing its packages, which may import NNI."""
+    path = module.replace('.', os.sep)
+    return os.path.join(path, '__main__.py') if os.path.isdir(path) else f'{path}.py'
 
 
 def _profiler(args: argparse.Namespace) -> MemoryProfiler | None:

@@ -45,8 +45,8 @@ def install(nas: NasVersion | None = None) -> None:
     install_for([Path(each['__file__']) for each in namespaces if each.get('__file__')], nas)
 
 
-def install_for(scripts: Sequence[Path], nas: NasVersion | None) -> None:
-    """`install` for the program that starts in `scripts`."""
+def install_for(scripts: Sequence[Path], nas: NasVersion | None) -> NasVersion:
+    """`install` for the program that starts in `scripts`. Returns whose `nni.nas` it has."""
     from ..engines.workers.payload import worker_hooks
 
     if nas not in (None, 2, 3):
@@ -55,7 +55,7 @@ def install_for(scripts: Sequence[Path], nas: NasVersion | None) -> None:
         if isinstance(finder, _Finder):
             if nas not in (None, finder.nas):
                 raise RuntimeError(f"nni.nas is NNI {finder.nas}'s already. Pass nas={nas} to the first install().")
-            return
+            return finder.nas
     try:
         nni = importlib.import_module('nni')
     except ImportError:
@@ -75,6 +75,7 @@ def install_for(scripts: Sequence[Path], nas: NasVersion | None) -> None:
     for package in finder.packages:
         importlib.import_module(package)
     worker_hooks.append(functools.partial(install, nas))
+    return nas
 
 
 def _stand_in() -> ModuleType:

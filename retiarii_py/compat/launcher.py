@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing import spawn
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,8 +44,34 @@ class ScriptOptions:
         return config
 
 
-def run_script(path: str, arguments: Sequence[str], options: ScriptOptions, nas: NasVersion | None = None) -> int:
-    """Give this process over to the script, and return its exit code. `nas` is as for `install`."""
+class _Installer:
+    """Installs NNI's names in each process that `multiprocessing` spawns, before that imports the script again."""
+
+    def __init__(self, nas: NasVersion) -> None:
+        self._nas = nas
+
+    def attach(self) -> None:
+        """Go along with the data that a spawned process unpickles first."""
+        plain_data = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {**plain_data(name), 'retiarii_py': self}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        install_for([], self._nas)
+        self.attach()
+
+
+def run_script(
+    path: str,
+    arguments: Sequence[str],
+    options: ScriptOptions,
+    nas: NasVersion | None = None,
+    module: str | None = None,
+) -> int:
+    """Give this process over to the script, and return its exit code.
+
+    `nas` is as for `install`. With `module`, the script runs under that name, as with `python -m`.
+    """
     plain_run = RetiariiExperiment.run
     searches = 0
 
@@ -68,28 +95,31 @@ def run_script(path: str, arguments: Sequence[str], options: ScriptOptions, nas:
 
     has_options = any(vars(options).values())
     sys.argv[:] = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.realpath(path)))
     try:
-        install_for([Path(path).resolve()], nas)
+        _Installer(install_for([Path(path).resolve()], nas)).attach()
     except ImportError as error:
         sys.exit(f'retiarii: {error}')
     old.RetiariiExperiment.spells_as_nni = True
     RetiariiExperiment.run = run  # type: ignore[method-assign]  # for good: threads and exit hooks may search too
     try:
-        runpy.run_path(os.path.abspath(path), run_name='__main__')
+        if module:
+            runpy.run_module(module, run_name='__main__', alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(path), run_name='__main__')
     except StoreError:
         raise
     except Exception as error:
-        _print_traceback(error, os.path.abspath(path))
+        _print_traceback(error)
         return 1
     if has_options and not searches:
         print(f'retiarii: {path} ran no RetiariiExperiment, so the options had no effect.', file=sys.stderr)
     return 0
 
 
-def _print_traceback(error: Exception, script: str) -> None:
+def _print_traceback(error: Exception) -> None:
     """Print it from the script's own frame, as Python would have."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename != script:
+    while frames and frames.tb_frame.f_globals.get('__name__') in (__name__, 'runpy'):
         frames = frames.tb_next
     sys.excepthook(type(error), error.with_traceback(frames), frames)

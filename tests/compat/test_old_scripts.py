@@ -105,6 +105,7 @@ def test_a_memory_limit_is_added_and_outlives_a_resume(scripts, search, without_
     ('arguments', 'message', 'returncode'),
     [
         (['nowhere.py'], 'there is no file nowhere.py', 2),
+        (['-m', 'no.where'], 'there is no file no/where.py', 2),
         (['--input', '3y4', 'script.py'], "'3y4' is not a shape", 2),
         (['--memory-limit', 'lots', 'script.py'], 'lots', 2),
         (['--precision', 'bf16', 'script.py'], '--precision needs --input', 2),
@@ -117,6 +118,21 @@ def test_command_line_faults(scripts, without_nni, arguments, message, returncod
     scripts.write("import sys\nif sys.argv[1] == 'exit': sys.exit(7)\nraise KeyError(sys.argv[1:])")
     output = retiarii_run(scripts, *arguments, returncode=returncode)
     assert message in output and 'runpy' not in output
+
+
+def test_a_module_runs_and_the_processes_that_it_spawns_have_the_old_names(scripts, without_nni):
+    (scripts.directory / 'project').mkdir()
+    scripts.write('import nni', 'project/__init__.py')
+    scripts.write('def show():\n    import nni\n    print("trial", nni.get_trial_id())', 'project/parts.py')
+    main = """
+        import multiprocessing
+        from .parts import show
+
+        if __name__ == '__main__':
+            multiprocessing.get_context('spawn').Process(target=show).start()
+    """
+    scripts.write(main, 'project/main.py')
+    assert retiarii_run(scripts, '-m', 'project.main') == 'trial STANDALONE\n'
 
 
 def test_every_old_name_resolves_and_the_rest_name_a_replacement(scripts, without_nni):

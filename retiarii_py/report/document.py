@@ -96,8 +96,14 @@ def _assets() -> dict[str, str]:
         'style': (_SOURCE / 'style.css').read_text('utf-8'),
         'script': _joined('app.js', set()),
         'plotly': _library('plotly', 'package_data/plotly.min.js'),
-        'dagre': _library('netron', 'dagre.js'),
+        'dagre': _dagre(),
     }
+
+
+def _dagre() -> str:
+    """Netron adds a last pass against crossings, which throws on about one in ten graphs that have nested nodes."""
+    last_pass = '// Reduce crossings'
+    return _library('netron', 'dagre.js').replace(last_pass, 'if (g.hasBorder) return assignOrder(g, best);')
 
 
 def _joined(name: str, done: set[str]) -> str:

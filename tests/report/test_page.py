@@ -14,7 +14,7 @@ from retiarii_py.mutators import replay
 from retiarii_py.profiler import MemoryProfiler
 from retiarii_py.report import document, drawings, write_report
 from retiarii_py.store.store import Store
-from retiarii_py.trial import best_trials, pareto_front
+from retiarii_py.trial import Trial, best_trials, pareto_front
 from retiarii_py.units import format_bytes, format_count
 from tests.released.test_stored import STORED
 from tests.report import runs
@@ -237,3 +237,29 @@ def test_a_run_of_the_first_release_keeps_its_pictures(page, tmp_path):
     page.open(write_report(shutil.copytree(STORED / 'DARTS', tmp_path / 'run')))
     assert 'Linear' in page.texts('#architecture text') and page.trace('memory', 'weights')
     assert page.texts('#architecture .note')[0].startswith('Against the step before')
+
+
+def test_a_cell_in_nested_modules_is_laid_out_and_a_failure_leaves_no_old_picture(page, evolved, tmp_path):
+    page.open(write_report(evolved.directory, tmp_path))
+    parents = {2: 1, 3: 1, 4: 1, 5: 4, 6: 4, 7: 1, 8: 1, 10: 9, 11: 9, 12: 9}
+    sources = {2: [0], 3: [0, 2], 5: [0], 6: [3], 7: [5, 2], 8: [7, 6], 10: [8], 11: [8], 12: [10, 11], 13: [12]}
+    nodes = [{'v': f'n{box}', 'width': 190, 'height': 36} for box in range(14)]
+    for box, parent in parents.items():
+        nodes[box]['parent'] = f'n{parent}'
+    edges = [{'v': f'n{source}', 'w': f'n{box}'} for box, each in sources.items() for source in each]
+    placed = page.run('dagre.layout(arguments[0], arguments[1], {}, {}); return arguments[0]', nodes, edges)
+    assert all(placed[source]['y'] < placed[box]['y'] for box, each in sources.items() for source in each)
+
+    page.run("dagre.layout = () => { throw new Error('no room'); }")
+    page.type('#replay-trial', 2)
+    assert not page.find('#architecture .canvas').is_displayed()
+    assert page.texts('#architecture .note') == ['This network could not be laid out. Error: no room']
+    assert page.errors()
+
+
+def test_one_cause_is_one_entry_whatever_the_unit_of_its_amount(page, tmp_path):
+    with Store.create(tmp_path / 'run', {'name': 'run', 'created': 0, 'optimize_mode': 'maximize'}) as store:
+        for number, amount in enumerate(['970 us', '1.20 ms'], start=1):
+            store.put(Trial(number, 'rejected', {'x': number}, error=f'Its latency is {amount}, over the limit.'))
+    page.open(write_report(tmp_path / 'run'))
+    assert page.texts('#causes summary b') == ['2 rejected']

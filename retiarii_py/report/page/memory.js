@@ -2,7 +2,7 @@
 
 import { byId, colour } from './dom.js';
 import { PALETTE, blank, chart } from './figures.js';
-import { byteScale, bytes, decimal, literally, pathTail, percent, shortTime, timeScale, toldApart } from './format.js';
+import { byteScale, bytes, literally, pathTail, percent, shortTime, timeScale, toldApart } from './format.js';
 import { frameOf, timelineOf, whyNoPicture } from './pictures.js';
 import { run } from './run.js';
 import { widthOf } from './text.js';
@@ -67,10 +67,11 @@ export function drawModuleTimes(trial) {
     },
     uirevision: null,
   };
+  const total = timeScale(sum(times));
   const title = `Time by module in a step of trial ${trial.id}`;
   chart('module-times', [bars], layout, {
     title,
-    note: `About ${decimal(sum(times) / divisor, 2)}${unit} in all.`,
+    note: `About ${Number(total.amount.toPrecision(2))}${total.unit} in all.`,
     height: 60 + 19 * rows.length,
   });
 }

@@ -3,7 +3,7 @@
 import { markChanges } from './changes.js';
 import { drawDiagram } from './diagram.js';
 import { groupBy } from './dom.js';
-import { canvasOf } from './figures.js';
+import { blank, canvasOf } from './figures.js';
 import { isChain, modulesOf, modulesToOpen, operationsOf } from './folding.js';
 import { bytes, count, decimal, pathTail, plural, shortened, tail } from './format.js';
 import { labelNumber } from './history.js';
@@ -32,7 +32,13 @@ export class NetworkFigure {
     const asGraph = hasGraph(shown.frame) && view !== 'choices';
     const { boxes, arrows, note, hint } = asGraph ? this.graph(request) : this.choices(request);
     const canvas = canvasOf(this.id, 'diagram', { title, note, hint });
-    drawDiagram(canvas, boxes, arrows, { description: title, follow });
+    try {
+      drawDiagram(canvas, boxes, arrows, { description: title, follow });
+    } catch (error) {
+      // Or the last network would stay, under this one's title.
+      blank(this.id, `This network could not be laid out. ${error}`, title);
+      reportError(error);
+    }
   }
 
   toggler(id, open) {

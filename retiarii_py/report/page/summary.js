@@ -7,6 +7,7 @@ import { STATUSES, causeOf, errorOf, run, withStatus } from './run.js';
 
 const MOST_MEASURE_TILES = 3;
 const MOST_CAUSES = 6;
+const AMOUNT = /\d+([.,]\d+)*( ?([KMGT](iB)?|B|bytes|[mu]?s)\b)?/g;
 
 export function drawSummary() {
   document.title = `${run.name} · search report`;
@@ -106,7 +107,7 @@ export function drawFailures() {
   const follower = byId(run.best ? 'trials' : 'settling');
   const isBeingRead = section.contains(document.activeElement); // a move would take the focus
   if (section.nextElementSibling !== follower && !isBeingRead) follower.before(section);
-  const kindOf = (trial) => causeOf(trial).replace(/\d+(\.\d+)?/g, '#');
+  const kindOf = (trial) => causeOf(trial).replace(AMOUNT, '#');
   const causes = [...groupBy(failed, kindOf).values()].sort((a, b) => b.length - a.length);
   const more = causes.length - MOST_CAUSES;
   const list = byId('causes');

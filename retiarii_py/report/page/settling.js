@@ -63,7 +63,9 @@ function whyAnotherExport() {
   if (run.oneShot.method === 'RandomOneShot' || run.ranked.length > 1)
     return `a search of the trained supernet picked it, as the best that it found${isLimited ? ' within the limits' : ''}`;
   if (!run.oneShot.finished) return 'the search went on into an epoch that it did not finish';
-  return `the favourite is ${isLimited ? 'over the limits' : 'refused'}, and this is the likeliest candidate that is not`;
+  const hasLowerLimit = Object.keys(run.lowerLimits).length > 0;
+  const beyond = hasLowerLimit ? 'outside the limits' : 'over the limits';
+  return `the favourite is ${isLimited ? beyond : 'refused'}, and this is the likeliest candidate that is not`;
 }
 
 function drawChances(labels, probabilities, options) {

@@ -12,7 +12,7 @@ from pytorch_lightning.loggers import CSVLogger  # noqa: E402
 
 import retiarii_py.nn as nn  # noqa: E402
 from retiarii_py import RetiariiExperiment, model_wrapper, strategy  # noqa: E402
-from retiarii_py.evaluator import Lightning, LightningModule, Trainer  # noqa: E402
+from retiarii_py.evaluator import Classification, Lightning, LightningModule, Trainer  # noqa: E402
 from retiarii_py.evaluator.lightning import ClassificationModule  # noqa: E402
 from tests.lightning.parts import loaders, module_of, network, points, run_trial  # noqa: E402
 
@@ -208,3 +208,10 @@ def test_the_trainer_itself_calls_the_hooks_that_lightning_dropped(tmp_path):
 def test_a_module_shows_its_onnx_file_as_a_path(tmp_path):
     files = [ClassificationModule(export_onnx=each).export_onnx for each in (False, True, str(tmp_path))]
     assert files == [None, Path('model.onnx'), tmp_path]
+
+
+def test_lazy_layers_have_their_shapes_when_the_candidate_is_exported(tmp_path, monkeypatch):
+    exported = []
+    monkeypatch.setattr(torch.onnx, 'export', lambda model, inputs, path: exported.append((model.in_features, path)))
+    run_trial(Classification(export_onnx=True, max_epochs=1, **loaders()), tmp_path, lambda: torch.nn.LazyLinear(3))
+    assert exported == [(4, tmp_path / 'model.onnx')]

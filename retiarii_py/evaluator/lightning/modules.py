@@ -163,9 +163,9 @@ class SupervisedLearningModule(LightningModule):
         return self._step(batch, 'train')
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if self.export_onnx and self.running_mode == 'multi':
-            self._export(batch[0])
         self._step(batch, 'val')
+        if self.export_onnx and self.running_mode == 'multi':  # after the step, which gives lazy layers their shapes
+            self._export(batch[0])
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._step(batch, 'test')

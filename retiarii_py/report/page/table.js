@@ -77,7 +77,8 @@ function orderBy(column, direction) {
     if (of(trial) === undefined) return 2;
     return column === run.metric && trial.status !== 'succeeded' ? 1 : 0;
   };
-  const ranks = new Map(column === run.metric ? run.ranking.map((id, rank) => [id, rank]) : []); // objectives break ties
+  // Of two that tie in the metric, the other objectives say which is better.
+  const ranks = new Map(column === run.metric ? run.ranking.map((id, rank) => [id, rank]) : []);
   return (a, b) => tier(a) - tier(b) || direction * (of(a) - of(b)) || ranks.get(a.id) - ranks.get(b.id) || a.id - b.id;
 }
 

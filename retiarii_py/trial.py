@@ -24,6 +24,11 @@ COST_FIELDS = ('peak_allocated', 'peak_reserved', 'params', 'flops')
 """Those that every `Cost` has."""
 COST_NAMES = (*COST_FIELDS, 'step_time')
 _TIMED_MEASURES = ('Latency', 'MeasuredLatency')
+# A message may begin on the next line, and may quote frames of its own, as TorchScript's do. '...' marks a cut.
+_AFTER_FRAMES = re.compile(
+    r'^(?:.*Traceback \(most recent call last\):|\.\.\.\n.*)\n(?: .*\n)+(?!\.\.\.$)([\w.]+: *\n\s*.+|\S.*)',
+    re.MULTILINE,
+)
 
 # In a trial's folder.
 LOG_FILE = 'trial.log'
@@ -219,8 +224,8 @@ def cause(trial: Trial) -> str:
         return error.partition('\n')[0]
     if error.startswith('+ Exception Group Traceback') and (line := re.search(r'^  \| (\S.*)', error, re.MULTILINE)):
         return line[1]
-    lines = re.findall(r'^  File .*\n(?: .*\n)*(\S.*)', error, re.MULTILINE) if error.startswith('Traceback') else []
-    return lines[-1] if lines else error.rpartition('\n')[2]
+    causes = _AFTER_FRAMES.findall(error) if error.startswith('Traceback') else []
+    return re.sub(r'\s*\n\s*', ' ', causes[-1]) if causes else error.rpartition('\n')[2]
 
 
 def sign_of(optimize_mode: str) -> int:

@@ -245,6 +245,13 @@ def test_the_cause_of_an_error_without_frames_is_its_first_line():
     assert cause(Trial(1, 'failed', {}, error=error)) == 'ValueError: Too wide:'
 
 
+@pytest.mark.parametrize('message', ['\nIt failed.\nMore.', 'It failed.\n  File "script.py", line 1\ndef forward(x):'])
+def test_the_cause_of_a_message_that_begins_late_or_quotes_frames(message):
+    with pytest.raises(RuntimeError) as raised:
+        raise RuntimeError(message)
+    assert cause(Trial(1, 'failed', {}, error=describe_error(raised.value))) == 'RuntimeError: It failed.'
+
+
 @pytest.mark.skipif(not hasattr(builtins, 'ExceptionGroup'), reason='Python 3.10 has no exception groups')
 def test_the_cause_of_an_exception_group_is_the_group():
     with pytest.raises(builtins.ExceptionGroup) as raised:

@@ -36,7 +36,10 @@ _RESHAPING = ('quantization_config', 'gguf_file', 'fusion_config', 'kernel_confi
 def checkpoints_skipped() -> contextlib.AbstractContextManager[None]:
     """A context in which transformers and timm build a pretrained model from its configuration alone."""
     replacements: Replacements = {
-        'transformers.modeling_utils': {'PreTrainedModel.from_pretrained': _from_configuration},
+        'transformers.modeling_utils': {
+            'PreTrainedModel.from_pretrained': _from_configuration,
+            'PreTrainedModel.resize_token_embeddings': _resize_without_reading,
+        },
         'timm.models._builder': {'load_pretrained': _load_nothing},
         'timm.models._factory': {'load_checkpoint': _load_nothing},
     }
@@ -45,6 +48,11 @@ def checkpoints_skipped() -> contextlib.AbstractContextManager[None]:
 
 def _load_nothing(original: Function, *args: object, **kwargs: object) -> None:
     pass
+
+
+def _resize_without_reading(original: Function, model: object, /, *args: object, **kwargs: object) -> object:
+    """By default the new rows are drawn from the statistics of the old ones, which have no values here."""
+    return original(model, *args[:2], **{**kwargs, 'mean_resizing': False})
 
 
 def _from_configuration(original: Function, cls: Any, /, *args: Any, **kwargs: Any) -> object:

@@ -225,6 +225,19 @@ def test_a_weightless_build_reads_no_checkpoint_and_is_silent(bert, capfd, optio
         (bert / 'away').rename(bert / 'model.safetensors')
 
 
+def test_a_weightless_build_can_add_tokens(bert):
+    from transformers import BertForMaskedLM
+
+    def with_more_tokens():
+        model = BertForMaskedLM.from_pretrained(bert)
+        model.resize_token_embeddings(601, 8)
+        return model
+
+    with on_meta():
+        weightless = with_more_tokens()
+    assert described(weightless) == described(with_more_tokens())
+
+
 @pytest.mark.filterwarnings('error::UserWarning')
 def test_timm_loads_nothing_in_a_weightless_build():
     pytest.importorskip('torchvision')

@@ -81,7 +81,9 @@ class FreezeThaw(Scheduler):
         """By rung, the trials that another run or another strategy took there."""
         self._is_exhausted = False
         self._unjudged: set[bytes] = set()
-        """The keys of the candidates that train to their end however they start."""
+        """The keys of the candidates in flight that train to their end however they start."""
+        self._unjudged_count = 0
+        """Of such trials, ended or not. Without `dedup`, several may have one key."""
         self._steps_heard = 0
 
     # ---- What it hears ----
@@ -89,8 +91,10 @@ class FreezeThaw(Scheduler):
     def tell(self, trial: Trial) -> None:
         self._observations.tell(trial)
         self._clock.left_worker(trial.id)
-        if trial.status == 'rejected':
-            self._unjudged.discard(self.space.key(trial.sample))
+        if (key := self.space.key(trial.sample)) in self._unjudged:
+            self._unjudged.remove(key)
+            if trial.status == 'rejected':
+                self._unjudged_count -= 1
         was_open = self._open.pop(trial.id, None) is not None
         scores = self._scores_of(trial.intermediate_metrics)
         if scores:
@@ -245,13 +249,14 @@ class FreezeThaw(Scheduler):
 
     def _slow_starter(self) -> Sample | None:
         """A candidate to train unjudged, if one is due. Halving never gets to see the ends of the slowest starters."""
-        has_had_its_share = len(self._unjudged) * self.max_steps > _UNJUDGED_SHARE * self._steps_heard
+        has_had_its_share = self._unjudged_count * self.max_steps > _UNJUDGED_SHARE * self._steps_heard
         if has_had_its_share or not self._curves.laggards_win:
             return None
         unfinished = [sample for key, sample in self.pending.items() if key in self._unjudged]
         sample = self._model.propose_by_ends(unfinished)
         if sample is not None:
             self._unjudged.add(self.space.key(sample))
+            self._unjudged_count += 1
         return sample
 
     def _resume(self, trial_id: int | None) -> Resume | None:

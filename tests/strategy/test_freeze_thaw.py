@@ -16,6 +16,7 @@ from retiarii_py import (
 from retiarii_py.mutators import SearchSpace
 from retiarii_py.strategy import FreezeThaw, pause_clock
 from retiarii_py.strategy.scheduler import Resume
+from retiarii_py.strategy.surrogate.choices import ChoicesModel
 from retiarii_py.trial import Trial
 from tests.strategy.problems import Flat, Tower, tower_metric
 
@@ -310,3 +311,11 @@ def test_it_follows_the_ends_to_candidates_that_trail_for_half_of_their_training
     best = [best_of(LateSimulation(monkeypatch, seed, **options).run(steps=750)) for seed in range(5)]
     assert all(trial.status == 'succeeded' for trial in best)
     assert sorted(trial.sample['size'] for trial in best)[1] >= 18
+
+
+def test_repeats_of_an_unjudged_candidate_count_towards_their_share(monkeypatch):
+    simulation = LateSimulation(monkeypatch, 0, dedup=False)
+    favourite = {'size': 19, 'rate': 4, 'idle': 0}
+    monkeypatch.setattr(ChoicesModel, 'propose_by_ends', lambda model, unfinished: favourite)
+    repeats = [trial for trial in simulation.run(steps=900) if trial.sample is favourite]
+    assert 5 < len(repeats) <= 0.4 * 900 / 30

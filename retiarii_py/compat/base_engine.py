@@ -39,12 +39,26 @@ def with_wrapper(model: torch.nn.Module) -> torch.nn.Module:
     _wrapped_late.add(model_wrapper(cls))
     args, kwargs = call
     wrapped = cls(*fresh(args), **fresh(kwargs))
-    if (args or kwargs) and _layout(wrapped) != _layout(model):
+    if (args or kwargs) and not _are_alike(model, wrapped):
         raise SpaceError(
             f'{cls.__name__} gives another network when it is built again, as if its arguments or its layers had been '
             f'changed. Write @model_wrapper above `class {cls.__name__}`, and make every layer in its constructor.'
         )
     return wrapped
+
+
+def _are_alike(given: torch.nn.Module, rebuilt: torch.nn.Module) -> bool:
+    """Whether `given` has the layers of `rebuilt`, and the numbers that those hold."""
+    return _layout(given) == _layout(rebuilt) and _numbers(rebuilt) <= _numbers(given)
+
+
+def _numbers(model: torch.nn.Module) -> set[str]:
+    return {
+        f'{place}.{name}={value}'
+        for place, part in model.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, (int, float)) and name != 'training' and not name.startswith('_')
+    }
 
 
 def _layout(model: torch.nn.Module) -> list[tuple[str, type, str]]:

@@ -12,26 +12,33 @@ from types import CodeType, FrameType
 from .._util.frames import first_argument
 from .structure import Args, Kwargs, fresh, is_module
 
-_calls: weakref.WeakKeyDictionary[object, tuple[Args, Kwargs] | None] = weakref.WeakKeyDictionary()
+_calls: dict[int, tuple[Args, Kwargs] | None] = {}
+"""By the module's id, since one that is half constructed may not have a hash yet."""
 
 
 def note_outermost_constructor() -> None:
     """At a choice outside any space: keep the arguments of the outermost module that is being constructed."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == '__init__']
     outermost = next((frame for frame in reversed(frames) if is_module(first_argument(frame))), None)
-    if outermost is not None and (module := first_argument(outermost)) not in _calls:
-        _calls[module] = _call_of(outermost)
+    if outermost is None:
+        return
+    module = first_argument(outermost)
+    if id(module) not in _calls:
+        _calls[id(module)] = _call_of(outermost)
+        weakref.finalize(module, _calls.pop, id(module))
 
 
 def constructor_call(module: object) -> tuple[Args, Kwargs] | None:
     """The arguments that `module` was made with, if they are known."""
-    return _calls.get(module)
+    return _calls.get(id(module))
 
 
 def _call_of(frame: FrameType) -> tuple[Args, Kwargs] | None:
-    """`None` if the constructor assigns to a parameter, whose value may then no longer be the given one."""
+    """`None` if the constructor assigns to a parameter or pops a keyword, so that the given value may be gone."""
     names, rest, more_keywords, values = inspect.getargvalues(frame)
     if _assigned_in(frame.f_code) & {*names, rest, more_keywords}:
+        return None
+    if more_keywords and 'pop' in frame.f_code.co_names:
         return None
     count = frame.f_code.co_argcount
     args = (*(values[name] for name in names[1:count]), *(values[rest] if rest else ()))

@@ -236,6 +236,33 @@ def test_such_a_space_is_refused_if_its_arguments_are_lost():
             super().__init__()
             self.layer = nn.Linear(widths.pop(), nn.ValueChoice([1, 2]))
 
-    for space in Reassigning(0.5), Consuming([3, 4]):
+    class Popping(nn.Module):
+        def __init__(self, **options):
+            super().__init__()
+            self.pooling = options.pop('pooling', 'mean')
+            self.rate = nn.ValueChoice([0, 1])
+
+    class Editing(nn.Module):
+        def __init__(self, settings):
+            super().__init__()
+            settings['scale'] *= 2
+            self.scale = settings['scale']
+            self.rate = nn.ValueChoice([0, 1])
+
+    for space in Reassigning(0.5), Consuming([3, 4]), Popping(pooling='max'), Editing({'scale': 1}):
         with pytest.raises(SpaceError, match='Write @model_wrapper above'):
             old.RetiariiExperiment(space, FunctionalEvaluator(id))
+
+
+def test_a_module_may_make_a_choice_before_it_has_a_hash():
+    class Named(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.rate = nn.ValueChoice([0, 1], label='rate')
+            self.name = name
+
+        def __hash__(self):
+            return hash(self.name)
+
+    experiment = old.RetiariiExperiment(Named('small').eval(), FunctionalEvaluator(id))
+    assert experiment.space.build({'rate': 1}).name == 'small'

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import SpaceError
-from .structure import Args, Kwargs, is_module
+from .structure import Args, Kwargs, instances_in, is_module
 
 if TYPE_CHECKING:
     import torch
 
-_Stamps: TypeAlias = dict[str, tuple[int, int]]
-"""By name: each parameter's id, and how often it has been written to."""
 
-_as_constructed: weakref.WeakKeyDictionary[torch.nn.Module, _Stamps] = weakref.WeakKeyDictionary()
+class _Stamp(NamedTuple):
+    """Differs once a parameter has been replaced or written to."""
+
+    address: int
+    version: int
 
 
-def note_weights(space: torch.nn.Module) -> None:
-    """Remember the parameters of a space that has just been constructed."""
-    _as_constructed[space] = _stamps_of(space)
+_as_constructed: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, _Stamp]] = weakref.WeakKeyDictionary()
+
+
+def note_weights(space: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
+    """Remember the parameters that a space has just made. Candidates do get those of a module among its arguments."""
+    import torch
+
+    given = {id(weight) for part in instances_in((args, kwargs), torch.nn.Module) for weight in part.parameters()}
+    _as_constructed[space] = {name: stamp for name, stamp in _stamps_of(space).items() if stamp.address not in given}
 
 
 def warn_of_lost_weights(space: torch.nn.Module) -> None:
@@ -32,21 +41,21 @@ def warn_of_lost_weights(space: torch.nn.Module) -> None:
     if changed:
         warnings.warn(
             f'{changed[0]!r} of this {type(space).__name__} was loaded or changed after its constructor, so the '
-            'candidates will not have it: each is constructed anew. Load the weights inside the constructor, or '
-            'search a @model_wrapper function that calls from_pretrained or load_state_dict.',
+            'candidates will not have it: each is constructed anew. Load or initialize it inside the constructor, '
+            'or search a @model_wrapper function that calls from_pretrained or load_state_dict.',
             stacklevel=3,
         )
 
 
-def _stamps_of(space: torch.nn.Module) -> _Stamps:
+def _stamps_of(space: torch.nn.Module) -> dict[str, _Stamp]:
     import torch
 
     from .._util.torch_compat import version_of
 
     return {
-        name: (id(weight), version_of(weight))
+        name: _Stamp(id(weight), version_of(weight))
         for name, weight in space.named_parameters()
-        if not torch.nn.parameter.is_lazy(weight) and not weight.is_inference()
+        if not (torch.nn.parameter.is_lazy(weight) or weight.is_inference() or weight.is_meta)
     }
 
 
@@ -54,7 +63,7 @@ def _stamps_of(space: torch.nn.Module) -> _Stamps:
 def refusing_edits_of_shared(function: Callable[..., object], args: Args, kwargs: Kwargs) -> Iterator[None]:
     """Around the call of a function space: raise if it changes the layers of a module that it did not make."""
     given = {f'argument {position}': value for position, value in enumerate(args, start=1)}
-    values: dict[str, Any] = {**_variables_named_by(function), **given, **kwargs}
+    values: dict[str, Any] = {**_variables_named_by(inspect.unwrap(function)), **given, **kwargs}
     layers = {name: list(value.named_modules()) for name, value in values.items() if is_module(value)}
     yield
     for name, before in layers.items():
@@ -67,6 +76,8 @@ def refusing_edits_of_shared(function: Callable[..., object], args: Args, kwargs
 
 
 def _variables_named_by(function: Callable[..., object]) -> dict[str, object]:
+    if not inspect.isfunction(function):  # a decorator was put around a class or a partial
+        return {}
     code = function.__code__
     variables = {name: function.__globals__.get(name) for name in code.co_names}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

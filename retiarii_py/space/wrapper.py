@@ -184,7 +184,7 @@ def _build_outermost(
         if sample is None:
             model = _build_unfixed(construct, requested or Construction(None))
             if requested is None:  # the user's own instance
-                note_weights(model)
+                note_weights(model, args, kwargs)
             return model
         model = _FixedBuild(sample, blueprints or Blueprints(space, args, kwargs)).run(construct)
         note_built(model)

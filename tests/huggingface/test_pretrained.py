@@ -65,6 +65,8 @@ def test_a_function_may_use_a_module_from_outside_but_not_edit_it():
     assert len(SearchSpace(model_wrapper(lambda: extended(torch.nn.Sequential(base)))).decisions) == 1
     with pytest.raises(SpaceError, match=r'gets from outside \(base\)'):
         SearchSpace(model_wrapper(lambda: extended(base)))
+    with pytest.raises(SpaceError, match=r'gets from outside \(base\)'):
+        SearchSpace(model_wrapper(torch.no_grad()(lambda: extended(base))))
     with pytest.raises(SpaceError, match=r'gets from outside \(argument 1\)'):
         model_wrapper(extended)(torch.nn.Sequential())
 
@@ -78,6 +80,16 @@ def test_weights_loaded_into_the_space_are_not_lost_in_silence(recwarn, assign):
     space.load_state_dict(mlp().state_dict(), assign=assign)
     with pytest.warns(UserWarning, match="'0.weight' of this Sequential was loaded"):
         RetiariiExperiment(space, FunctionalEvaluator(len), strategy=strategy.Random())
+
+
+def test_no_weights_are_lost_in_an_argument_or_by_a_move_to_meta(recwarn):
+    backbone = torch.nn.Linear(2, 2)
+    space = model_wrapper(lambda first: nn.Sequential(first, mlp()))(backbone)
+    torch.nn.init.ones_(backbone.weight)
+    space[1].to('meta')
+    experiment = RetiariiExperiment(space, FunctionalEvaluator(len), strategy=strategy.Random())
+    assert experiment.space.build(experiment.space.nearest({}))[0].weight.sum() == 4
+    assert not recwarn
 
 
 @model_wrapper

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..experiment.tables import format_sample, printable
 from ..space.decision import Sample
-from ..space.values import shown
+from ..space.values import is_stand_in
 from ..store.gallery import Gallery
 from ..store.lineage import ancestry, no_such_trial
 from ..store.store import Store
@@ -19,6 +20,9 @@ from .arguments import (
     fail,
     positive,
 )
+
+if TYPE_CHECKING:
+    from ..report.labels import Labels
 
 _COSTS = (
     ('peak_reserved', format_bytes, 'memory'),
@@ -36,7 +40,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from ..report.labels import default_value, names_in_a_list
+    from ..report.labels import Labels, default_value
 
     with Store(args.directory) as store:
         trials = store.trials()
@@ -50,15 +54,12 @@ def _run(args: argparse.Namespace) -> int:
         return fail('no trial has succeeded, so name one.')
     trial = by_id[args.trial] if args.trial else best[0]
     defaults = {label: default_value(described) for label, described in space.items()}
-    names = {label: names_in_a_list(described) for label, described in space.items()}
-    for line in _replay_lines(ancestry(trial, by_id), defaults, names, gallery):
+    for line in _replay_lines(ancestry(trial, by_id), defaults, Labels(space), gallery):
         print(printable(line))
     return 0
 
 
-def _replay_lines(
-    lineage: list[Trial], defaults: Sample, names: dict[str, list[str]], gallery: Gallery
-) -> Iterator[str]:
+def _replay_lines(lineage: list[Trial], defaults: Sample, labels: Labels, gallery: Gallery) -> Iterator[str]:
     """A paragraph for each trial, from the first ancestor on, with a line for each mutation that it added."""
     decided = dict(defaults)
     cost = gallery.cost(lineage[0], 0)
@@ -70,7 +71,7 @@ def _replay_lines(
         for count, mutation in enumerate(trial.history[inherited:], start=inherited + 1):
             label = mutation.label
             value = trial.sample.get(label, mutation.value)
-            change = _change(decided, label, value, names.get(label, []))
+            change = _change(decided, label, value, labels)
             cost_after = trial.cost if count == len(trial.history) else gallery.cost(trial, count)
             yield f'{count:4}. {label}: {change}{_difference(cost, cost_after)}'
             decided[label] = value
@@ -81,20 +82,18 @@ def _replay_lines(
         yield f'      {_outcome(trial, parent)}'
         parent = trial
         cost = trial.cost
-    yield f'\nSample: {format_sample(lineage[-1].sample)}'
+    sample = lineage[-1].sample
+    named = {label: labels.name_of(label, value) for label, value in sample.items() if is_stand_in(value)}
+    yield f'\nSample: {format_sample({**sample, **named})}'
 
 
-def _change(decided: Sample, label: str, value: object, names: list[str]) -> str:
-    """`names` are those of a list's candidates, whose values are their positions."""
-
-    def named(option: object) -> str:
-        return names[option] if names and isinstance(option, int) else shown(option)
-
+def _change(decided: Sample, label: str, value: object, labels: Labels) -> str:
+    name = labels.name_of(label, value)
     if label not in decided:
-        return named(value)
+        return name
     if repr(decided[label]) == repr(value):  # 1, 1.0 and True are different choices
-        return f'stays {named(value)}'
-    return f'{named(decided[label])} -> {named(value)}'
+        return f'stays {name}'
+    return f'{labels.name_of(label, decided[label])} -> {name}'
 
 
 def _difference(before: Cost | None, after: Cost | None) -> str:

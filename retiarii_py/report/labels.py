@@ -31,7 +31,7 @@ def default_value(described: StoredDecision) -> object:
     return 0 if count == 1 else list(range(1 if count is None else count))
 
 
-def names_in_a_list(described: StoredDecision) -> list[str]:
+def _names_in_a_list(described: StoredDecision) -> list[str]:
     """What to call the candidates of a `LayerChoice` over a list: their classes, numbered where two have the same."""
     types = described.get('types')
     if not types or described['candidates'] != list(range(len(types))):
@@ -82,7 +82,7 @@ class Labels:
             candidates=offered,
             first=self._option_number(number, default_value(described)),
         )
-        if names := names_in_a_list(described):
+        if names := _names_in_a_list(described):
             self.table[number].update(candidates=names, options=list(names))
 
     def number(self, label: str) -> int:
@@ -101,6 +101,11 @@ class Labels:
             number = self.number(label)
             encoded += number, self._option_number(number, value)
         return encoded
+
+    def name_of(self, label: str, value: object) -> str:
+        """An option as the page shows it."""
+        number, option = self.encode([(label, value)])
+        return self.table[number]['options'][option]
 
     def scales(self) -> dict[int, list[float]]:
         """For each label with too many numbers to compare one by one, where its options lie. Draws are even in that."""

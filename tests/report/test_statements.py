@@ -149,6 +149,14 @@ class Pooled(nn.Module):
         return self.act(self.layer(x)[:, self.token])
 
 
+def test_the_replay_command_names_classes_and_functions(tmp_path, capsys):
+    searched = runs.search(tmp_path, Pooled(), by_id, in_order({}, {'optimizer': torch.optim.SGD}))
+    capsys.readouterr()
+    assert main(['replay', str(searched.directory), '2']) == 0
+    output = capsys.readouterr().out
+    assert 'optimizer: Adam -> SGD' in output and 'optimizer=SGD, act=tanh' in output
+
+
 def test_objects_long_names_and_large_numbers_read_as_they_are(page, tmp_path):
     def evaluate(model_cls):
         return {'default': by_id(model_cls) - 1234567, 'flops': 0.32}

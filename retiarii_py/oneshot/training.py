@@ -26,6 +26,7 @@ from ..evaluator.lightning import Lightning
 from ..evaluator.lightning.batches import first_batches
 from ..evaluator.lightning.candidate import attach
 from ..evaluator.lightning.direction import direction_of
+from ..evaluator.lightning.legacy import adapt_hooks
 from ..evaluator.lightning.preview import reporting_code
 from ..evaluator.lightning.profiling import outside_the_loop, step_target
 from ..evaluator.lightning.results import logged_result
@@ -74,6 +75,8 @@ def _twin_of(module: Any, trainer: pl.Trainer) -> Any:
     twin = copy.copy(module)
     vars(twin)[CHILDREN_TABLE] = dict(children_of(module))
     twin.trainer = trainer
+    for adapter in adapt_hooks(twin, []):  # or its old hooks would go on calling `module`
+        adapter(twin)
     return twin
 
 

@@ -157,3 +157,19 @@ def test_the_trainer_still_saves_the_supernet_after_the_search(make_config, tmp_
     saved = torch.load(tmp_path / 'after.ckpt', weights_only=False)['state_dict']
     torch.testing.assert_close(saved, experiment.strategy.model.state_dict())
     assert not experiment.evaluator.module.state_dict()
+
+
+def test_a_step_with_an_end_runs_on_the_network_that_its_trainer_has(make_config):
+    class Old(Plain):
+        def training_step_end(self, loss):
+            return loss
+
+    means = []
+    for module in Plain(), Old():
+        experiment = experiment_of(module, 'RandomOneShot')
+        experiment.run(make_config())
+        states = [each.state_dict() for each in experiment.export_top_models(2, formatter='instance')]
+        means.append([tensor for state in states for name, tensor in state.items() if 'running_mean' in name])
+        kept = experiment.evaluator.trainer.lightning_module
+        assert kept.training_step((torch.ones(2, 4), torch.tensor([0, 1])), 0) > 0
+    torch.testing.assert_close(*means)

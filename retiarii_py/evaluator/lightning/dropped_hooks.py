@@ -5,39 +5,68 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import pytorch_lightning as pl
+
+from ..._util.state import patched
 
 _STAGES = ('training', 'validation', 'test')
 _AROUND_EPOCHS = ('on_epoch_start', 'on_epoch_end')
 
 
-def _has_hook(owner: object, name: str) -> bool:
-    """Whether `owner` leaves a method to the trainer. One that another of its methods names is a helper."""
-    if not hasattr(type(owner), name):
+def _has_hook(owner: object, name: str, argument_count: int) -> bool:
+    """Whether `owner` leaves a method to the trainer. One that it uses itself, or with other arguments, is a helper."""
+    hook = getattr(type(owner), name, None)
+    if hook is None:
         return False
-    methods = (each for cls in type(owner).__mro__ for each in vars(cls).values() if inspect.isfunction(each))
-    return not any(name in method.__code__.co_names for method in methods if method.__name__ != name)
+    try:
+        inspect.signature(getattr(owner, name)).bind(*[None] * argument_count)
+    except TypeError:
+        return False
+    # `test_step_end` often hands over to `validation_step_end`, which is no less a hook for that.
+    other_stages = [stage for stage in _STAGES if not name.startswith(stage)] if name.endswith('_step_end') else []
+    passed_over = {name, *(f'{stage}_{step}' for stage in other_stages for step in ('step', 'step_end'))}
+    methods = (method for key, method in _methods_of(owner) if key not in passed_over)
+    return not any(method is hook or name in _names_in(method) for method in methods)
+
+
+def _methods_of(owner: object) -> list[tuple[str, FunctionType]]:
+    return [(key, each) for cls in type(owner).__mro__ for key, each in vars(cls).items() if inspect.isfunction(each)]
+
+
+def _names_in(method: FunctionType) -> tuple[str, ...]:
+    undecorated = inspect.unwrap(method)
+    return (undecorated if inspect.isfunction(undecorated) else method).__code__.co_names
+
+
+def _with_base_hook(owner: object, name: str) -> AbstractContextManager[None]:
+    """For the call of a hook that may call `super()`'s, which was empty in 1.x and is gone."""
+    base = [cls for cls in type(owner).__mro__ if cls.__name__ in ('LightningModule', 'Callback')][-1]
+    return patched([(base, name, lambda *args, **kwargs: None)])
 
 
 def join_step_ends(module: pl.LightningModule) -> None:
     """Have each step of `module` go on with its `training_step_end` or the like, if it has one."""
     for stage in _STAGES:
-        if _has_hook(module, f'{stage}_step_end'):
+        if _has_hook(module, f'{stage}_step_end', 1):
             vars(module)[f'{stage}_step'] = functools.partial(_step_with_end, module, stage)
 
 
 def _step_with_end(module: pl.LightningModule, stage: str, *args: object, **kwargs: object) -> Any:
     output = getattr(type(module), f'{stage}_step')(module, *args, **kwargs)
-    ended = getattr(module, f'{stage}_step_end')(output)
+    hook = f'{stage}_step_end'
+    with _with_base_hook(module, hook):
+        ended = getattr(module, hook)(output)
     return output if ended is None else ended
 
 
 def whole_training_step(module: pl.LightningModule, *args: object) -> Any:
     """Call the `training_step` of the module's class, and any `training_step_end`."""
-    if _has_hook(module, 'training_step_end'):
+    if _has_hook(module, 'training_step_end', 1):
         return _step_with_end(module, 'training', *args)
     return type(module).training_step(module, *args)
 
@@ -51,10 +80,10 @@ class EpochHooks:
         vars(module).update({f'{stage}_epoch_end': None for stage in self._stages})  # hides them from Lightning's check
 
     @staticmethod
-    def is_needed(module: pl.LightningModule, callbacks: Iterable[object]) -> bool:
+    def is_needed(module: pl.LightningModule, callbacks: Sequence[object]) -> bool:
         """Whether `module` or one of the trainer's `callbacks` has such a hook."""
         takes_outputs = any(getattr(type(module), f'{stage}_epoch_end', None) for stage in _STAGES)
-        return takes_outputs or any(_has_hook(each, name) for each in (module, *callbacks) for name in _AROUND_EPOCHS)
+        return takes_outputs or any(_owners_of(name, module, callbacks) for name in _AROUND_EPOCHS)
 
     def _keep(self, stage: str, output: object, loader: int) -> None:
         if stage in self._stages:
@@ -68,7 +97,9 @@ class EpochHooks:
     def _end(self, stage: str, trainer: Any, module: Any) -> None:
         if stage in self._stages:
             by_loader = list(self._outputs.pop(stage, {0: []}).values())
-            getattr(type(module), f'{stage}_epoch_end')(module, by_loader[0] if len(by_loader) == 1 else by_loader)
+            hook = f'{stage}_epoch_end'
+            with _with_base_hook(module, hook):
+                getattr(type(module), hook)(module, by_loader[0] if len(by_loader) == 1 else by_loader)
         _call_everyone('on_epoch_end', trainer, module)
 
     on_train_epoch_start = on_validation_epoch_start = on_test_epoch_start = _start
@@ -96,9 +127,17 @@ class EpochHooks:
         self._end('test', trainer, module)
 
 
+def _owners_of(hook: str, module: object, callbacks: Sequence[object]) -> list[object]:
+    """Those who wait for the trainer to call `hook`. A callback that names it but lacks it calls the module's."""
+    owners = [each for each in callbacks if _has_hook(each, hook, 2)]
+    if not _has_hook(module, hook, 0):
+        return owners
+    others = (method for each in callbacks if not hasattr(type(each), hook) for _, method in _methods_of(each))
+    return owners if any(hook in _names_in(method) for method in others) else [*owners, module]
+
+
 def _call_everyone(hook: str, trainer: Any, module: Any) -> None:
-    for callback in trainer.callbacks:
-        if _has_hook(callback, hook):
-            getattr(callback, hook)(trainer, module)
-    if _has_hook(module, hook):
-        getattr(module, hook)()
+    for owner in _owners_of(hook, module, trainer.callbacks):
+        arguments = () if owner is module else (trainer, module)
+        with _with_base_hook(owner, hook):
+            getattr(owner, hook)(*arguments)

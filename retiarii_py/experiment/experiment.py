@@ -226,6 +226,7 @@ class RetiariiExperiment(Results):
             )
         if isinstance(self.strategy, Scheduler) and config.early_stopping is not None:
             raise ValueError(f'{type(self.strategy).__name__} stops trials itself: leave config.early_stopping unset.')
+        self.evaluator._check_usable()  # again, as it may have been changed since
         check_costs_are_known(config, self.space, self.strategy)
         return copy_of(config)
 

@@ -1,5 +1,6 @@
 """Modules in other people's habits: one that is its own space, and hooks of Lightning 1.x."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -203,6 +204,86 @@ def test_the_trainer_itself_calls_the_hooks_that_lightning_dropped(tmp_path):
     calls.clear()
     trainer_for(2, resume_from_checkpoint=tmp_path / 'last.ckpt').fit(module, train)
     assert calls.count(0) == 1
+
+
+def test_a_step_end_is_called_though_another_stage_uses_it(tmp_path):
+    class Old(Own):
+        def validation_step(self, batch, batch_idx):
+            return 7.0
+
+        def validation_step_end(self, output):
+            super().validation_step_end(output)
+            self.log('val_score', output, batch_size=1)
+
+        def test_step_end(self, output):
+            return self.validation_step_end(output)
+
+    assert run_trial(Lightning(Old(), Trainer(max_epochs=1), **loaders()), tmp_path)[0] == 7
+
+
+class Counting(Own):
+    ends = 0
+
+    def on_epoch_end(self):
+        self.ends += 1
+
+
+class WithAlias(Counting):
+    on_train_epoch_end = Counting.on_epoch_end
+
+
+class WithDecorator(Counting):
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        self.on_epoch_end()
+
+
+class CallsTheModule(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.on_epoch_end()
+
+
+class ForKeras(pl.Callback):
+    def on_epoch_end(self, epoch):
+        raise AssertionError
+
+
+class CallsItsBase(pl.Callback):
+    def on_epoch_end(self, trainer, module):
+        super().on_epoch_end(trainer, module)
+
+
+@pytest.mark.parametrize(
+    ('module_class', 'callbacks'),
+    [
+        (WithAlias, []),
+        (WithDecorator, []),
+        (Counting, [CallsTheModule()]),
+        (Counting, [ForKeras(), CallsItsBase()]),
+    ],
+)
+def test_the_end_of_an_epoch_comes_once(tmp_path, module_class, callbacks):
+    module = module_class()
+    trainer = Trainer(max_epochs=2, callbacks=callbacks)
+    run_trial(Lightning(module, trainer, loaders()['train_dataloaders']), tmp_path)
+    assert module.ends == 2
+
+
+def test_settings_that_are_assigned_to_the_trainer_hold_in_a_trial(tmp_path):
+    evaluator = Classification(max_epochs=1, **loaders())
+    evaluator.trainer.limit_train_batches = 2
+    evaluator.trainer.fit_loop.max_epochs = 3
+    evaluator = pickle.loads(pickle.dumps(evaluator))
+    run_trial(evaluator, tmp_path)
+    assert evaluator.trainer.global_step == 6
+
+
+def test_they_are_refused_where_choices_would_undo_them(make_config):
+    evaluator = Classification(learning_rate=nn.ValueChoice([0.1, 0.2]), max_epochs=1, **loaders())
+    experiment = RetiariiExperiment(Whole(), evaluator)
+    evaluator.trainer.fit_loop.max_epochs = 3
+    with pytest.raises(ValueError, match="Pass these as arguments: {'max_epochs': 3}"):
+        experiment.run(make_config())
 
 
 def test_a_module_shows_its_onnx_file_as_a_path(tmp_path):

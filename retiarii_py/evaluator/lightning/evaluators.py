@@ -14,6 +14,7 @@ from torch import nn
 
 from ...errors import MetricError
 from ...profiler import MemoryProfiler, RunProfiler
+from ...space.expressions import has_choices, resolve
 from ..base import Evaluator, Goal, GoalQuery
 from ..reporting import current_trial, report_final_result, save_weights
 from .batches import first_batches
@@ -24,7 +25,7 @@ from .pausing import EpochSaver
 from .preview import find_goal
 from .profiling import at_first_step, is_plain, step_target
 from .results import Reporter, TrialTags, logged_result
-from .trainer import Trainer, callback_class, callbacks_of, new_trainer, package_of, setting, well_behaved
+from .trainer import Trainer, adjustments, callback_class, callbacks_of, new_trainer, package_of, setting, well_behaved
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -104,6 +105,17 @@ class Lightning(Evaluator):
             model: The network. Its weights do not change.
         """
         return self._run(model, train=False)
+
+    def _check_usable(self) -> None:
+        assigned = adjustments(self._template)
+        if not (assigned and has_choices(self)):
+            return
+        remade = resolve(self, lambda decision: decision.default)
+        if adjustments(remade._template) != assigned:
+            raise ValueError(
+                f'{type(self).__name__} has choices, so each trial makes it again from its arguments, without what was '
+                f'assigned to its trainer later. Pass these as arguments: {assigned}.'
+            )
 
     @property
     def _is_followed(self) -> bool:

@@ -26,6 +26,12 @@ from .legacy import OLD_ARGUMENTS, adapt_hooks, modern_keywords, modernized
 
 _PACKAGES = {'pytorch_lightning': 'pytorch_lightning', 'lightning': 'lightning.pytorch'}
 _ADVICE = r'.*(does not have many workers|smaller than the logging interval|LeafSpec|exists and is not empty|`srun`)'
+# A script may assign these later, on the trainer or on its `fit_loop`.
+_ADJUSTABLE = (
+    'accumulate_grad_batches', 'check_val_every_n_epoch', 'gradient_clip_algorithm', 'gradient_clip_val',
+    'limit_train_batches', 'limit_val_batches', 'log_every_n_steps', 'max_epochs', 'max_steps', 'min_epochs',
+    'min_steps', 'num_sanity_val_steps', 'reload_dataloaders_every_n_epochs', 'val_check_interval',
+)  # fmt: skip
 
 
 @trace
@@ -53,13 +59,15 @@ class Trainer(pl.Trainer):
         fields = vars(self)
         if name.startswith(('__', 'trace_')) or '_own_callbacks' in fields or '_arguments' not in fields:
             raise AttributeError(f'{type(self).__name__!r} object has no attribute {name!r}')
+        assigned = adjustments(self)
         fields['_own_callbacks'] = []
         try:
-            pl.Trainer.__init__(self, **modernized(self._arguments))
+            pl.Trainer.__init__(self, **modernized(self._arguments | assigned))
         except BaseException:
             del fields['_own_callbacks']
             raise
         fields['_own_callbacks'] = list(self.callbacks)
+        fields['_unadjusted'] = {key: getattr(self, key) for key in _ADJUSTABLE if key not in assigned}
         return getattr(self, name)
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +120,20 @@ def callback_class(hooks: type, package: ModuleType) -> Any:
 
 def setting(trainer: object, name: str) -> Any:
     """An argument of a trainer, or `None` for the default. One of ours is not set up for this."""
-    return trainer._arguments.get(name) if isinstance(trainer, Trainer) else getattr(trainer, name, None)
+    if not isinstance(trainer, Trainer):
+        return getattr(trainer, name, None)
+    return adjustments(trainer).get(name, trainer._arguments.get(name))
+
+
+def adjustments(trainer: object) -> dict[str, Any]:
+    """The settings that have been assigned since one of our trainers was made. It is not set up for this."""
+    if not isinstance(trainer, Trainer):
+        return {}
+    fields = vars(trainer)
+    if '_own_callbacks' not in fields:
+        return {name: fields[name] for name in _ADJUSTABLE if name in fields}
+    now = {name: getattr(trainer, name) for name in _ADJUSTABLE}
+    return {name: value for name, value in now.items() if (name, value) not in fields.get('_unadjusted', now).items()}
 
 
 def callbacks_of(trainer: Any) -> list[Any]:
@@ -129,7 +150,7 @@ def new_trainer(template: Any, package: ModuleType, directory: Path | None, call
     """An unused trainer like `template`, with more callbacks. With a `directory`, it is quiet and writes only there."""
     if not isinstance(template, Trainer):
         return _copied(template, package, directory, callbacks)
-    arguments = modernized(template._arguments)
+    arguments = modernized(template._arguments | adjustments(template))
     own = callbacks_of(template)
     if directory is not None:
         arguments.setdefault('default_root_dir', directory)

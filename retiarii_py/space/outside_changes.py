@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     import torch
 
 
-class _Stamp(NamedTuple):
+class _WeightStamp(NamedTuple):
     """Differs once a parameter has been replaced or written to."""
 
     address: int
     version: int
 
 
-_as_constructed: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, _Stamp]] = weakref.WeakKeyDictionary()
+_as_constructed: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, _WeightStamp]] = weakref.WeakKeyDictionary()
 
 
 def note_weights(space: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
@@ -47,13 +47,13 @@ def warn_of_lost_weights(space: torch.nn.Module) -> None:
         )
 
 
-def _stamps_of(space: torch.nn.Module) -> dict[str, _Stamp]:
+def _stamps_of(space: torch.nn.Module) -> dict[str, _WeightStamp]:
     import torch
 
     from .._util.torch_compat import version_of
 
     return {
-        name: _Stamp(id(weight), version_of(weight))
+        name: _WeightStamp(id(weight), version_of(weight))
         for name, weight in space.named_parameters()
         if not (torch.nn.parameter.is_lazy(weight) or weight.is_inference() or weight.is_meta)
     }

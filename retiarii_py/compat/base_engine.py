@@ -19,6 +19,8 @@ from ..space.structure import fresh, is_module
 from ..space.unwrapped import constructor_call
 from ..space.wrapper import is_space, model_wrapper
 
+_CALLS = ('CALL_METHOD', 'PRECALL', 'CALL')  # Python 3.10's, 3.11's, and that of later ones
+
 _wrapped_late: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -118,6 +120,6 @@ def _calls_without_arguments(function: Callable[..., object], name: str) -> bool
     """Whether the bytecode loads the attribute, and next calls it with nothing."""
     instructions = [each for each in dis.get_instructions(inspect.unwrap(function)) if each.opname != 'PUSH_NULL']
     return any(
-        load.argval == name and call.opname in ('PRECALL', 'CALL') and call.arg == 0
+        load.argval == name and call.opname in _CALLS and call.arg == 0
         for load, call in itertools.pairwise(instructions)
     )

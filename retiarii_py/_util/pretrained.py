@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
+import inspect
 import logging
 import os
 import re
@@ -52,7 +53,9 @@ def _load_nothing(original: Function, *args: object, **kwargs: object) -> None:
 
 def _resize_without_reading(original: Function, model: object, /, *args: object, **kwargs: object) -> object:
     """By default the new rows are drawn from the statistics of the old ones, which have no values here."""
-    return original(model, *args[:2], **{**kwargs, 'mean_resizing': False})
+    if 'mean_resizing' in inspect.signature(original).parameters:  # from transformers 4.46 on
+        kwargs['mean_resizing'] = False
+    return original(model, *args[:2], **kwargs)
 
 
 def _from_configuration(original: Function, cls: Any, /, *args: Any, **kwargs: Any) -> object:

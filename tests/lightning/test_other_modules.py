@@ -1,7 +1,9 @@
 """Modules in other people's habits: one that is its own space, and hooks of Lightning 1.x."""
 
 import pickle
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -286,9 +288,26 @@ def test_they_are_refused_where_choices_would_undo_them(make_config):
         experiment.run(make_config())
 
 
-def test_a_module_shows_its_onnx_file_as_a_path(tmp_path):
-    files = [ClassificationModule(export_onnx=each).export_onnx for each in (False, True, str(tmp_path))]
-    assert files == [None, Path('model.onnx'), tmp_path]
+def test_an_assigned_trainer_trains_or_is_refused(make_config):
+    evaluator = Classification(max_epochs=1, **loaders())
+    evaluator.trainer = Trainer(max_epochs=2, logger=False, enable_checkpointing=False)
+    for _ in range(2):
+        evaluator.fit(torch.nn.Linear(4, 3))
+        assert evaluator.trainer.current_epoch == 2
+
+    evaluator = Classification(learning_rate=nn.ValueChoice([0.1, 0.01]), **loaders())
+    evaluator.trainer = Trainer(max_epochs=2)
+    with pytest.raises(ValueError, match='without the trainer that was assigned later'):
+        RetiariiExperiment(Whole(), evaluator).run(make_config())
+
+
+def test_only_a_script_for_nni_reads_the_onnx_file_as_a_path(tmp_path, monkeypatch):
+    given = [False, True, str(tmp_path)]
+    modules = [ClassificationModule(export_onnx=each) for each in given]
+    monkeypatch.delitem(sys.modules, 'nni.retiarii', raising=False)
+    assert [module.export_onnx for module in modules] == given
+    monkeypatch.setitem(sys.modules, 'nni.retiarii', ModuleType('nni.retiarii'))
+    assert [module.export_onnx for module in modules] == [None, Path('model.onnx'), tmp_path]
 
 
 def test_lazy_layers_have_their_shapes_when_the_candidate_is_exported(tmp_path, monkeypatch):

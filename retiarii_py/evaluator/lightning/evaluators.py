@@ -49,6 +49,7 @@ class Lightning(Evaluator):
     """
 
     _follower: RunProfiler | None = None  # for `profile_target`; it keeps the data sets from one candidate to the next
+    _is_trainer_replaced = False
 
     def __init__(
         self,
@@ -66,8 +67,8 @@ class Lightning(Evaluator):
             raise TypeError(f'lightning_module must be an instance of a LightningModule, not {lightning_module!r}.')
         _check_trainer(trainer, lightning_module)
         self.module = lightning_module
-        self.trainer = self._template = trainer
-        """After `fit`, the trainer that was used."""
+        self._template = trainer
+        self._use(trainer)
         self.train_dataloaders = train_dataloader if train_dataloaders is None else train_dataloaders
         self.val_dataloaders = val_dataloaders
         self.fit_kwargs = dict(fit_kwargs or {})
@@ -82,6 +83,20 @@ class Lightning(Evaluator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), 'trainer': self._template, '_candidate': None}
+
+    @property
+    def trainer(self) -> Any:
+        """After `fit`, the trainer that was used. One that is assigned takes the place of the one that was given."""
+        return vars(self)['trainer']
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        self._template = trainer
+        self._is_trainer_replaced = True
+        self._use(trainer)
+
+    def _use(self, trainer: Any) -> None:
+        vars(self)['trainer'] = trainer  # where stored evaluators have it
 
     def evaluate(self, model_cls: Callable[[], nn.Module]) -> None:
         self.fit(model_cls)
@@ -107,6 +122,11 @@ class Lightning(Evaluator):
         return self._run(model, train=False)
 
     def _check_usable(self) -> None:
+        if self._is_trainer_replaced and has_choices(self):
+            raise ValueError(
+                f'{type(self).__name__} has choices, so each trial makes it again from its arguments, without the '
+                'trainer that was assigned later. Make a new evaluator instead.'
+            )
         assigned = adjustments(self._template)
         if not (assigned and has_choices(self)):
             return
@@ -163,7 +183,7 @@ class Lightning(Evaluator):
         if self.module is None:
             evaluator = self._with_module(model)
             result = evaluator._run(model, train, callbacks)
-            self.trainer = evaluator.trainer
+            self._use(evaluator.trainer)
             return result
         train = train and self._has('train')
         validates = self._has('val') and self._overrides(self.module, 'validation_step')
@@ -268,7 +288,7 @@ class Lightning(Evaluator):
         adapters = [
             self._callback(each, self.module) for each in adapt_hooks(self.module, callbacks_of(self._template))
         ]
-        self.trainer = new_trainer(self._template, self._package, directory, [*adapters, *callbacks])
+        self._use(new_trainer(self._template, self._package, directory, [*adapters, *callbacks]))
         return self.trainer
 
     def _validate(self) -> None:

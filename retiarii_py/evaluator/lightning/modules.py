@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -133,17 +134,22 @@ class SupervisedLearningModule(LightningModule):
         self.export_onnx = export_onnx
 
     @property
-    def export_onnx(self) -> Path | None:
-        """The file that the candidate is still to be written to, as a subclass written for NNI reads it."""
-        target = vars(self)['export_onnx']
-        if isinstance(target, (str, os.PathLike)):
-            return Path(target)
-        trial = current_trial()
-        return (trial.directory if trial else Path()) / 'model.onnx' if target else None
+    def export_onnx(self) -> bool | str | os.PathLike[str] | None:
+        """As it was given, until the candidate is written. A script for NNI gets a `Path` or `None`, as from NNI."""
+        return self._onnx_file() if 'nni.retiarii' in sys.modules else vars(self)['export_onnx']
 
     @export_onnx.setter
     def export_onnx(self, target: bool | str | os.PathLike[str] | None) -> None:
-        vars(self)['export_onnx'] = target or None
+        vars(self)['export_onnx'] = target
+
+    def _onnx_file(self) -> Path | None:
+        target = vars(self)['export_onnx']
+        if not target:
+            return None
+        if isinstance(target, (str, os.PathLike)):
+            return Path(target)
+        trial = current_trial()
+        return (trial.directory if trial else Path()) / 'model.onnx'
 
     def forward(self, x: Any) -> Any:
         return self.model(x)
@@ -189,8 +195,8 @@ class SupervisedLearningModule(LightningModule):
         return self.optimizer(parameters, lr=self.hparams['learning_rate'], weight_decay=self.hparams['weight_decay'])
 
     def _export(self, example: object) -> None:
-        path = self.export_onnx
-        self.export_onnx = None  # once is enough
+        path = self._onnx_file()
+        self.export_onnx = False  # once is enough
         try:
             torch.onnx.export(self.model, (example,), path)
         except Exception as error:  # a picture of the network is not worth the trial

@@ -2,7 +2,7 @@
 
     python benchmarks/freeze_thaw.py [--steps 500] [--seeds 2] [--tables NAME] [--data DIR]
 
-The curves of `digits` and `boosting` are trained first, which takes a minute. Syne Tune runs only if it is installed.
+`digits`, `boosting` and `autoencoders` are trained first, in a minute or two. Syne Tune runs only if it is installed.
 A proposal is a point of the unit cube, snapped to the nearest recorded setting. Regret is that of the best finished
 trial's last value, scaled so that the best setting has 0 and the median one has 1.
 """
@@ -25,7 +25,7 @@ from sklearn.datasets import load_digits, make_hastie_10_2
 from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import retiarii_py.nn as nn
 from retiarii_py import (
@@ -135,6 +135,26 @@ def boosting(_: Path) -> Iterator[Table]:
     yield Table(settings, np.array(losses))
 
 
+def autoencoders(_: Path) -> Iterator[Table]:
+    """Of the digits, under Adam, by learning rate, weight decay, width, depth and batch size."""
+    x, x_held_out = train_test_split(load_digits().data / 16, train_size=300, random_state=0)
+    settings = np.random.default_rng(0).random((300, 5))
+    losses = np.empty((len(settings), 40))
+    for curve, (rate, decay, width, depth, batch) in zip(losses, settings, strict=True):
+        layers = [round(16 * 8**width)] * (1 + int(2 * depth))
+        network = MLPRegressor(
+            [*layers, 8, *layers],
+            learning_rate_init=10 ** (3 * rate - 4),
+            alpha=10 ** (5 * decay - 5),
+            batch_size=round(25 * 6**batch),
+            random_state=0,
+        )
+        for epoch in range(len(curve)):
+            network.partial_fit(x, x)
+            curve[epoch] = np.mean((network.predict(x_held_out) - x_held_out) ** 2)
+    yield Table(settings, losses)
+
+
 def slow_starters(_: Path) -> Iterator[Table]:
     """Made-up curves on which the slowest starters end best: exponential approaches, and late S-curves."""
     rng = np.random.default_rng(0)
@@ -191,6 +211,7 @@ def with_syne_tune(table: Table, steps: int, seed: int, method: str) -> float:
     from syne_tune.config_space import uniform
     from syne_tune.optimizer import baselines
 
+    np.random.seed(seed)  # its searchers draw from NumPy's global generator
     length = table.losses.shape[1]
     space = {label: uniform(0, 1) for label in table.labels}
     scheduler = vars(baselines)[method](space, metric='loss', time_attr='step', max_t=length, random_seed=seed)
@@ -222,6 +243,7 @@ def main() -> None:
         'slow-starters': slow_starters,
         'digits': digits,
         'boosting': boosting,
+        'autoencoders': autoencoders,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument('--steps', type=int, default=500)

@@ -46,7 +46,7 @@ class FreezeThaw(Scheduler):
     Half of the trials that reach a length train on to twice that length, and the others wait as `paused`. Who goes on
     is decided by a forecast of each curve, and by a model of the choices, which also proposes the new
     candidates. That needs an evaluator that loops over `resumable`; with any other, trials that lag are stopped.
-    While slow starters prove to end best, some candidates are chosen by a model of the ends and trained to theirs.
+    While quick starters prove to end worse, a model of the ends proposes some candidates, which train to theirs.
     Enough of the budget, in steps or in time, is kept to finish the best trial.
 
     Args:
@@ -250,7 +250,7 @@ class FreezeThaw(Scheduler):
     def _slow_starter(self) -> Sample | None:
         """A candidate to train unjudged, if one is due. Halving never gets to see the ends of the slowest starters."""
         has_had_its_share = self._unjudged_count * self.max_steps > _UNJUDGED_SHARE * self._steps_heard
-        if has_had_its_share or not self._curves.laggards_win:
+        if has_had_its_share or not self._curves.starts_mislead:
             return None
         unfinished = [sample for key, sample in self.pending.items() if key in self._unjudged]
         sample = self._model.propose_by_ends(unfinished)

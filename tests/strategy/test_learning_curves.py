@@ -53,8 +53,15 @@ def test_trials_are_not_judged_while_their_order_is_reversed(warm_up, steps):
 def test_whole_curves_show_whether_laggards_win(paces, laggards_win):
     whole = [approach(0.6 + 0.1 * place, pace) for place, pace in enumerate(paces)]
     curves = curves_of([*whole, approach(1, 1)[:16], [0.9] * 4 + [-math.inf] * 28])
-    assert curves.laggards_win == laggards_win
+    assert curves.starts_mislead == laggards_win
     assert list(curves.ends) == list(range(len(paces)))
+
+
+@pytest.mark.parametrize(('overfitting', 'starts_mislead'), [(1, False), (2, True)])
+def test_starts_mislead_if_most_whole_curves_overfit(overfitting, starts_mislead):
+    turning = [[level - step / 200 for step, level in enumerate(approach(end, 2))] for end in (0.7, 0.8)]
+    steady = [approach(end, 2) for end in (0.5, 0.4)]
+    assert curves_of(turning[:overfitting] + steady[: 3 - overfitting]).starts_mislead == starts_mislead
 
 
 def test_a_copy_of_a_curve_promises_nothing():

@@ -20,7 +20,7 @@ _REVERSAL = -0.45  # the rank correlation of that order with the ends, below whi
 _LEAST_ENDS = 3
 _LAGGING = 0.4  # a place from which a trial would hardly have gone on
 _SMOOTHING = 0.25  # a curve's level at a rung is the median over this share of its steps, the latest
-_MAX_JUDGED = 100  # of the latest curves, by which the law is chosen and a reversal is seen
+_MAX_JUDGED = 100  # of the latest curves, by which the law is chosen and the starts are judged
 _REFRESH_GROWTH = 1.05
 
 
@@ -34,7 +34,7 @@ class LearningCurves:
         rungs: The length of each rung, in steps.
         trusted_rung: The number of the rung whose order is taken on trust.
         ends: By trial, the last level of each whole curve that has not diverged.
-        laggards_win: Whether those curves ended in about the opposite order to that at the trusted rung.
+        starts_mislead: Whether those curves show that the quickest starters are not the ones that end best.
     """
 
     def __init__(self, max_steps: int) -> None:
@@ -43,8 +43,8 @@ class LearningCurves:
         first_with_trend = min(2, len(self.rungs) - 2)
         self.trusted_rung = max(distances.index(min(distances)), first_with_trend)
         self.ends: dict[int, float] = {}
-        self.laggards_win = False
-        self._early_and_last: deque[tuple[float, float]] = deque(maxlen=_MAX_JUDGED)
+        self.starts_mislead = False
+        self._whole_curves: deque[list[float]] = deque(maxlen=_MAX_JUDGED)
         self._law = USUAL_LAW
         self._levels: dict[int, list[float]] = {}
         """Each trial's, at the rungs that it has reached."""
@@ -96,9 +96,12 @@ class LearningCurves:
 
     def _note_end(self, trial_id: int, levels: list[float]) -> None:
         self.ends[trial_id] = levels[-1]
-        self._early_and_last.append((levels[self.trusted_rung], levels[-1]))
-        early, last = np.array(self._early_and_last).T
-        self.laggards_win = len(last) >= _LEAST_ENDS and _rank_correlation(early, last) < _REVERSAL
+        self._whole_curves.append(levels)
+        table = np.array(self._whole_curves)
+        last = table[:, -1]
+        is_reversed = len(last) >= _LEAST_ENDS and _rank_correlation(table[:, self.trusted_rung], last) < _REVERSAL
+        most_overfit = len(last) > 1 and bool(np.mean(last < table.max(axis=1)) > 0.5)
+        self.starts_mislead = is_reversed or most_overfit
 
     def _forecast(self, trial_id: int) -> None:
         levels = self._levels[trial_id]

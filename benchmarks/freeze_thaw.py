@@ -143,7 +143,7 @@ def autoencoders(_: Path) -> Iterator[Table]:
     for curve, (rate, decay, width, depth, batch) in zip(losses, settings, strict=True):
         layers = [round(16 * 8**width)] * (1 + int(2 * depth))
         network = MLPRegressor(
-            [*layers, 8, *layers],
+            hidden_layer_sizes=[*layers, 8, *layers],
             learning_rate_init=10 ** (3 * rate - 4),
             alpha=10 ** (5 * decay - 5),
             batch_size=round(25 * 6**batch),

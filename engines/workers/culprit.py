@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import reprlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
+
+from ..._util.bytecode import instructions_in
 
 _ATOMS = (str, bytes, int, float, bool, type(None))
 
@@ -78,16 +79,10 @@ def _members(value: object) -> Iterator[tuple[str, object]]:
 def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
     """The globals, closed-over variables and defaults that go with `function`."""
     code = function.__code__
-    yield from ((name, function.__globals__[name]) for name in _global_names(code) if name in function.__globals__)
+    global_names = [each.argval for each in instructions_in(code) if each.opname.endswith('_GLOBAL')]
+    yield from ((name, function.__globals__[name]) for name in global_names if name in function.__globals__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it was never assigned
             yield name, cell.cell_contents
     yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith('_GLOBAL'))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)

@@ -7,8 +7,10 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import NamedTuple
+
+from .bytecode import names_in
 
 _LIBRARIES = {'torch', 'numpy', *sys.stdlib_module_names} - {'__main__'}
 
@@ -60,7 +62,7 @@ def _follow(classes: tuple[type, ...], held: tuple[FunctionType, ...]) -> Reacha
             function = inspect.unwrap(function)  # type: ignore[arg-type]
         if type(function) is not FunctionType or function in globals_by_function or in_library(function.__module__):
             continue
-        used = set(_names(function.__code__))
+        used = names_in(function.__code__)
         globals_by_function[function] = [name for name in used if name in function.__globals__]
         pending += [function.__globals__[name] for name in globals_by_function[function]]
         pending += _closure_of(function)
@@ -80,10 +82,3 @@ def _closure_of(function: FunctionType) -> Iterator[object]:
 
 def _members(classes: Iterable[type], names: Iterable[str]) -> list[object]:
     return [vars(cls).get(name) for name in names for cls in classes]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

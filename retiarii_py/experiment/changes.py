@@ -21,9 +21,10 @@ from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Literal, TypeAlias, TypedDict
 
+from .._util.bytecode import instructions_in
 from .._util.frames import is_installed
 from ..mutators import SearchSpace
 from ..space.expressions import ValueChoiceX
@@ -123,7 +124,7 @@ class _RecipeReader:
             while name in self.recipe['sources']:  # a namesake in another module, or one more lambda
                 name = f'another {name}'
             self.recipe['sources'][name] = source
-        instructions = list(_instructions(function.__code__))
+        instructions = instructions_in(function.__code__)
         self.variables.update(each.argval for each in instructions if each.opname == 'STORE_GLOBAL')
         words = sorted({each.argval for each in instructions if isinstance(each.argval, str)})
         for name, value in _outer_values(function, instructions):
@@ -223,14 +224,6 @@ def _text(name: str, value: object) -> str:
     if isinstance(value, list | tuple | Mapping):
         return f'a {type(value).__name__} of {len(value)}'
     return f'a {type(value).__name__}'
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Those of `code` and of the functions inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
 
 
 def _source(function: FunctionType) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._util.bytecode import names_in
 from ..errors import SpaceError
 from .structure import Args, Kwargs, instances_in, is_module
 
@@ -79,7 +80,7 @@ def _variables_named_by(function: Callable[..., object]) -> dict[str, object]:
     if not inspect.isfunction(function):  # a decorator was put around a class or a partial
         return {}
     code = function.__code__
-    variables = {name: function.__globals__.get(name) for name in code.co_names}
+    variables = {name: function.__globals__.get(name) for name in sorted(names_in(code))}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has not been assigned yet
             variables[name] = cell.cell_contents

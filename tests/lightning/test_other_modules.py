@@ -240,6 +240,11 @@ class WithDecorator(Counting):
         self.on_epoch_end()
 
 
+class WithComprehension(Counting):
+    def on_train_epoch_end(self):
+        self.ended = [each.on_epoch_end() for each in (self,)]
+
+
 class CallsTheModule(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         module.on_epoch_end()
@@ -260,6 +265,7 @@ class CallsItsBase(pl.Callback):
     [
         (WithAlias, []),
         (WithDecorator, []),
+        (WithComprehension, []),
         (Counting, [CallsTheModule()]),
         (Counting, [ForKeras(), CallsItsBase()]),
     ],

@@ -12,6 +12,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from ..._util.bytecode import names_in
 from ..._util.state import patched
 
 _STAGES = ('training', 'validation', 'test')
@@ -38,9 +39,9 @@ def _methods_of(owner: object) -> list[tuple[str, FunctionType]]:
     return [(key, each) for cls in type(owner).__mro__ for key, each in vars(cls).items() if inspect.isfunction(each)]
 
 
-def _names_in(method: FunctionType) -> tuple[str, ...]:
+def _names_in(method: FunctionType) -> set[str]:
     undecorated = inspect.unwrap(method)
-    return (undecorated if inspect.isfunction(undecorated) else method).__code__.co_names
+    return names_in((undecorated if inspect.isfunction(undecorated) else method).__code__)
 
 
 def _with_base_hook(owner: object, name: str) -> AbstractContextManager[None]:

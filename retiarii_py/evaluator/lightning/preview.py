@@ -9,7 +9,7 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from types import CodeType
@@ -20,6 +20,7 @@ import torch
 import torchmetrics
 from torch.utils.data import DataLoader
 
+from ..._util.bytecode import with_nested
 from ..._util.state import Patch, patched, preserved_random_state
 from ..._util.tensors import map_tensors
 from ...space.blueprint import without_weights
@@ -230,7 +231,7 @@ def reporting_code(owners: Iterable[object]) -> list[CodeType]:
         pending.append(getattr(function, '__wrapped__', None))
         if str(function.__module__).partition('.')[0] in _LIBRARIES:
             continue
-        for code in _with_nested(function.__code__):
+        for code in with_nested(function.__code__):
             named = [function.__globals__.get(name) for name in code.co_names]
             aliases = [each.__name__ for each in named if inspect.isfunction(each)]
             picks_the_result = code.co_name == '_get_validation_metrics'
@@ -238,10 +239,3 @@ def reporting_code(owners: Iterable[object]) -> list[CodeType]:
                 found.append(code)
             pending += named
     return found
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)

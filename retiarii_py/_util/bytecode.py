@@ -1,0 +1,25 @@
+"""Reading a function's code together with that of the functions, lambdas and comprehensions inside it."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from types import CodeType
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and then all that is defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that any of that code names."""
+    return {name for each in with_nested(code) for name in each.co_names}
+
+
+def instructions_in(code: CodeType) -> list[dis.Instruction]:
+    """Those of all that code, in its order."""
+    return [instruction for each in with_nested(code) for instruction in dis.get_instructions(each)]

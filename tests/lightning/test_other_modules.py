@@ -286,6 +286,16 @@ def test_settings_that_are_assigned_to_the_trainer_hold_in_a_trial(tmp_path):
     assert evaluator.trainer.global_step == 6
 
 
+@pytest.mark.parametrize('is_set_up', [False, True])
+def test_an_assigned_logger_logs_the_trial(tmp_path, is_set_up):
+    evaluator = Classification(max_epochs=1, default_root_dir=tmp_path, **loaders())
+    if is_set_up:
+        assert evaluator.trainer.max_epochs == 1
+    evaluator.trainer.logger = CSVLogger(tmp_path, name='assigned', version=0)
+    run_trial(pickle.loads(pickle.dumps(evaluator)), tmp_path)
+    assert 'val_acc' in (tmp_path / 'assigned/version_0/metrics.csv').read_text()
+
+
 def test_they_are_refused_where_choices_would_undo_them(make_config):
     evaluator = Classification(learning_rate=nn.ValueChoice([0.1, 0.2]), max_epochs=1, **loaders())
     experiment = RetiariiExperiment(Whole(), evaluator)

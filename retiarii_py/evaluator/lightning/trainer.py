@@ -67,7 +67,7 @@ class Trainer(pl.Trainer):
             del fields['_own_callbacks']
             raise
         fields['_own_callbacks'] = list(self.callbacks)
-        fields['_unadjusted'] = {key: getattr(self, key) for key in _ADJUSTABLE if key not in assigned}
+        fields['_unadjusted'] = {key: value for key, value in _adjustable(self).items() if key not in assigned}
         return getattr(self, name)
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,9 +131,15 @@ def adjustments(trainer: object) -> dict[str, Any]:
         return {}
     fields = vars(trainer)
     if '_own_callbacks' not in fields:
-        return {name: fields[name] for name in _ADJUSTABLE if name in fields}
-    now = {name: getattr(trainer, name) for name in _ADJUSTABLE}
+        logger = {'logger': trainer.loggers or False} if '_loggers' in fields else {}
+        return {name: fields[name] for name in _ADJUSTABLE if name in fields} | logger
+    now = _adjustable(trainer)
     return {name: value for name, value in now.items() if (name, value) not in fields.get('_unadjusted', now).items()}
+
+
+def _adjustable(trainer: pl.Trainer) -> dict[str, Any]:
+    """The settings that a script may assign, as the arguments that would give them."""
+    return {name: getattr(trainer, name) for name in _ADJUSTABLE} | {'logger': list(trainer.loggers) or False}
 
 
 def callbacks_of(trainer: Any) -> list[Any]:

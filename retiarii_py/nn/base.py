@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._util.old_scripts import serves_nni
 from .._util.torch_compat import children_of
 from ..space import construction
 from ..space.guards import Branching
@@ -31,8 +32,13 @@ class ChoiceModule(Branching, torch.nn.Module, metaclass=_FixedOrWhole):
     """Keywords of NNI 1 that Retiarii still took and ignored."""
 
     def __getattr__(self, name: str) -> Any:
-        """`key` is NNI 1's name for `label`. It is no property, which would hide a candidate of that name."""
-        return self.label if name == 'key' and name not in children_of(self) else super().__getattr__(name)
+        if name == 'key' and self._takes_old_name(name):
+            return self.label
+        return super().__getattr__(name)
+
+    def _takes_old_name(self, name: str) -> bool:
+        """Whether `name` has NNI 1's meaning. A property would hide a candidate or a weight that is called so."""
+        return serves_nni() and name not in children_of(self)
 
     @classmethod
     def _without_old_keywords(cls, kwargs: Kwargs) -> Kwargs:

@@ -94,8 +94,9 @@ class LayerChoice(ChoiceModule):
             yield name, Picked(self._decision, index), self[name]
 
     def __getattr__(self, name: str) -> Any:
-        """`choices` is NNI 1's name for the list of candidates."""
-        return list(self) if name == 'choices' and name not in children_of(self) else super().__getattr__(name)
+        if name == 'choices' and self._takes_old_name(name):
+            return list(self)
+        return super().__getattr__(name)
 
     def __len__(self) -> int:
         return len(self.names)

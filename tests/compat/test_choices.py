@@ -1,6 +1,8 @@
 import itertools
 import pickle
 import random
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -191,7 +193,16 @@ def test_debug_mutated_model_runs_the_first_candidate_here(tmp_path, monkeypatch
         debug_mutated_model(One(nested), FunctionalEvaluator(train, rate=0))
 
 
-def test_choices_answer_to_the_names_that_copies_of_nnis_trainers_use():
+def test_other_programs_may_use_nnis_old_names_as_they_like(monkeypatch):
+    monkeypatch.delitem(sys.modules, 'nni.retiarii', raising=False)
+    choice = nn.LayerChoice([nn.ReLU(), nn.Tanh()], label='act')
+    choice.register_buffer('key', torch.ones(1))
+    choice.choices = torch.nn.Parameter(torch.ones(2))
+    assert (len(choice.key), len(choice.choices)) == (1, 2)
+
+
+def test_choices_answer_to_the_names_that_copies_of_nnis_trainers_use(monkeypatch):
+    monkeypatch.setitem(sys.modules, 'nni.retiarii', ModuleType('nni.retiarii'))
     layers = [nn.ReLU(), nn.Tanh()]
     choice = nn.LayerChoice(layers, label='act')
     assert (choice.key, choice.choices, nn.InputChoice(2, label='skip').key) == ('act', layers, 'skip')

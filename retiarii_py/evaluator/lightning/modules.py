@@ -6,7 +6,6 @@ import functools
 import inspect
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from ..._util.old_scripts import serves_nni
 from ...space import trace
 from ..reporting import current_trial, report_intermediate_result
 
@@ -136,7 +136,7 @@ class SupervisedLearningModule(LightningModule):
     @property
     def export_onnx(self) -> bool | str | os.PathLike[str] | None:
         """As it was given, until the candidate is written. A script for NNI gets a `Path` or `None`, as from NNI."""
-        return self._onnx_file() if 'nni.retiarii' in sys.modules else vars(self)['export_onnx']
+        return self._onnx_file() if serves_nni() else vars(self)['export_onnx']
 
     @export_onnx.setter
     def export_onnx(self, target: bool | str | os.PathLike[str] | None) -> None:

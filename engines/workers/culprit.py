@@ -6,11 +6,10 @@ import functools
 import reprlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
-from ..._util.bytecode import instructions_in
+from ..._util.bytecode import closure_of, instructions_in
 
 _ATOMS = (str, bytes, int, float, bool, type(None))
 
@@ -81,8 +80,6 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
     code = function.__code__
     global_names = [each.argval for each in instructions_in(code) if each.opname.endswith('_GLOBAL')]
     yield from ((name, function.__globals__[name]) for name in global_names if name in function.__globals__)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it was never assigned
-            yield name, cell.cell_contents
+    yield from closure_of(function).items()
     yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()

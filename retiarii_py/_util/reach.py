@@ -6,11 +6,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
-from .bytecode import names_in
+from .bytecode import closure_of, names_in
 
 _LIBRARIES = {'torch', 'numpy', *sys.stdlib_module_names} - {'__main__'}
 
@@ -34,7 +33,7 @@ class ReachableCode(NamedTuple):
         for function, used in self.globals_by_function.items():
             yield from function.__defaults__ or ()
             yield from (function.__kwdefaults__ or {}).values()
-            yield from _closure_of(function)
+            yield from closure_of(function).values()
             for value in map(function.__globals__.get, used):
                 if type(value) is ModuleType and not in_library(value.__name__):
                     yield from map(vars(value).get, self.names.intersection(vars(value)))
@@ -65,19 +64,13 @@ def _follow(classes: tuple[type, ...], held: tuple[FunctionType, ...]) -> Reacha
         used = names_in(function.__code__)
         globals_by_function[function] = [name for name in used if name in function.__globals__]
         pending += [function.__globals__[name] for name in globals_by_function[function]]
-        pending += _closure_of(function)
+        pending += closure_of(function).values()
         pending += _members(bases, used - names)  # methods that it may call
         names |= used
     return ReachableCode(frozenset({'training', *names}), globals_by_function, bases)
 
 
 _follow_once = functools.lru_cache(maxsize=64)(_follow)
-
-
-def _closure_of(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # raised by an empty one
-            yield cell.cell_contents
 
 
 def _members(classes: Iterable[type], names: Iterable[str]) -> list[object]:

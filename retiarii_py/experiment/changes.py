@@ -16,7 +16,6 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -24,7 +23,7 @@ from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Literal, TypeAlias, TypedDict
 
-from .._util.bytecode import instructions_in
+from .._util.bytecode import closure_of, instructions_in
 from .._util.frames import is_installed
 from ..mutators import SearchSpace
 from ..space.expressions import ValueChoiceX
@@ -160,10 +159,9 @@ def _outer_values(function: FunctionType, instructions: list[dis.Instruction]) -
         if not name.startswith('__'):
             yield name, function.__globals__.get(name)
     assigned = {each.argval for each in instructions if each.opname == 'STORE_DEREF'}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    for name, value in closure_of(function).items():
         if name not in assigned and name != '__class__':
-            with suppress(ValueError):  # it has no value yet
-                yield name, cell.cell_contents
+            yield name, value
     if function.__name__ != '__init__':  # a model's arguments are part of the space
         code = function.__code__
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)

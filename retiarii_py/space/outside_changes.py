@@ -6,10 +6,10 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._util.bytecode import names_in
+from .._util.bytecode import closure_of, names_in
 from ..errors import SpaceError
 from .structure import Args, Kwargs, instances_in, is_module
 
@@ -79,9 +79,5 @@ def refusing_edits_of_shared(function: Callable[..., object], args: Args, kwargs
 def _variables_named_by(function: Callable[..., object]) -> dict[str, object]:
     if not inspect.isfunction(function):  # a decorator was put around a class or a partial
         return {}
-    code = function.__code__
-    variables = {name: function.__globals__.get(name) for name in sorted(names_in(code))}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it has not been assigned yet
-            variables[name] = cell.cell_contents
-    return variables
+    named = {name: function.__globals__.get(name) for name in sorted(names_in(function.__code__))}
+    return named | closure_of(function)

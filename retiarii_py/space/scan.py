@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from .._util.bytecode import closure_of
 from .bulk import is_bulk
 from .construction import OWNED, add_decision
 from .decision import Decision
@@ -160,9 +160,7 @@ def _references(value: object) -> Iterator[object]:
     elif isinstance(value, FunctionType):
         yield value.__defaults__
         yield value.__kwdefaults__
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # a variable that was never assigned
-                yield cell.cell_contents
+        yield from closure_of(value).values()
     elif isinstance(value, MethodType):
         yield value.__self__
     elif isinstance(value, functools.partial):

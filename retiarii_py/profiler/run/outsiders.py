@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._util.bytecode import closure_of
 from ..._util.calls import Function
 from ..._util.state import ModuleState
 from ..._util.torch_compat import (
@@ -47,9 +48,7 @@ def reachable_from(function: Function, arguments: Iterable[object]) -> Iterator[
     elif inspect.isfunction(function) or inspect.ismethod(function):
         namespace = globals_of(function)
         found += [namespace[name] for name in function.__code__.co_names if name in namespace]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-                found.append(cell.cell_contents)
+        found += closure_of(function).values()
     for value in found:
         yield value
         if type(value) in (list, tuple, dict):

@@ -50,26 +50,25 @@ def _with_base_hook(owner: object, name: str) -> AbstractContextManager[None]:
     return patched([(base, name, lambda *args, **kwargs: None)])
 
 
+def has_step_end(module: pl.LightningModule, stage: str) -> bool:
+    """Whether `module` has a `training_step_end` or the like. This reads all of its methods, so ask only once."""
+    return _has_hook(module, f'{stage}_step_end', 1)
+
+
 def join_step_ends(module: pl.LightningModule) -> None:
     """Have each step of `module` go on with its `training_step_end` or the like, if it has one."""
     for stage in _STAGES:
-        if _has_hook(module, f'{stage}_step_end', 1):
-            vars(module)[f'{stage}_step'] = functools.partial(_step_with_end, module, stage)
+        if has_step_end(module, stage):
+            vars(module)[f'{stage}_step'] = functools.partial(step_with_end, module, stage)
 
 
-def _step_with_end(module: pl.LightningModule, stage: str, *args: object, **kwargs: object) -> Any:
+def step_with_end(module: pl.LightningModule, stage: str, *args: object, **kwargs: object) -> Any:
+    """Call that stage's step of the module's class, and then its end."""
     output = getattr(type(module), f'{stage}_step')(module, *args, **kwargs)
     hook = f'{stage}_step_end'
     with _with_base_hook(module, hook):
         ended = getattr(module, hook)(output)
     return output if ended is None else ended
-
-
-def whole_training_step(module: pl.LightningModule, *args: object) -> Any:
-    """Call the `training_step` of the module's class, and any `training_step_end`."""
-    if _has_hook(module, 'training_step_end', 1):
-        return _step_with_end(module, 'training', *args)
-    return type(module).training_step(module, *args)
 
 
 class EpochHooks:

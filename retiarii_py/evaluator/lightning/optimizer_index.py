@@ -10,7 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .dropped_hooks import whole_training_step
+from .dropped_hooks import has_step_end, step_with_end
 
 # For each hook: how many arguments it has in Lightning 2, and where among them 1.x had the optimizer's number.
 _INDEXED = {
@@ -88,6 +88,7 @@ class StepForEachOptimizer:
     def __init__(self, module: pl.LightningModule) -> None:
         self._module = module
         self._takes_turns = False
+        self._has_step_end = has_step_end(module, 'training')
         module.automatic_optimization = True  # an earlier fit may have turned it off
         vars(module).update(training_step=self.training_step, configure_optimizers=self.configure_optimizers)
 
@@ -106,12 +107,12 @@ class StepForEachOptimizer:
         return configured
 
     def training_step(self, batch: object, batch_idx: int) -> Any:
-        module: Any = self._module
         if not self._takes_turns:
-            return whole_training_step(module, batch, batch_idx, 0)
+            return self._step(batch, batch_idx, 0)
+        module: Any = self._module
         for index, optimizer in enumerate(module.optimizers()):
             module.toggle_optimizer(optimizer)
-            output = whole_training_step(module, batch, batch_idx, index)
+            output = self._step(batch, batch_idx, index)
             loss = output['loss'] if isinstance(output, Mapping) else output
             if loss is not None:
                 optimizer.zero_grad()
@@ -120,6 +121,11 @@ class StepForEachOptimizer:
             module.untoggle_optimizer(optimizer)
         self._step_schedulers('step', batch_idx)
         return None
+
+    def _step(self, batch: object, batch_idx: int, optimizer_idx: int) -> Any:
+        if self._has_step_end:
+            return step_with_end(self._module, 'training', batch, batch_idx, optimizer_idx)
+        return type(self._module).training_step(self._module, batch, batch_idx, optimizer_idx)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self._takes_turns:

@@ -147,6 +147,24 @@ def test_a_step_for_each_of_two_optimizers(tmp_path):
     torch.testing.assert_close(saved['2.bias'], network()[2].bias - 3 * 2 - 3 * 1)
 
 
+def test_a_module_that_steps_its_own_optimizers_is_left_to_it_in_every_fit():
+    class Manual(Own):
+        def training_step(self, batch, batch_idx, optimizer_idx=None):
+            calls.append((self.automatic_optimization, optimizer_idx))
+
+        def training_step_end(self, output):
+            pass
+
+    calls = []
+    module = Manual()
+    module.automatic_optimization = False
+    module.set_model(network)
+    for _ in range(2):
+        trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+        trainer.fit(module, loaders(rows=32)['train_dataloaders'])
+    assert calls == [(False, None)] * 2
+
+
 def test_the_ends_of_steps_train_as_whole_steps_do(tmp_path):
     class Old(Own):
         def training_step(self, batch, batch_idx):

@@ -95,7 +95,9 @@ class StepForEachOptimizer:
     @staticmethod
     def is_needed(module: pl.LightningModule) -> bool:
         """Whether `module` has such a step, and leaves the optimizers to Lightning."""
-        is_automatic = module.automatic_optimization or 'training_step' in vars(module)
+        step = module.training_step
+        was_adapted = inspect.ismethod(step) and isinstance(step.__self__, StepForEachOptimizer)
+        is_automatic = module.automatic_optimization or was_adapted
         return is_automatic and 'optimizer_idx' in _parameters(module, 'training_step')
 
     def configure_optimizers(self) -> Any:

@@ -44,6 +44,13 @@ def loops_around(scope: ast.AST, line: int) -> list[Loop]:
     return [node for node in ast.walk(scope) if isinstance(node, Loop) and line in lines_of(node)]
 
 
+def fetching_loop(frame: FrameType) -> ast.For | None:
+    """The `for` of the user's for which `frame` fetches a turn."""
+    scope = scope_of(frame, frame.f_lineno)
+    loops = loops_around(scope, frame.f_lineno) if scope else []
+    return loops[-1] if loops and isinstance(loops[-1], ast.For) else None
+
+
 def places_in(node: ast.AST) -> list[ast.Name | ast.Attribute]:
     """The variables and attributes that `node` reads or sets."""
     return [each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterator
 from types import FrameType
 
-from ..._util.source import DEFINITIONS, Loop, lines_of, loops_around, places_in, scope_of
+from ..._util.source import DEFINITIONS, Loop, fetching_loop, lines_of, places_in
 from .unreached import Followed
 
 
 def may_end_early(frame: FrameType) -> bool:
     """Whether the loop for which `frame` fetches a turn has a `return` or a `break` of its own."""
-    loop = _fetching_loop(frame)
+    loop = fetching_loop(frame)
     if loop is None:
         return False
     inner_loops = [node for node in ast.walk(loop) if isinstance(node, Loop) and node is not loop]
@@ -22,7 +22,7 @@ def may_end_early(frame: FrameType) -> bool:
 
 def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
     """Whether that loop's variable decides on an exit that comes before some of its work: `if epoch > 20: break`."""
-    loop = _fetching_loop(frame)
+    loop = fetching_loop(frame)
     if loop is None:
         return False
     last_work = max((line for line in lines_of(loop) if (frame.f_code, line) in followed), default=0)
@@ -30,12 +30,6 @@ def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
     tested = [branch.test for branch in branches if any(node.lineno < last_work for node in _exits_in(branch))]
     counters = {ast.unparse(place) for place in places_in(loop.target)}
     return any(ast.unparse(place) in counters for test in tested for place in places_in(test))
-
-
-def _fetching_loop(frame: FrameType) -> ast.For | None:
-    scope = scope_of(frame, frame.f_lineno)
-    loops = loops_around(scope, frame.f_lineno) if scope else []
-    return loops[-1] if loops and isinstance(loops[-1], ast.For) else None
 
 
 def _exits_in(node: ast.AST) -> Iterator[ast.Break | ast.Return]:

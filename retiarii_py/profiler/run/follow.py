@@ -199,8 +199,6 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
     except RunLeft as left:
         if line := unreached_stage(left.__traceback__, recorder.followed_lines, progress.has_validated):
             recorder.note(f'the run was left before {line}, which is not counted. Profile that stage by itself')
-        if progress.updates and (idle := progress.idle_optimizer()):
-            recorder.note(f'one optimizer ({type(idle).__name__}) had yet to update, so its steps are not counted')
         if line := unfinished_stages(left.__traceback__):
             recorder.note(f'the later turns of the loop at {line} are not counted, and may need more')
     except (Exception, SystemExit) as error:
@@ -227,6 +225,10 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
 def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
     log = recorder.log
     progress = recorder.progress
+    if recorder.awaited_line and progress.end is None:
+        recorder.note(f'{recorder.awaited_line} waits for a step that was left out, and is not counted')
+    if progress.idle_optimizer and progress.updates and (progress.end or progress.has_skipped_training):
+        recorder.note(f'one optimizer ({progress.idle_optimizer}) had yet to update, so its steps are not counted')
     if progress.end is not None:
         log.truncate(*progress.end)
         if not progress.has_validated:

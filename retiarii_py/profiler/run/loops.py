@@ -30,6 +30,7 @@ from .scope import constructor_for
 from .turns import LastingLists, Turns
 
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
+_LATE_TURNS = 32  # so far a loop goes back from its last turn, if weights only began to learn there
 _FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
 _RANGE_ITERATOR = type(reversed(range(0)))
 _of_followed_run: ContextVar[Loops | None] = ContextVar('retiarii_py.loops', default=None)
@@ -104,6 +105,7 @@ class _Batches:
         expects_end = is_installed(caller.f_code.co_filename) or _instruction(caller) == 'FOR_ITER'
         self._turns.begin_turn()
         if self._is_last and expects_end:
+            self._turns.ended_early()
             raise StopIteration
         if self._turns.trains:
             self._loops.latest_training = weakref.ref(self)
@@ -111,7 +113,10 @@ class _Batches:
         if expects_end and is_ours_to_cut and self._turns.has_shown_all() and not self._turns.awaits_periodic_work:
             remaining = None if self._length is None else self._length - self._given - 1
             self._is_last = True
-            if (remaining is not None and remaining < 0) or not self._turns.skip(remaining):
+            if remaining is not None and remaining < 0:
+                raise StopIteration
+            if not self._turns.skip(remaining):
+                self._turns.ended_early()
                 raise StopIteration
         self._given += 1
         return self._fetch()
@@ -218,7 +223,7 @@ class Loops:
             return iter(numbers)
         return self._first_and_last(numbers)
 
-    def _first_and_last(self, numbers: Sequence[Any]) -> Iterator[Any]:
+    def _first_and_last(self, numbers: Sequence[Any], may_go_back: bool = True) -> Iterator[Any]:
         turns = Turns(self.recorder)
         is_on_gpu = bool(self.recorder.log.storages)  # until then, loops prepare data
         may_be_epochs = type(numbers) is range and is_on_gpu and not self.recorder.progress.has_validated
@@ -234,10 +239,20 @@ class Loops:
                     return
             if remaining and self._may_jump(turns, remaining):
                 turns.skip(remaining)
-                last = numbers[-1]
-                yield self.recorder.counters.due(last) if turns.trains and type(last) is int else last
+                began_to_learn = yield from self._last_turn(numbers[-1], turns)
+                if began_to_learn and may_go_back:
+                    yield from self._first_and_last(numbers[position:][-_LATE_TURNS:], may_go_back=False)
+                turns.ended_early()
                 return
             yield number
+
+    def _last_turn(self, last: Any, turns: Turns) -> Generator[Any, None, bool]:
+        """Returns whether weights began to learn in it, as after a warm-up. Their peak then comes in a further step."""
+        progress = self.recorder.progress
+        updates = progress.updates
+        may_train = turns.trains or not progress.has_updated_twice
+        yield self.recorder.counters.due(last) if may_train and type(last) is int else last
+        return progress.updates > updates and progress.has_just_begun
 
     def _later_epochs(self, numbers: Sequence[int], turns: Turns, kept: int) -> Generator[int, None, bool]:
         """What to follow after a first epoch that `kept` so many bytes. Returns False if the second is still to come.

@@ -44,6 +44,7 @@ class RunProgress:
         validations: Of those, the stretches that were validation, also before any training.
         has_validated: Whether the run has validated after it trained.
         has_skipped_training: Whether turns of a loop that trains were left out.
+        idle_optimizer: The class name of one that had never updated when the run last trained.
         may_leave: False while a loop needs whole epochs.
         input_sizes: The elements in the inputs of each call of a model with gradients.
         open_loops: For each running loop that will be cut short, the passes before it. The innermost is the last.
@@ -61,6 +62,7 @@ class RunProgress:
         self.validations = 0
         self.has_validated = False
         self.has_skipped_training = False
+        self.idle_optimizer: str | None = None
         self.may_leave = True
         self.input_sizes: list[int] = []
         self._sampling_since: tuple[int, int] | None = None
@@ -72,6 +74,7 @@ class RunProgress:
         self.last_pass = slice(0, 0)
         self._updates_of = WeakIdKeyDictionary()
         self._weights_with_state = WeakIdKeyDictionary()
+        self._has_just_begun = WeakIdKeyDictionary()
         self._weights_learning = WeakIdKeyDictionary()
         self._inputs_before_last_epoch: int | None = None
         self._learning = 0  # their sum at the latest update, which outlives the optimizers
@@ -110,10 +113,18 @@ class RunProgress:
         counts = list(self._updates_of.values())
         return not counts or min(counts) >= 2 or max(counts) >= _IDLE_UPDATES
 
-    def idle_optimizer(self) -> Optimizer | None:
-        """One that has never updated, unless it only wraps another that has."""
+    @property
+    def has_just_begun(self) -> bool:
+        """Whether the latest update of some optimizer was the first of some of its weights."""
+        return any(self._has_just_begun.values())
+
+    def _find_idle_optimizer(self) -> str | None:
+        """One that only wraps another is not idle if that has updated."""
+        if all(self._updates_of.values()):
+            return None
         updated = {id(weight) for each, count in self._updates_of.items() if count for weight in _weights_of(each)}
-        return next((each for each in self._updates_of if updated.isdisjoint(map(id, _weights_of(each)))), None)
+        idle = (each for each in self._updates_of if updated.isdisjoint(map(id, _weights_of(each))))
+        return next((type(each).__name__ for each in idle), None)
 
     @property
     def sizes_differ(self) -> bool:
@@ -237,6 +248,7 @@ class RunProgress:
         self.updates += 1
         has_new_state = len(optimizer.state) > self._weights_with_state.get(optimizer, 0)
         self._weights_with_state[optimizer] = len(optimizer.state)
+        self._has_just_begun[optimizer] = has_new_state or optimizer not in self._has_just_begun
         with no_torch_function():
             self._weights_learning[optimizer] = sum(weight.requires_grad for weight in _weights_of(optimizer))
         self._learning = sum(self._weights_learning.values())
@@ -258,6 +270,7 @@ class RunProgress:
         self._consider_leaving(passes_again=1)
 
     def _consider_leaving(self, passes_again: int) -> None:
+        self.idle_optimizer = self._find_idle_optimizer()
         peak = self._peak()
         has_grown = peak > self._last_peak * _SAME_PEAK
         self._last_peak = peak

@@ -17,6 +17,7 @@ from ..cuda.allocator import GRAIN, MiB, round_up
 from ..recording.log import MemoryKind, Storage
 from .counters import tables_of
 from .recorder import RunRecorder
+from .unreached import awaited_stage
 
 _MOST_TURNS_GROWING = 6  # after which a loop is cut although its memory has found no pattern
 _CHEAP_OPERATORS = 5000  # a range that only evaluates is followed to its end if that takes no more
@@ -169,6 +170,12 @@ class Turns:
         if growth[-1] * remaining >= MiB:
             recorder.note(f'{where}. That is counted for the {remaining} turns left out{caveat}')
         return True
+
+    def ended_early(self) -> None:
+        """The loop is over, without the turns that were left out. If it trains, something may have waited for one."""
+        if self.trains:
+            recorder = self._recorder
+            recorder.awaited_line = awaited_stage(recorder.user_frames(sys._getframe()), recorder.followed_lines)
 
     def _survivors(self, turn: int) -> list[Storage]:
         made = self._recorder.log.storages[self._turns[turn].storages : self._turns[turn + 1].storages]

@@ -6,18 +6,19 @@ That code is read and not run, since the end of a script is also where it upload
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 import traceback
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, TracebackType
 from typing import TypeAlias
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..._util.frames import line_of
-from ..._util.source import DEFINITIONS, Loop, lines_of, loops_around, places_in, scope_of
+from ..._util.frames import line_of, variables_of
+from ..._util.source import DEFINITIONS, Loop, fetching_loop, lines_of, loops_around, places_in, scope_of
 from .counters import LastEpoch
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
@@ -49,26 +50,54 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
         if scope is None:
             continue
         variables = ChainMap(dict(frame.f_locals), frame.f_globals)
-        stages = [node for node in ast.walk(scope) if isinstance(node, ast.Call | ast.For)]
-        known = {ast.dump(stage) for stage in stages if _was_followed(stage, frame.f_code, followed)}
         changing = _assigned_from(scope, line)
         later = [node for each in _statements_after(scope, line) for node in _reachable(each, variables, changing)]
         chosen = list(_in_chosen_turns(scope, line, variables))
-        for node in (*later, *(node for node in chosen if _calls_a_model(node, variables))):
-            if not isinstance(node, ast.Call | ast.For) or ast.dump(node) in known:
-                continue
-            if isinstance(node, ast.For):
-                is_stage = _reads_a_loader(node, variables)
-            else:
-                is_stage = _runs_a_model(node, variables) and not (has_validated and _validates_again(node, variables))
-            if is_stage:
-                return line_of(frame, node.lineno)
-        for node in (*chosen, *later):
-            if isinstance(node, ast.Assign | ast.Expr) and _thaws(node, variables):
-                return line_of(frame, node.lineno)
-        for node in (node for node in chosen if isinstance(node, ast.Assign | ast.AugAssign)):
-            if _enlarges(node, variables) and not _was_followed(node, frame.f_code, followed):
-                return line_of(frame, node.lineno)
+        if number := _first_stage(scope, later, chosen, frame.f_code, variables, followed, has_validated):
+            return line_of(frame, number)
+    return None
+
+
+def awaited_stage(frames: Iterable[FrameType], followed: Followed) -> str | None:
+    """The same among the turns that were left out of the innermost loop in `frames`, after which the code goes on."""
+    # A generator only hands on the batches.
+    frame = next((each for each in frames if not each.f_code.co_flags & inspect.CO_GENERATOR), None)
+    if frame is None or (loop := fetching_loop(frame)) is None:
+        return None
+    with variables_of(frame) as own:
+        variables = ChainMap(own, frame.f_globals)
+        chosen = list(_in_chosen_turns(loop, frame.f_lineno, variables))
+        number = _first_stage(loop, [], chosen, frame.f_code, variables, followed) if chosen else None
+    return line_of(frame, number) if number else None
+
+
+def _first_stage(
+    scope: ast.AST,
+    later: list[ast.AST],
+    chosen: list[ast.AST],
+    code: CodeType,
+    variables: Mapping[str, object],
+    followed: Followed,
+    has_validated: bool = False,
+) -> int | None:
+    """Its line number, among what comes `later` in `scope` and what its loops do only in `chosen` turns."""
+    stages = [node for node in ast.walk(scope) if isinstance(node, ast.Call | ast.For)]
+    known = {ast.dump(stage) for stage in stages if _was_followed(stage, code, followed)}
+    for node in (*later, *(node for node in chosen if _calls_a_model(node, variables))):
+        if not isinstance(node, ast.Call | ast.For) or ast.dump(node) in known:
+            continue
+        if isinstance(node, ast.For):
+            is_stage = _reads_a_loader(node, variables)
+        else:
+            is_stage = _runs_a_model(node, variables) and not (has_validated and _validates_again(node, variables))
+        if is_stage:
+            return node.lineno
+    for node in (*chosen, *later):
+        if isinstance(node, ast.Assign | ast.Expr) and _thaws(node, variables):
+            return node.lineno
+    for node in (node for node in chosen if isinstance(node, ast.Assign | ast.AugAssign)):
+        if _enlarges(node, variables) and not _was_followed(node, code, followed):
+            return node.lineno
     return None
 
 

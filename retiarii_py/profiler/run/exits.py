@@ -1,4 +1,4 @@
-"""Whether a jump to a later turn could end the user's loop, after which the rest of their script would really run."""
+"""What a jump to a later turn could set off in the user's loop. After an exit, their script would really run on."""
 
 from __future__ import annotations
 
@@ -30,6 +30,17 @@ def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
     tested = [branch.test for branch in branches if any(node.lineno < last_work for node in _exits_in(branch))]
     counters = {ast.unparse(place) for place in places_in(loop.target)}
     return any(ast.unparse(place) in counters for test in tested for place in places_in(test))
+
+
+def has_threshold(frame: FrameType) -> bool:
+    """Whether that loop compares its variable with a bound, as in `if step > warm_up:`."""
+    loop = fetching_loop(frame)
+    if loop is None:
+        return False
+    counters = {ast.unparse(place) for place in places_in(loop.target)}
+    comparisons = [node for node in ast.walk(loop) if isinstance(node, ast.Compare)]
+    bounds = [each for each in comparisons if isinstance(each.ops[0], ast.Gt | ast.GtE | ast.Lt | ast.LtE)]
+    return any(ast.unparse(place) in counters for bound in bounds for place in places_in(bound))
 
 
 def _exits_in(node: ast.AST) -> Iterator[ast.Break | ast.Return]:

@@ -225,8 +225,9 @@ def _call(recorder: RunRecorder, function: Callable[[], object]) -> None:
 def _result(recorder: RunRecorder, title: str, expandable: bool) -> RunProfile:
     log = recorder.log
     progress = recorder.progress
-    if recorder.awaited_line and progress.end is None:
-        recorder.note(f'{recorder.awaited_line} waits for a step that was left out, and is not counted')
+    if progress.end is None:
+        for line in filter(None, recorder.awaited_lines.values()):
+            recorder.note(f'{line} waits for a step that was left out, and is not counted')
     if progress.idle_optimizer and progress.updates and (progress.end or progress.has_skipped_training):
         recorder.note(f'one optimizer ({progress.idle_optimizer}) had yet to update, so its steps are not counted')
     if progress.end is not None:

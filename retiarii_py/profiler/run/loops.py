@@ -24,13 +24,14 @@ from ..._util.tensors import tensors_in
 from ...units import format_bytes
 from ..cuda.allocator import MiB
 from .device import calling_frame
-from .exits import may_end_before_training, may_end_early
+from .exits import has_threshold, may_end_before_training, may_end_early
 from .recorder import RunRecorder
 from .scope import constructor_for
 from .turns import LastingLists, Turns
 
 _LOOK_AHEAD = 32  # batches among which the largest is sought, if they differ in shape
-_LATE_TURNS = 32  # so far a loop goes back from its last turn, if weights only began to learn there
+_FEWEST_LATE_TURNS = 4  # of a loop in which learning may start late
+_MOST_LATE_TURNS = 32
 _FEWEST_TIME_STEPS = 50  # a shorter list of numbers may hold settings, such as batch sizes
 _RANGE_ITERATOR = type(reversed(range(0)))
 _of_followed_run: ContextVar[Loops | None] = ContextVar('retiarii_py.loops', default=None)
@@ -223,7 +224,8 @@ class Loops:
             return iter(numbers)
         return self._first_and_last(numbers)
 
-    def _first_and_last(self, numbers: Sequence[Any], may_go_back: bool = True) -> Iterator[Any]:
+    def _first_and_last(self, numbers: Sequence[Any], is_late: bool = False, uncounted: int = 0) -> Iterator[Any]:
+        """With `is_late`, `numbers` are the end of a loop. `uncounted` turns before them may have kept tensors too."""
         turns = Turns(self.recorder)
         is_on_gpu = bool(self.recorder.log.storages)  # until then, loops prepare data
         may_be_epochs = type(numbers) is range and is_on_gpu and not self.recorder.progress.has_validated
@@ -237,22 +239,45 @@ class Loops:
                 is_over = yield from self._later_epochs(numbers[position:], turns, lists.added_bytes())
                 if is_over:
                     return
-            if remaining and self._may_jump(turns, remaining):
-                turns.skip(remaining)
-                began_to_learn = yield from self._last_turn(numbers[-1], turns)
-                if began_to_learn and may_go_back:
-                    yield from self._first_and_last(numbers[position:][-_LATE_TURNS:], may_go_back=False)
+            is_ending = self._may_jump(turns, remaining) if remaining else is_late
+            if is_ending:
+                if not is_late and self._may_start_late(turns):
+                    yield from self._late_turns(numbers, position, turns)
+                else:
+                    turns.skip(uncounted + remaining)
+                    yield from self._last_turn(numbers[-1], turns)
                 turns.ended_early()
                 return
-            yield number
+            yield self._due(number) if is_late and not position else number
 
-    def _last_turn(self, last: Any, turns: Turns) -> Generator[Any, None, bool]:
-        """Returns whether weights began to learn in it, as after a warm-up. Their peak then comes in a further step."""
+    def _due(self, number: Any) -> Any:
+        return self.recorder.counters.due(number) if type(number) is int else number
+
+    def _may_start_late(self, turns: Turns) -> bool:
+        """Whether more weights may learn after a warm-up. Their peak comes in their second step, so one is too few."""
         progress = self.recorder.progress
-        updates = progress.updates
-        may_train = turns.trains or not progress.has_updated_twice
-        yield self.recorder.counters.due(last) if may_train and type(last) is int else last
-        return progress.updates > updates and progress.has_just_begun
+        if not turns.trains:
+            return not progress.has_updated_twice and self._has_threshold()
+        return progress.has_idle_weights or self._has_threshold()
+
+    def _has_threshold(self) -> bool:
+        frame = next(self.recorder.user_frames(sys._getframe()), None)
+        return frame is not None and has_threshold(frame)
+
+    def _late_turns(self, numbers: Sequence[Any], position: int, turns: Turns) -> Iterator[Any]:
+        """Jump from `position` to near the end, and follow the loop anew from there."""
+        count = min(max(len(numbers) // 8, _FEWEST_LATE_TURNS), _MOST_LATE_TURNS)
+        start = max(position, len(numbers) - count)
+        left_out = start - position
+        is_counted = turns.skip(left_out)
+        return self._first_and_last(numbers[start:], is_late=True, uncounted=0 if is_counted else left_out)
+
+    def _last_turn(self, last: Any, turns: Turns) -> Iterator[Any]:
+        progress = self.recorder.progress
+        had_just_begun = progress.has_just_begun
+        yield self._due(last) if turns.trains else last
+        if progress.has_just_begun and not had_just_begun:
+            self.recorder.note('weights began to learn in the last turn of a loop. A second step would need more')
 
     def _later_epochs(self, numbers: Sequence[int], turns: Turns, kept: int) -> Generator[int, None, bool]:
         """What to follow after a first epoch that `kept` so many bytes. Returns False if the second is still to come.

@@ -118,6 +118,11 @@ class RunProgress:
         """Whether the latest update of some optimizer was the first of some of its weights."""
         return any(self._has_just_begun.values())
 
+    @property
+    def has_idle_weights(self) -> bool:
+        """Whether some optimizer has never updated, or holds weights that were frozen when it last did."""
+        return any(self._weights_learning.get(each, 0) < len(_weights_of(each)) for each in self._updates_of)
+
     def _find_idle_optimizer(self) -> str | None:
         """One that only wraps another is not idle if that has updated."""
         if all(self._updates_of.values()):

@@ -53,7 +53,7 @@ class RunRecorder(Recorder):
         outermost: The frame that calls the user's function.
         on_user_frame: Is told each frame of the user's that works with the GPU.
         followed_lines: The lines at which those frames stood.
-        awaited_line: One that the latest training loop would have run, had it not been cut short.
+        awaited_lines: By training loop, one that it would have run, had it not been cut short the last time.
     """
 
     log: RunLog
@@ -78,7 +78,7 @@ class RunRecorder(Recorder):
         self.outermost: FrameType | None = None
         self.on_user_frame: Function = lambda frame: None
         self.followed_lines: set[tuple[CodeType, int]] = set()
-        self.awaited_line: str | None = None
+        self.awaited_lines: dict[tuple[CodeType, int], str | None] = {}
         self.device_mode = DeviceMode(self)
         self._playback: Playback | None = None
         self._measured = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
 from collections.abc import Iterator
@@ -173,9 +174,13 @@ class Turns:
 
     def ended_early(self) -> None:
         """The loop is over, without the turns that were left out. If it trains, something may have waited for one."""
-        if self.trains:
-            recorder = self._recorder
-            recorder.awaited_line = awaited_stage(recorder.user_frames(sys._getframe()), recorder.followed_lines)
+        if not self.trains:
+            return
+        recorder = self._recorder
+        for frame in recorder.user_frames(sys._getframe()):
+            if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # which only hands on the batches
+                recorder.awaited_lines[frame.f_code, frame.f_lineno] = awaited_stage(frame, recorder.followed_lines)
+                return
 
     def _survivors(self, turn: int) -> list[Storage]:
         made = self._recorder.log.storages[self._turns[turn].storages : self._turns[turn + 1].storages]

@@ -6,20 +6,20 @@ That code is read and not run, since the end of a script is also where it upload
 from __future__ import annotations
 
 import ast
-import inspect
 import re
 import traceback
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FrameType, TracebackType
 from typing import TypeAlias
 
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ..._util.frames import line_of, variables_of
 from ..._util.source import DEFINITIONS, Loop, fetching_loop, lines_of, loops_around, places_in, scope_of
-from .counters import LastEpoch
+from .counters import LastEpoch, tables_of
 
 Followed: TypeAlias = Collection[tuple[CodeType, int]]
 
@@ -58,11 +58,10 @@ def unreached_stage(stack: TracebackType | None, followed: Followed, has_validat
     return None
 
 
-def awaited_stage(frames: Iterable[FrameType], followed: Followed) -> str | None:
-    """The same among the turns that were left out of the innermost loop in `frames`, after which the code goes on."""
-    # A generator only hands on the batches.
-    frame = next((each for each in frames if not each.f_code.co_flags & inspect.CO_GENERATOR), None)
-    if frame is None or (loop := fetching_loop(frame)) is None:
+def awaited_stage(frame: FrameType, followed: Followed) -> str | None:
+    """The same among the turns that were left out of the loop that `frame` ends, after which the code goes on."""
+    loop = fetching_loop(frame)
+    if loop is None:
         return None
     with variables_of(frame) as own:
         variables = ChainMap(own, frame.f_globals)
@@ -152,11 +151,12 @@ def _in_chosen_turns(scope: ast.AST, line: int, variables: Mapping[str, object])
     loops = loops_around(scope, line)
     is_between_turns = any(loop.lineno == line for loop in loops)
     for outermost in loops[:1]:
-        branches = [node for node in ast.walk(outermost) if isinstance(node, ast.If) and line not in lines_of(node)]
+        nodes = _reachable(outermost, variables, changing)
+        branches = [node for node in nodes if isinstance(node, ast.If) and line not in lines_of(node)]
         for branch in branches:
             is_passed = branch.lineno < line or is_between_turns
             if _awaits_a_turn(branch, is_passed, variables, changing):
-                yield from ast.walk(branch)
+                yield from _reachable(branch, variables, changing)
 
 
 def _awaits_a_turn(branch: ast.If, is_passed: bool, variables: Mapping[str, object], changing: Collection[str]) -> bool:
@@ -255,15 +255,18 @@ def _thaws(statement: ast.stmt, variables: Mapping[str, object]) -> bool:
     """Whether it lets weights learn, while some model has frozen ones."""
     if not _THAW.search(ast.unparse(statement)):
         return False
-    models = [value for value in variables.values() if isinstance(value, nn.Module)]
+    tables = [table for _, table in tables_of(dict(variables), {})]
+    models = [value for table in tables for value in table.values() if isinstance(value, nn.Module)]
     return any(not weight.requires_grad for model in models for weight in model.parameters())
 
 
 def _enlarges(statement: ast.Assign | ast.AugAssign, variables: Mapping[str, object]) -> bool:
-    """Whether it copies a model, replaces a data loader, or sets a number that is named like a size."""
+    """Whether it copies a model, replaces a data loader or an optimizer, or sets a number that is named like a size."""
     if isinstance(call := statement.value, ast.Call) and _COPIER.search(ast.unparse(call.func)):
         return any(_is_model(_value_of(argument, variables)) for argument in call.args)
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    if any(isinstance(_value_of(target, variables), Optimizer) for target in targets):
+        return True
     for place in (place for target in targets for place in places_in(target)):
         value = _value_of(place, variables)
         if isinstance(value, DataLoader) or (isinstance(value, int) and _SIZE.search(ast.unparse(place))):

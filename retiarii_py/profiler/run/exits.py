@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from ..._util.source import DEFINITIONS, Loop, fetching_loop, lines_of, places_in
@@ -28,8 +28,7 @@ def may_end_before_training(frame: FrameType, followed: Followed) -> bool:
     last_work = max((line for line in lines_of(loop) if (frame.f_code, line) in followed), default=0)
     branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
     tested = [branch.test for branch in branches if any(node.lineno < last_work for node in _exits_in(branch))]
-    counters = {ast.unparse(place) for place in places_in(loop.target)}
-    return any(ast.unparse(place) in counters for test in tested for place in places_in(test))
+    return _read_its_variable(tested, loop)
 
 
 def has_threshold(frame: FrameType) -> bool:
@@ -37,10 +36,14 @@ def has_threshold(frame: FrameType) -> bool:
     loop = fetching_loop(frame)
     if loop is None:
         return False
-    counters = {ast.unparse(place) for place in places_in(loop.target)}
     comparisons = [node for node in ast.walk(loop) if isinstance(node, ast.Compare)]
     bounds = [each for each in comparisons if isinstance(each.ops[0], ast.Gt | ast.GtE | ast.Lt | ast.LtE)]
-    return any(ast.unparse(place) in counters for bound in bounds for place in places_in(bound))
+    return _read_its_variable(bounds, loop)
+
+
+def _read_its_variable(tests: Iterable[ast.expr], loop: ast.For) -> bool:
+    counters = {ast.unparse(place) for place in places_in(loop.target)}
+    return any(ast.unparse(place) in counters for test in tests for place in places_in(test))
 
 
 def _exits_in(node: ast.AST) -> Iterator[ast.Break | ast.Return]:

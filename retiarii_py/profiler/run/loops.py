@@ -256,13 +256,15 @@ class Loops:
     def _may_start_late(self, turns: Turns) -> bool:
         """Whether more weights may learn after a warm-up. Their peak comes in their second step, so one is too few."""
         progress = self.recorder.progress
-        if not turns.trains:
-            return not progress.has_updated_twice and self._has_threshold()
-        return progress.has_idle_weights or self._has_threshold()
-
-    def _has_threshold(self) -> bool:
-        frame = next(self.recorder.user_frames(sys._getframe()), None)
+        if turns.trains and progress.has_idle_weights:
+            return True
+        if not turns.trains and progress.has_updated_twice:
+            return False
+        frame = self._user_frame()
         return frame is not None and has_threshold(frame)
+
+    def _user_frame(self) -> FrameType | None:
+        return next(self.recorder.user_frames(sys._getframe()), None)
 
     def _late_turns(self, numbers: Sequence[Any], position: int, turns: Turns) -> Iterator[Any]:
         """Jump from `position` to near the end, and follow the loop anew from there."""
@@ -285,7 +287,7 @@ class Loops:
         An epoch in which the loop may break is avoided, since the code after the loop would then run.
         """
         recorder = self.recorder
-        frame = next(recorder.user_frames(sys._getframe()), None)
+        frame = self._user_frame()
         if kept * (len(numbers) - 1) >= MiB:
             line = line_of(frame, frame.f_lineno) if frame else None
             if frame is None or not may_end_early(frame):
